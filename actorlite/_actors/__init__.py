@@ -1,0 +1,1 @@
+"""The runtime, handles, and the worker process with its mailbox."""

@@ -1,0 +1,1 @@
+"""Starting and reaping processes, placement, and GPU identity."""

@@ -1,0 +1,40 @@
+"""The errors that actorlite raises."""
+
+
+class ActorliteError(Exception):
+    """The base of every error below."""
+
+
+class RemoteError(ActorliteError):
+    """A method raised something that cannot be raised here. The message has its traceback."""
+
+
+class ActorDiedError(ActorliteError):
+    """The actor has ended, or is stopping. The message says how, and gives its last output."""
+
+
+class ObjectLostError(ActorliteError):
+    """The process that made the call, or that stored the value, is gone."""
+
+
+class TransferError(ActorliteError):
+    """No allowed route could move a tensor to its reader."""
+
+
+class SerializationError(ActorliteError):
+    """A value cannot be sent, or cannot be rebuilt by its reader."""
+
+
+class StoreFullError(ActorliteError):
+    """There is no room to store a value, or to land a read."""
+
+
+class PlacementError(ActorliteError):
+    """An actor asks for resources that it can never get."""
+
+
+_KINDS: list[type[ActorliteError]] = [ActorliteError, *ActorliteError.__subclasses__()]
+BY_NAME = {kind.__name__: kind for kind in _KINDS}
+
+for _kind in _KINDS:
+    _kind.__module__ = "actorlite"  # as users spell it, in tracebacks and in pickles

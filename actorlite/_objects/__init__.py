@@ -1,0 +1,1 @@
+"""Refs, reference counting, serialization, the store, and reads."""

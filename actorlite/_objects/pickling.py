@@ -1,0 +1,224 @@
+"""Pickles users' values with their tensors and refs taken out, and puts them back on reading.
+
+The pickle refers to what was taken out through protocol 5's out-of-band buffers. The unpickler
+passes along whatever object it is given as a buffer, so each one is simply the read's `Sideband`.
+"""
+
+from __future__ import annotations
+
+import itertools
+import marshal
+import pickle
+import sys
+import types
+import weakref
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import cloudpickle
+import msgspec
+
+from actorlite._objects.refs import ByRef, Ref
+from actorlite_transports import memory, tensors
+from actorlite_transports.layout import Layout
+from actorlite_transports.tensors import Flat
+
+if TYPE_CHECKING:
+    import torch
+
+INLINE_TENSOR = 8 << 10  # a host tensor up to this size travels inside the message,
+INLINE_TOTAL = 64 << 10  # until a value's inline tensors add up to this
+
+_MARK = bytearray()
+_SIDEBAND = pickle.PickleBuffer(_MARK)
+_Reduced = tuple[Any, ...]
+
+# Classes that travel by value and whose attributes this process already has.
+_complete_classes = weakref.WeakSet[type]()
+
+
+class Sideband:
+    """What a read supplies to the unpickler, and the count of inline bytes that it gets back."""
+
+    __slots__ = ("refs", "tensors", "place", "inline_bytes")
+
+    def __init__(
+        self,
+        refs: Sequence[Ref[Any]],
+        tensors: Sequence[Any] = (),
+        place: Callable[[Layout, Any], Any] | None = None,
+    ) -> None:
+        self.refs = refs
+        self.tensors = tensors
+        self.place = place  # moves an inline tensor to the device that was asked for
+        self.inline_bytes = 0
+
+    def load(self, data: bytes | memoryview) -> Any:
+        return pickle.loads(data, buffers=itertools.repeat(self))
+
+
+class _Chunks(list[Any]):
+    """A file that keeps what it is given. The pickler hands it large buffers without a copy."""
+
+    write = list.append
+
+
+def _stays_in_band(buffer: pickle.PickleBuffer) -> bool:
+    return buffer is not _SIDEBAND
+
+
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Pickles one value. Afterwards `chunks`, `refs` and `flats` are its three parts."""
+
+    def __init__(self, refs: list[Ref[Any]]) -> None:
+        self.chunks = _Chunks()
+        self.refs = refs
+        self.flats: list[Flat] = []
+        self.inline_bytes = 0
+        self._views: dict[tuple[Any, ...], Any] = {}
+        super().__init__(self.chunks, protocol=5, buffer_callback=_stays_in_band)
+
+    def reducer_override(self, obj: Any) -> Any:
+        """The C pickler calls this for everything but plain built-in values."""
+        kind = type(obj)
+        if kind is Ref or kind is ByRef:
+            self.refs.append(obj if kind is Ref else obj.ref)
+            return _ref, (_SIDEBAND, len(self.refs) - 1)
+        if issubclass(kind, getattr(sys.modules.get("torch"), "Tensor", ())):
+            return self._reduce_torch(obj)
+        if kind is getattr(sys.modules.get("numpy"), "ndarray", None):
+            return self._reduce_numpy(obj)
+        if issubclass(kind, BaseException):
+            return _reduce_exception(obj)
+        if kind is types.CodeType:
+            return marshal.loads, (marshal.dumps(obj),)  # cloudpickle drops the file's name
+        reduced = super().reducer_override(obj)
+        if issubclass(kind, type) and reduced is not NotImplemented and len(reduced) == 6:
+            _complete_classes.add(obj)
+            return *reduced[:2], (reduced[5], reduced[2]), None, None, _complete_class
+        return reduced
+
+    def _reduce_torch(self, tensor: torch.Tensor) -> Any:
+        import torch
+
+        kind = type(tensor)
+        if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+            return NotImplemented  # a wrapper such as DTensor: its inner tensors come by here
+        is_parameter = isinstance(tensor, torch.nn.Parameter)
+        if kind is not torch.Tensor or tensor.__dict__:
+            with torch._C.DisableTorchFunctionSubclass():
+                data = tensor.detach()
+            if not tensor.is_nested:
+                requires_grad = is_parameter and tensor.requires_grad
+                state = tensor.__dict__ or None
+                return _subclass, (kind, data, requires_grad), state, None, None, _set_attributes
+        if (
+            tensor.layout is not torch.strided
+            or not (tensor.is_cpu or tensor.is_cuda)
+            or tensor.is_quantized
+            or tensor.is_nested
+        ):
+            unusual: object = tensor.detach()
+            return unusual.__reduce_ex__(5)  # torch's own way, which gives us its parts
+        signs = tensor.is_conj(), tensor.is_neg()
+        view = (tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), signs)
+        return self._reduce_view(view, tensor, tensors.flatten_torch)
+
+    def _reduce_numpy(self, array: Any) -> Any:
+        dtype = array.dtype
+        if dtype.hasobject or not dtype.itemsize or dtype.isbuiltin == 2:
+            return NotImplemented  # pointers, or a dtype that its name does not rebuild
+        if dtype.names is not None or dtype.metadata:
+            return _retype, (array.view(dtype.str), dtype)
+        view = (array.__array_interface__["data"][0], dtype.str, array.shape, array.strides)
+        return self._reduce_view(view, array, tensors.flatten_numpy)
+
+    def _reduce_view(
+        self, view: tuple[Any, ...], tensor: Any, flatten: Callable[[Any], Flat]
+    ) -> _Reduced:
+        first = self._views.setdefault(view, tensor)
+        if first is not tensor and 0 not in tensor.shape:
+            return _alias, (first,)  # tied: the pickler remembers `first`, and it moves once
+        flat = flatten(tensor)
+        layout = flat.layout
+        total = self.inline_bytes + layout.nbytes
+        if layout.gpu is None and layout.nbytes <= INLINE_TENSOR and total <= INLINE_TOTAL:
+            self.inline_bytes = total
+            data = memory.window(flat.address, layout.nbytes).tobytes() if layout.nbytes else b""
+            return _inline, (_SIDEBAND, msgspec.structs.astuple(layout), data)
+        self.flats.append(flat)
+        return _stored, (_SIDEBAND, len(self.flats) - 1)
+
+
+def _reduce_exception(error: Any) -> Any:
+    """By default pickle calls `cls(*error.args)`, which is wrong for most custom constructors."""
+    kind: Any = type(error)
+    base = next(cls for cls in kind.__mro__ if cls.__module__ == "builtins")
+    if (
+        not isinstance(kind.__init__, types.FunctionType)
+        or kind.__reduce__ is not base.__reduce__
+        or kind.__reduce_ex__ is not base.__reduce_ex__
+    ):
+        return NotImplemented
+    _, args, *rest = error.__reduce__()
+    state = object.__getstate__(error)
+    slots = state[1] if isinstance(state, tuple) else {}
+    attributes = {**(rest[0] if rest else {}), **slots}
+    return _exception, (kind, base, args), attributes, None, None, _set_attributes
+
+
+# What the unpickler calls.
+
+
+def _ref(sideband: Sideband, index: int) -> Ref[Any]:
+    return sideband.refs[index]
+
+
+def _stored(sideband: Sideband, index: int) -> Any:
+    return sideband.tensors[index]
+
+
+def _inline(sideband: Sideband, fields: tuple[Any, ...], data: bytes) -> Any:
+    layout = Layout(*fields)
+    flat = tensors.allocate(layout, pool=None)
+    if data:
+        memory.window(flat.address, len(data))[:] = data
+    sideband.inline_bytes += len(data)
+    return flat.tensor if sideband.place is None else sideband.place(layout, flat.tensor)
+
+
+def _alias(tensor: Any) -> Any:
+    return tensor.detach() if hasattr(tensor, "detach") else tensor.view()
+
+
+def _retype(array: Any, dtype: Any) -> Any:
+    return array.view(dtype)
+
+
+def _subclass(kind: type[torch.Tensor], data: torch.Tensor, requires_grad: bool) -> torch.Tensor:
+    import torch
+
+    return torch.Tensor._make_subclass(kind, data, requires_grad)
+
+
+def _exception(kind: type[BaseException], base: type[BaseException], args: Any) -> BaseException:
+    error = base.__new__(kind, *args)
+    base.__init__(error, *args)
+    return error
+
+
+def _set_attributes(obj: object, attributes: dict[str, Any]) -> None:
+    for name, value in attributes.items():
+        object.__setattr__(obj, name, value)  # a frozen dataclass refuses setattr()
+
+
+def _complete_class(cls: type, filling: tuple[Callable[[type, Any], object], Any]) -> None:
+    """Fill in a class that came by value, the first time only.
+
+    cloudpickle does it at every arrival. When an instance came home, that would replace the
+    methods of the user's own class by copies that see stale globals, and reset its attributes.
+    """
+    if cls not in _complete_classes:
+        fill, state = filling
+        fill(cls, state)
+        _complete_classes.add(cls)

@@ -1,0 +1,171 @@
+"""The `Ref` that users hold, and the outcome behind it."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Generator
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar
+
+from actorlite._wire.link import Request
+from actorlite._wire.messages import Cause, Failure, RefId
+from actorlite_transports.cuda import current_streams
+
+if TYPE_CHECKING:
+    from actorlite._objects.objects import Objects
+
+T_co = TypeVar("T_co", covariant=True)
+
+log = logging.getLogger("actorlite")
+
+
+class Packed:
+    """A pickled value in this process. While it lives, so does all that the value refers to."""
+
+    __slots__ = ("pickle", "refs", "stored", "storage")
+
+    def __init__(
+        self,
+        pickle: bytes,
+        refs: tuple[Ref[Any], ...] = (),
+        stored: RefId | None = None,
+        storage: Ref[Any] | None = None,
+    ) -> None:
+        self.pickle = pickle
+        self.refs = refs
+        self.stored = stored  # where its tensors are
+        self.storage = storage  # keeps them there, unless the owner of our ref does that
+
+
+class Cell(Request[Packed | None]):
+    """A ref's outcome. After a failure, the value is the exception, if it could be pickled."""
+
+    __slots__ = ("call", "requested", "seen")
+
+    def __init__(self, call: str | None = None, requested: bool = True) -> None:
+        Request.__init__(self)
+        self.value = None
+        self.call = call  # "Learner.train", in the process that made the call
+        self.requested = requested  # a holder asks the owner for it on first need
+        self.seen: bool | _Unseen = False
+
+    def fail(self, failure: Failure) -> None:
+        if self.call is not None and not self.seen:
+            self.seen = _Unseen(self.call, failure)
+        super().fail(failure)
+
+    def lose(self, cause: Cause) -> None:
+        if self.call is None:
+            text = f"A ref's value is lost with the process that owned it. {cause.event}."
+            self.fail(Failure("ObjectLostError", text + cause.details))
+        else:
+            self.seen = self.seen or cause.shutdown
+            text = f"{cause.event} before {self.call}() returned.{cause.details}"
+            self.fail(Failure("ActorDiedError", text))
+
+    def mark_seen(self) -> None:
+        seen, self.seen = self.seen, True
+        if isinstance(seen, _Unseen):
+            seen.failure = None
+
+
+class _Unseen:
+    """Logs a call's failure if its cell goes before anyone has read it."""
+
+    def __init__(self, call: str, failure: Failure) -> None:
+        self.call = call
+        self.failure: Failure | None = failure
+
+    def __del__(self) -> None:
+        if failure := self.failure:
+            text = failure.traceback or f"{failure.kind}: {failure.message}"
+            log.error("%s() failed, and its ref was dropped unread:\n%s", self.call, text.rstrip())
+
+
+class Hold:
+    """One handle in the reference counter's eyes. Its end is the drop."""
+
+    __slots__ = ("_ref", "_dropped")
+
+    def __init__(self, ref: RefId, dropped: Callable[[RefId], None]) -> None:
+        self._ref = ref
+        self._dropped = dropped
+
+    def __del__(self) -> None:
+        self._dropped(self._ref)
+
+
+class Ref(Generic[T_co]):
+    """A value, finished or not. Await it for the value, or pass it to a call.
+
+    The value is kept while any process holds a ref to it.
+    """
+
+    __slots__ = ("_objects", "_id", "_cell", "_hold", "__weakref__")
+
+    def __init__(self, objects: Objects, id: RefId, cell: Cell, hold: Hold | None = None) -> None:
+        self._objects = objects
+        self._id = id
+        self._cell = cell
+        # Until a ref leaves its owner, Python's own counting is enough, and it has no hold.
+        self._hold = hold
+
+    def __await__(self) -> Generator[Any, None, T_co]:
+        cell, objects = self._cell, self._objects
+        streams = current_streams()
+        if not cell.done:
+            if not cell.requested or objects.forked:
+                objects.table.request(self)
+            if objects.self_waits.task is not None:
+                objects.self_waits.check_await(self)
+            yield from cell.__await__()
+        packed = cell.value
+        value: T_co
+        if cell.failure is None and packed is not None and packed.stored is None:
+            value = objects.reader.unpack(packed)
+        else:
+            value = yield from objects.reader.read(self, streams=streams).__await__()
+        return value
+
+    def result(self, timeout: float | None = None) -> T_co:
+        """Block this thread for the value. TimeoutError leaves the call running."""
+        value: T_co = self._objects.reader.read(self).result(timeout)
+        return value
+
+    def __hash__(self) -> int:
+        return hash(self._id)
+
+    def __eq__(self, other: object) -> bool:
+        return self._id == other._id if isinstance(other, Ref) else NotImplemented
+
+    def __repr__(self) -> str:
+        call = f" to {self._cell.call}()" if self._cell.call else ""
+        return f"<Ref {self._id[0].partition('@')[0]}/{self._id[1]}{call}>"
+
+    def __copy__(self) -> Ref[T_co]:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Ref[T_co]:
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "A Ref cannot be pickled outside actorlite, because nothing would keep its value "
+            "alive. Pass it in a call or to al.put(), or await it and pickle the value."
+        )
+
+
+class ByRef(Generic[T_co]):
+    """What `al.by_ref` returns."""
+
+    __slots__ = ("ref",)
+
+    def __init__(self, ref: Ref[T_co]) -> None:
+        self.ref = ref
+
+
+def check_ref(where: str, ref: object) -> None:
+    if not isinstance(ref, Ref):
+        raise TypeError(
+            f"{where} takes a Ref, as a call or al.put() returns, not {type(ref).__name__}."
+            + " For several refs, use asyncio.gather()." * isinstance(ref, list | tuple)
+        )

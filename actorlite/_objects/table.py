@@ -1,0 +1,201 @@
+"""The shell around the reference counter: turns refs into messages and messages into refs."""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from actorlite._objects.counting import Action, Deliver, RefCounter, Send
+from actorlite._objects.refs import Cell, Hold, Packed, Ref
+from actorlite._wire import messages
+from actorlite._wire.link import Link
+from actorlite._wire.links import Links
+from actorlite._wire.messages import Failure, Fetch, Payload, RefId, Refused, Result
+from actorlite._wire.pending import Pending
+
+if TYPE_CHECKING:
+    from actorlite._objects.objects import Objects
+
+FREED = Failure(
+    "ObjectLostError",
+    "A ref's value has been freed: the process that held it ended while passing it on. "
+    "Make the value again.",
+)
+
+
+class RefTable:
+    """Safe on any thread: `_lock` guards the counter and the cells, and orders their messages."""
+
+    def __init__(self, objects: Objects, links: Links) -> None:
+        self._objects = objects
+        self._links = links
+        self._lock = threading.RLock()
+        self._counter = RefCounter(links.me)
+        self._cells: dict[RefId, Cell] = {}
+        self._dropped: deque[RefId] = deque()
+        self._collect_due = False
+        self.on_free: Callable[[int], None] = lambda number: None
+        for kind in (
+            messages.Register,
+            messages.Registered,
+            messages.Release,
+            messages.Acknowledge,
+        ):
+            links.handlers[kind] = self._on_counting
+        links.handlers[Fetch] = self._on_fetch
+        links.handlers[Result] = self._on_result
+        links.on_lost.append(self._on_lost)
+
+    @property
+    def handing_off(self) -> bool:
+        """Whether a peer still relies on this process to keep a ref alive."""
+        return bool(self._counter.pins)
+
+    def __len__(self) -> int:
+        return len(self._counter.entries)
+
+    def create(self, cell: Cell) -> Ref[Any]:
+        """A new ref, owned here, that is counted from the start."""
+        ref = Ref[Any](self._objects, (self._links.me, self._links.next_id()), cell)
+        with self._lock:
+            self._count(ref)
+        return ref
+
+    def export(self, packed: Packed, peer: str) -> Payload:
+        """The caller keeps `packed` until it has sent the result, so no release can overtake it."""
+        refs = packed.refs
+        # Only the process that stores the tensors hands out refs to them. Other readers rely on
+        # the owner of the value to hold them, which saves each read a registration.
+        if packed.storage is not None and packed.stored and packed.stored[0] == self._links.me:
+            refs = (*refs, packed.storage)
+        if not refs:
+            return Payload(packed.pickle, (), packed.stored)
+        ids = tuple(ref._id for ref in refs)
+        with self._lock:
+            for ref in refs:
+                if ref._hold is None:
+                    self._count(ref)
+            return Payload(packed.pickle, ids, packed.stored, self._counter.send(peer, ids))
+
+    def accept(self, peer: str, payload: Payload) -> tuple[Packed, Pending[None] | None]:
+        """On the I/O thread. Returns the value, and anything to wait for before it is used."""
+        if not payload.refs:
+            return Packed(payload.pickle, (), payload.stored), None
+        admitted = Pending[None]()
+        with self._lock:
+            actions = self._counter.receive(peer, payload.refs, payload.handoff, admitted)
+            refs = tuple(map(self._adopt, payload.refs))
+            # The counter expects these handles to last until delivery, even if the call is refused.
+            admitted.subscribe(lambda: refs)
+            self._act(actions)
+        if payload.refs[-1] == payload.stored:
+            packed = Packed(payload.pickle, refs[:-1], payload.stored, refs[-1])
+        else:
+            packed = Packed(payload.pickle, refs, payload.stored)
+        return packed, None if admitted.done else admitted
+
+    def request(self, ref: Ref[Any]) -> None:
+        """Make sure that the ref's cell will be settled."""
+        if self._objects.forked:
+            raise RuntimeError(
+                "A Ref cannot be read in a forked process, which has no link to its owner. "
+                "Await it before forking."
+            )
+        cell = ref._cell
+        if not cell.requested:
+            with self._lock:
+                first, cell.requested = not cell.requested, True
+            if first:
+                owner, number = ref._id
+                self._links.to(owner).ask(Fetch(self._links.next_id(), number), cell)
+
+    def answer(
+        self, link: Link, number: int, packed: Packed | None, failure: Failure | None
+    ) -> None:
+        payload = None if packed is None else self.export(packed, link.peer)
+        link.send(Result(number, payload, failure))
+
+    def collect(self) -> None:
+        """Act on the handles dropped so far."""
+        with self._lock:
+            self._collect_due = False
+            while self._dropped:
+                self._act(self._counter.drop(self._dropped.popleft()))
+
+    def close(self) -> None:
+        with self._lock:
+            self._cells.clear()
+
+    def _count(self, ref: Ref[Any]) -> None:
+        self._counter.create(ref._id)
+        self._cells[ref._id] = ref._cell
+        ref._hold = Hold(ref._id, self._enqueue_drop)
+
+    def _adopt(self, id: RefId) -> Ref[Any]:
+        cell = self._cells.get(id)
+        if cell is None:
+            cell = self._cells[id] = Cell(requested=False)
+            if id[0] == self._links.me:
+                cell.requested = True
+                cell.fail(FREED)
+        return Ref(self._objects, id, cell, Hold(id, self._enqueue_drop))
+
+    def _enqueue_drop(self, id: RefId) -> None:
+        """Runs in `__del__`: on any thread, inside any lock."""
+        self._dropped.append(id)
+        if not self._collect_due:
+            self._collect_due = True
+            self._links.io.call(self.collect)
+
+    def _act(self, actions: list[Action]) -> None:
+        for action in actions:
+            if isinstance(action, Send):
+                self._links.to(action.peer).send(action.message)
+            elif isinstance(action, Deliver):
+                action.message.settle(None)
+            else:
+                self._cells.pop(action.ref, None)
+                if action.ref[0] == self._links.me:
+                    self.on_free(action.ref[1])
+
+    def _on_counting(self, link: Link, message: Any) -> None:
+        with self._lock:
+            self._act(self._counter.handle(link.peer, message))
+
+    def _on_lost(self, peer: str) -> None:
+        with self._lock:
+            self._act(self._counter.lose(peer))
+
+    def _on_fetch(self, link: Link, message: Fetch) -> None:
+        cell = self._cells.get((self._links.me, message.number))
+        if cell is None:
+            link.send(Refused(message.id, FREED))
+        else:
+            cell.subscribe(partial(self._answer_fetch, link, message.id, cell))
+
+    def _answer_fetch(self, link: Link, number: int, cell: Cell) -> None:
+        cell.mark_seen()
+        self.answer(link, number, cell.value, cell.failure)
+
+    def _on_result(self, link: Link, message: Result) -> None:
+        packed = admitted = None
+        if message.value is not None:
+            packed, admitted = self.accept(link.peer, message.value)
+        cell: Any = link.requests.pop(message.id, None)
+        if cell is None:
+            return
+        if admitted is None:
+            _fill(cell, packed, message.failure)
+        else:
+            admitted.subscribe(partial(_fill, cell, packed, message.failure))
+
+
+def _fill(cell: Cell, packed: Packed | None, failure: Failure | None) -> None:
+    if failure is None:
+        cell.settle(packed)
+    else:
+        cell.value = packed
+        cell.fail(failure)

@@ -1,0 +1,1 @@
+"""Frames, messages, the handshake, links between processes, and the I/O thread."""

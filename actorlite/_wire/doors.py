@@ -1,0 +1,116 @@
+"""Opens authenticated connections, in both directions. Runs on the I/O thread."""
+
+import asyncio
+import logging
+import socket
+from collections.abc import Callable
+
+from actorlite._wire import forks, handshake
+from actorlite._wire.frames import ProtocolError
+from actorlite._wire.handshake import Purpose
+from actorlite._wire.threads import IoThread
+
+MOST_HANDSHAKES = 256  # past this the oldest is dropped, so idle strangers lock nobody out
+_DIAL_ATTEMPTS = 5
+
+log = logging.getLogger("actorlite")
+
+
+def listen() -> socket.socket:
+    return forks.private(socket.create_server(("127.0.0.1", 0), backlog=socket.SOMAXCONN))
+
+
+def peer_name(runtime: str, number: int, listener: socket.socket) -> str:
+    host, port = listener.getsockname()
+    return f"{runtime}-{number}@{host}:{port}"
+
+
+def runtime_of(peer: str) -> str:
+    return peer.partition("-")[0]
+
+
+class Doors:
+    def __init__(
+        self,
+        io: IoThread,
+        me: str,
+        secret: bytes,
+        listener: socket.socket,
+        on_accepted: Callable[[socket.socket, str, Purpose], None],
+    ) -> None:
+        self._io = io
+        self._me = me
+        self._secret = secret
+        self._listener = listener
+        self._on_accepted = on_accepted
+        self._handshakes: dict[socket.socket, asyncio.Task[None]] = {}
+        listener.setblocking(False)
+
+    def open(self) -> None:
+        if self._listener.fileno() >= 0:
+            self._io.loop.add_reader(self._listener.fileno(), self._accept)
+
+    def close(self) -> None:
+        self._io.loop.remove_reader(self._listener.fileno())
+        self._listener.close()
+        for task in self._handshakes.values():
+            task.cancel()
+
+    async def dial(self, peer: str, purpose: Purpose) -> socket.socket:
+        # An acceptor hangs up on a slow handshake, and either side's GIL can make one slow.
+        for _ in range(_DIAL_ATTEMPTS - 1):
+            try:
+                return await self._dial(peer, purpose)
+            except (ConnectionResetError, BrokenPipeError):
+                continue
+        return await self._dial(peer, purpose)
+
+    async def _dial(self, peer: str, purpose: Purpose) -> socket.socket:
+        host, _, port = peer.partition("@")[2].rpartition(":")
+        sock = _prepare(socket.socket())
+        try:
+            # The loop's own connect looks the address up first, on a thread pool.
+            sock.connect_ex((host, int(port)))
+            await handshake.dial(sock, self._secret, self._me, peer, purpose)
+        except BaseException:
+            sock.close()
+            raise
+        return sock
+
+    def _accept(self) -> None:
+        try:
+            sock, address = self._listener.accept()
+        except (BlockingIOError, ConnectionAbortedError):
+            return
+        except OSError as error:  # out of descriptors: the listener stays readable, so pause
+            log.warning("Cannot accept a connection: %s. Trying again in a second.", error)
+            self._io.loop.remove_reader(self._listener.fileno())
+            self._io.loop.call_later(1, self.open)
+            return
+        if len(self._handshakes) >= MOST_HANDSHAKES:
+            log.warning("Closed a connection: %d others await their handshake.", MOST_HANDSHAKES)
+            self._handshakes.pop(next(iter(self._handshakes))).cancel()
+        task = self._handshakes[sock] = self._io.start(self._admit(_prepare(sock), address))
+        task.add_done_callback(lambda _: self._end_handshake(sock, task))
+
+    async def _admit(self, sock: socket.socket, address: tuple[str, int]) -> None:
+        try:
+            peer, purpose = await handshake.accept(sock, self._secret, self._me)
+        except (ProtocolError, OSError, ValueError) as error:
+            # One of ours that was killed while dialing is not worth a warning.
+            level = logging.INFO if isinstance(error, OSError) else logging.WARNING
+            log.log(level, "Closed a connection from %s:%d: %s.", *address, error)
+            sock.close()
+        else:
+            self._on_accepted(sock, peer, purpose)
+
+    def _end_handshake(self, sock: socket.socket, task: asyncio.Task[None]) -> None:
+        self._handshakes.pop(sock, None)
+        if task.cancelled():
+            sock.close()
+
+
+def _prepare(sock: socket.socket) -> socket.socket:
+    sock.setblocking(False)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return forks.private(sock)

@@ -1,0 +1,220 @@
+"""All of a process's links: opens them on first use, routes their messages, and ends them."""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+import socket
+import threading
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from actorlite._wire import messages
+from actorlite._wire.doors import Doors, runtime_of
+from actorlite._wire.frames import FrameDecoder, ProtocolError
+from actorlite._wire.handshake import Purpose
+from actorlite._wire.link import Link
+from actorlite._wire.messages import Cause, Exited, Message, Refused, Watch
+from actorlite._wire.pending import batched
+from actorlite._wire.threads import IoThread
+
+# A death is two events: the socket closes, and the driver reports the exit. Each waits this long
+# for the other, the first so that errors can say why, the second so that last replies are read.
+_PATIENCE = 0.4
+_READ_SIZE = 256 << 10
+
+SHUT_DOWN = Cause("The runtime was shut down", "\nCall al.start() and spawn again.", shutdown=True)
+
+log = logging.getLogger("actorlite")
+
+
+class _LinkToSelf(Link):
+    def __init__(self, links: "Links") -> None:
+        super().__init__(links.me, links.io)
+        self._links = links
+
+    def send(self, message: Message) -> None:
+        self._links.io.call(self._links.dispatch, self, message)
+
+
+class Links:
+    """`to` is for any thread, and `_lock` guards the table. The rest runs on the I/O thread."""
+
+    def __init__(
+        self, io: IoThread, me: str, driver: str, secret: bytes, listener: socket.socket
+    ) -> None:
+        self.io = io
+        self.me = me
+        self.driver = driver
+        self.next_id = itertools.count(1).__next__
+        self.handlers: dict[type, Callable[[Link, Any], None]] = {
+            Refused: self._on_refused,
+            Exited: self._on_exited,
+        }
+        for kind in messages.PLAIN_ANSWERS:
+            self.handlers[kind] = self._on_answer
+        self.on_lost: list[Callable[[str], None]] = []
+        self.on_exit: list[Callable[[str], None]] = []
+        self.on_bulk: Callable[[socket.socket], None] = socket.socket.close
+        self.doors = Doors(io, me, secret, listener, self._on_accepted)
+        self._lock = threading.RLock()
+        self._links: dict[str, Link] = {me: _LinkToSelf(self)}  # lost ones stay, as tombstones
+        self._closed = False
+        self._scratch = memoryview(bytearray(_READ_SIZE))
+
+    def to(self, peer: str) -> Link:
+        link = self._links.get(peer)
+        if link is None:
+            with self._lock:
+                link = self._links.get(peer) or self._add(peer, dial=True)
+        return link
+
+    async def open_bulk(self, peer: str) -> socket.socket:
+        sock = await self.doors.dial(peer, Purpose.BULK)
+        sock.setblocking(True)
+        return sock
+
+    def dispatch(self, link: Link, message: Message) -> None:
+        if not link.lost:
+            self.handlers[type(message)](link, message)
+
+    async def flush(self) -> None:
+        """Wait until all that was sent is with the kernel."""
+        while not all(link.outbox.empty for link in list(self._links.values())):
+            await asyncio.sleep(0.002)
+
+    async def close(self, linger: float = 0) -> None:
+        """End every link. With `linger`, first give the peers that long to hang up."""
+        self.doors.close()
+        with self._lock:
+            self._closed = True
+        links = list(self._links.values())
+        # Closing a socket that has unread bytes resets it, and drops what we have not yet sent.
+        for link in links:
+            self._hang_up(link)
+        deadline = self.io.loop.time() + linger
+        while any(link.sockets for link in links) and self.io.loop.time() < deadline:
+            await asyncio.sleep(0.001)
+        for link in links:
+            self._lose(link)
+            link.fail_requests(link.exit or SHUT_DOWN)
+
+    def _add(self, peer: str, dial: bool) -> Link:
+        link = Link(peer, self.io)
+        if self._closed or runtime_of(peer) != runtime_of(self.me):
+            link.lost, link.cause = True, SHUT_DOWN
+            link.outbox.close()
+        else:
+            if dial:
+                self.io.call(lambda: self.io.start(self._dial(link)))
+            if self.driver not in (self.me, peer):
+                self.to(self.driver).send(Watch(peer))
+        self._links[peer] = link
+        return link
+
+    async def _dial(self, link: Link) -> None:
+        try:
+            sock = await self.doors.dial(link.peer, Purpose.MESSAGES)
+        except (OSError, ProtocolError) as error:
+            if not link.sockets:
+                self._lose(link, str(error))
+        else:
+            self._attach(link, sock)
+
+    def _on_accepted(self, sock: socket.socket, peer: str, purpose: Purpose) -> None:
+        if purpose is Purpose.BULK:
+            sock.setblocking(True)
+            self.on_bulk(sock)
+            return
+        with self._lock:
+            link = self._links.get(peer) or self._add(peer, dial=False)
+        self._attach(link, sock)
+
+    def _attach(self, link: Link, sock: socket.socket) -> None:
+        if link.lost:
+            sock.close()
+            return
+        link.sockets.append(sock)
+        read = partial(self._read, link, sock, FrameDecoder())
+        self.io.loop.add_reader(sock.fileno(), batched, read)
+        link.outbox.attach(sock)
+
+    def _read(self, link: Link, sock: socket.socket, decoder: FrameDecoder) -> None:
+        try:
+            received = sock.recv_into(self._scratch)
+        except BlockingIOError:
+            return
+        except OSError:
+            received = 0
+        if not received:
+            self._hang_up(link)
+            self._detach(link, sock)
+            if not link.sockets:
+                self._lose(link)
+            return
+        handlers = self.handlers
+        try:
+            for message in decoder.feed(self._scratch[:received]):
+                handler = handlers.get(type(message))
+                if handler is None:
+                    raise ProtocolError(f"this process takes no {type(message).__name__} message")
+                handler(link, message)
+        except Exception as error:
+            # Skipping a message would leave someone waiting for ever. A lost link fails them.
+            bug = not isinstance(error, ProtocolError)
+            log.warning("Closed the connection with %s: %s.", link.peer, error, exc_info=bug)
+            self._lose(link, str(error))
+
+    def _hang_up(self, link: Link) -> None:
+        link.outbox.close()
+        for sock in link.sockets:
+            with contextlib.suppress(OSError):
+                sock.shutdown(socket.SHUT_WR)
+
+    def _detach(self, link: Link, sock: socket.socket) -> None:
+        self.io.loop.remove_reader(sock.fileno())
+        link.sockets.remove(sock)
+        sock.close()
+
+    def _lose(self, link: Link, reason: str = "its connection closed") -> None:
+        if link.lost:
+            return
+        link.lost = True
+        link.outbox.close()
+        for sock in list(link.sockets):
+            self._detach(link, sock)
+        for callback in self.on_lost:
+            callback(link.peer)
+        if link.exit is not None:
+            self._bury(link, link.exit)
+        else:
+            unknown = Cause(f"Process {link.peer} cannot be reached: {reason}")
+            self.io.loop.call_later(_PATIENCE, lambda: link.fail_requests(link.cause or unknown))
+
+    def _bury(self, link: Link, cause: Cause) -> None:
+        for callback in self.on_exit:
+            callback(link.peer)
+        link.fail_requests(cause)
+
+    def exited(self, peer: str, cause: Cause) -> None:
+        with self._lock:
+            link = self._links.get(peer) or self._add(peer, dial=False)
+        link.exit = cause
+        if link.lost:
+            self._bury(link, cause)
+        elif link.sockets:
+            self.io.loop.call_later(_PATIENCE, self._lose, link)
+        else:
+            self._lose(link)
+
+    def _on_exited(self, link: Link, message: Exited) -> None:
+        self.exited(message.peer, message.cause)
+
+    def _on_answer(self, link: Link, message: Any) -> None:
+        if (request := link.requests.pop(message.id, None)) is not None:
+            request.settle(message)
+
+    def _on_refused(self, link: Link, message: Refused) -> None:
+        if (request := link.requests.pop(message.id, None)) is not None:
+            request.fail(message.failure)

@@ -1,0 +1,57 @@
+"""The one rule for waiting: what every public operation returns."""
+
+import math
+import numbers
+from collections.abc import Callable, Generator
+from typing import Any, Generic, TypeVar
+
+from actorlite._wire.pending import Pending
+
+T_co = TypeVar("T_co", covariant=True)
+
+
+def check_seconds(name: str, seconds: object) -> None:
+    """Seconds, or None. A negative number is a deadline that has already passed."""
+    if seconds is None:
+        return
+    if isinstance(seconds, bool) or not isinstance(seconds, numbers.Real):
+        raise TypeError(f"{name} must be a number of seconds, not {seconds!r}.")
+    if math.isnan(seconds):
+        raise ValueError(f"{name} must be a number of seconds, not NaN.")
+
+
+class Operation(Generic[T_co]):
+    """Work that has already started. Await it on any loop, or call `result()`."""
+
+    def __init__(
+        self, what: str, pending: Pending[Any], convert: Callable[[Any], T_co] | None = None
+    ) -> None:
+        self._what = what
+        self._pending = pending
+        self._convert = convert
+
+    def __await__(self) -> Generator[Any, None, T_co]:
+        yield from self._pending.__await__()
+        return self._finish()
+
+    def result(self, timeout: float | None = None) -> T_co:
+        """Block this thread for the value. TimeoutError leaves the work running."""
+        check_seconds("timeout", timeout)
+        if not self._block(timeout):
+            raise TimeoutError(f"{self._what} did not finish in {timeout} s; it is still running.")
+        return self._finish()
+
+    def __repr__(self) -> str:
+        return f"<{self._what}: {'done' if self._pending.done else 'running'}>"
+
+    def _block(self, timeout: float | None) -> bool:
+        return self._pending.block(timeout)
+
+    def _finish(self) -> T_co:
+        """Runs on the waiter's thread, which is where users' code belongs."""
+        value: T_co = self._pending.take()
+        return value if self._convert is None else self._convert(value)
+
+
+def nothing(_: object) -> None:
+    """The `convert` of an operation that has no value."""

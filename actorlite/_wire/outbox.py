@@ -1,0 +1,107 @@
+"""The sending half of a link: straight to an idle socket, merged under load."""
+
+import socket
+import threading
+from time import monotonic
+
+from actorlite._wire.threads import IoThread
+
+_BURST_GAP = 25e-6  # well under a round trip, so a caller that awaits each reply never bursts
+_BURST_LENGTH = 3  # a call and the bookkeeping around it is not yet load
+_MERGED_BYTES = 8 << 10  # then the sender writes, so that the peer can start on them
+
+
+class Outbox:
+    """An ordered byte queue that never blocks. Any thread may use it; `_lock` guards it all."""
+
+    def __init__(self, io: IoThread) -> None:
+        self._io = io
+        self._lock = threading.RLock()  # a finalizer or a signal handler may make a call
+        self._socket: socket.socket | None = None
+        self._buffer = bytearray()
+        self._blocked = True  # no socket yet, or a full one: only the I/O thread writes
+        self._closed = False
+        self._flush_due = False
+        self._burst = 0
+        self._last_send = 0.0
+
+    @property
+    def empty(self) -> bool:
+        return not self._buffer
+
+    def send(self, frame: bytes) -> None:
+        with self._lock:
+            if self._closed:
+                return
+            self._buffer += frame
+            if self._blocked:
+                return
+            now = monotonic()
+            self._burst = self._burst + 1 if now - self._last_send < _BURST_GAP else 0
+            if self._burst < _BURST_LENGTH or len(self._buffer) >= _MERGED_BYTES:
+                self._write()
+                self._last_send = monotonic()
+            else:
+                self._last_send = now
+                if not self._flush_due:
+                    self._io.call(self._flush_merged)
+                    self._flush_due = True
+
+    def flush(self) -> None:
+        with self._lock:
+            if self._buffer and not self._blocked:
+                self._write()
+
+    def attach(self, sock: socket.socket) -> None:
+        """On the I/O thread. The first socket is kept for good, which keeps messages in order."""
+        with self._lock:
+            if self._socket is None and not self._closed:
+                self._socket = sock
+                self._blocked = False
+                self.flush()
+
+    def close(self) -> None:
+        """On the I/O thread, before the socket is closed."""
+        with self._lock:
+            if self._socket is not None:
+                self._io.loop.remove_writer(self._socket.fileno())
+            self._socket = None
+            self._closed = self._blocked = True
+            self._buffer = bytearray()
+
+    def _flush_merged(self) -> None:
+        with self._lock:
+            self._flush_due = False
+            self.flush()
+
+    def _write(self) -> None:
+        assert self._socket is not None
+        sent: list[int] = []
+        try:
+            self._blocked = True
+            # Ctrl-C is raised as soon as a call returns. With `n = send(...)` it would lose the
+            # count, and those calls would be sent twice; here C code has stored it by then.
+            sent.extend(map(self._socket.send, (self._buffer,), (socket.MSG_NOSIGNAL,)))
+        except BlockingIOError:
+            pass
+        except OSError:
+            # The reading half ends the link, after it has read the peer's last replies.
+            self._closed = True
+            self._buffer.clear()
+        finally:
+            if sent:
+                del self._buffer[: sent[0]]
+            if self._buffer:
+                self._io.call(self._await_room)
+            else:
+                self._blocked = False
+
+    def _await_room(self) -> None:
+        if self._socket is not None:
+            self._io.loop.add_writer(self._socket.fileno(), self._on_room)
+
+    def _on_room(self) -> None:
+        with self._lock:
+            if self._socket is not None:
+                self._io.loop.remove_writer(self._socket.fileno())
+                self._write()

@@ -1,0 +1,141 @@
+"""An outcome that any thread can settle, and any loop or thread can wait for."""
+
+import asyncio
+import threading
+from collections.abc import Callable, Generator
+from functools import partial
+from typing import Any, Generic, TypeVar
+
+from actorlite._wire.messages import Failure
+
+T = TypeVar("T")
+_Posts = list[tuple[Callable[[Any], object], Any]]
+
+
+class _Batch(threading.local):
+    posts: dict[asyncio.AbstractEventLoop, _Posts] | None = None
+
+
+_batch = _Batch()
+
+
+def post(loop: asyncio.AbstractEventLoop, callback: Callable[[T], object], argument: T) -> None:
+    """Run `callback(argument)` on another thread's loop."""
+    posts = _batch.posts
+    if posts is None:
+        _hand_over(loop, [(callback, argument)])
+    elif loop in posts:
+        posts[loop].append((callback, argument))
+    else:
+        posts[loop] = [(callback, argument)]
+
+
+def batched(work: Callable[[], None]) -> None:
+    """Do `work`, then wake each loop once for all that it posted.
+
+    Waking a loop for each message would make two threads trade the GIL for each message.
+    """
+    posts = _batch.posts = {}
+    try:
+        work()
+    finally:
+        _batch.posts = None
+        for loop, callbacks in posts.items():
+            _hand_over(loop, callbacks)
+
+
+def _hand_over(loop: asyncio.AbstractEventLoop, posts: _Posts) -> None:
+    try:  # noqa: SIM105 - suppress() costs a microsecond on every call
+        loop.call_soon_threadsafe(_run_posts, posts)
+    except RuntimeError:
+        pass  # the loop has closed, and its waiters with it
+
+
+def _run_posts(posts: _Posts) -> None:
+    for callback, argument in posts:
+        callback(argument)
+    posts.clear()  # the sender may still hold the list
+
+
+def _wake(future: asyncio.Future[None]) -> None:
+    if not future.done():
+        future.set_result(None)
+
+
+class Pending(Generic[T]):
+    """Settled once, by whoever was handed the job.
+
+    It needs no lock: a subscriber and the settler may both see the other's write, and then the
+    one that pops the callback from the dictionary calls it.
+    """
+
+    __slots__ = ("done", "value", "failure", "_callbacks")
+    value: T
+
+    def __init__(self) -> None:
+        self.done = False
+        self.failure: Failure | None = None
+        self._callbacks: dict[Callable[[], object], bool] = {}
+
+    def settle(self, value: T) -> None:
+        self.value = value
+        self._notify()
+
+    def fail(self, failure: Failure) -> None:
+        self.failure = failure
+        self._notify()
+
+    def _notify(self) -> None:
+        self.done = True
+        callbacks = self._callbacks
+        if callbacks:
+            for callback in list(callbacks):
+                if callbacks.pop(callback, False):
+                    callback()
+
+    def subscribe(self, callback: Callable[[], object]) -> None:
+        """Call back on the settler's thread, or at once if it is settled."""
+        self._callbacks[callback] = True
+        if self.done and self._callbacks.pop(callback, False):
+            callback()
+
+    def unsubscribe(self, callback: Callable[[], object]) -> None:
+        self._callbacks.pop(callback, None)
+
+    def __await__(self) -> Generator[Any, None, None]:
+        """Wait until it is settled, well or badly."""
+        if not self.done:
+            loop = asyncio.get_running_loop()
+            future = loop.create_future()
+            wake = partial(post, loop, _wake, future)
+            self.subscribe(wake)
+            try:
+                yield from future
+            finally:
+                self._callbacks.pop(wake, None)
+
+    def block(self, timeout: float | None = None) -> bool:
+        """Wait on this thread. Returns whether it is settled."""
+        if not self.done:
+            gate = threading.Lock()
+            gate.acquire()
+            wake = gate.release
+            self.subscribe(wake)
+            try:
+                limit = -1 if timeout is None else min(max(timeout, 0), threading.TIMEOUT_MAX)
+                gate.acquire(timeout=limit)
+            finally:
+                self._callbacks.pop(wake, None)
+        return self.done
+
+    def take(self) -> T:
+        """The value, or a fresh exception: a kept one would tie its traceback into a cycle."""
+        if self.failure is not None:
+            raise self.failure.error()
+        return self.value
+
+
+def settled(value: T) -> Pending[T]:
+    pending = Pending[T]()
+    pending.settle(value)
+    return pending

@@ -1,0 +1,45 @@
+"""Best-fit allocation of offsets within one slab. No memory, lock or clock."""
+
+from bisect import bisect_left, insort
+
+
+class FreeList:
+    """The holes in a range of `size` bytes. Neighbouring holes are always merged."""
+
+    def __init__(self, size: int) -> None:
+        self.used = 0
+        self._by_size = [(size, 0)]
+        self._end_of = {0: size}
+        self._start_of = {size: 0}
+
+    def take(self, nbytes: int) -> int | None:
+        """The offset of `nbytes` from the smallest hole that has them, if there is one."""
+        position = bisect_left(self._by_size, (nbytes, 0))
+        if position == len(self._by_size):
+            return None
+        size, start = self._by_size[position]
+        self._remove(start, start + size)
+        if size > nbytes:
+            self._add(start + nbytes, start + size)
+        self.used += nbytes
+        return start
+
+    def give(self, offset: int, nbytes: int) -> None:
+        start, end = offset, offset + nbytes
+        if start in self._start_of:
+            start = self._start_of[start]
+            self._remove(start, offset)
+        if end in self._end_of:
+            end = self._end_of[end]
+            self._remove(offset + nbytes, end)
+        self._add(start, end)
+        self.used -= nbytes
+
+    def _add(self, start: int, end: int) -> None:
+        insort(self._by_size, (end - start, start))
+        self._end_of[start] = end
+        self._start_of[end] = start
+
+    def _remove(self, start: int, end: int) -> None:
+        del self._by_size[bisect_left(self._by_size, (end - start, start))]
+        del self._end_of[start], self._start_of[end]

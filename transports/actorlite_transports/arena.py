@@ -1,0 +1,100 @@
+"""A pool of slabs, handed out in blocks. The same class serves host and GPU memory."""
+
+import math
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+
+from actorlite_transports.allocator import FreeList
+from actorlite_transports.layout import round_up
+from actorlite_transports.memory import Region
+
+SMALLEST_SLAB = 2 << 20  # one huge page, and CUDA's unit of allocation
+LARGEST_POOLED_SLAB = 64 << 20  # a larger request gets a slab of its own size
+
+
+class _Slab:
+    def __init__(self, region: Region) -> None:
+        self.region = region
+        self.holes = FreeList(region.size)
+        self.last_used = time.monotonic()
+
+
+class Block:
+    """Part of a slab. It returns to its arena when the last reference to it goes."""
+
+    __slots__ = ("region", "offset", "address", "_receipt", "_returned")
+
+    def __init__(
+        self, slab: _Slab, offset: int, size: int, returned: deque[tuple[_Slab, int, int]]
+    ) -> None:
+        self.region = slab.region
+        self.offset = offset
+        self.address = slab.region.address + offset
+        self._receipt = (slab, offset, size)
+        self._returned = returned
+
+    def __del__(self) -> None:
+        # This can run inside the arena's lock, on any thread, so it only enqueues.
+        self._returned.append(self._receipt)
+
+
+class Arena:
+    """Safe on any thread: `_lock` guards the slabs and their holes."""
+
+    def __init__(self, make_slab: Callable[[int], Region], on_growth: Callable[[], None]) -> None:
+        self._make_slab = make_slab
+        self._on_growth = on_growth
+        self._lock = threading.Lock()
+        self._slabs: list[_Slab] = []
+        self._returned: deque[tuple[_Slab, int, int]] = deque()
+
+    @property
+    def reserved(self) -> int:
+        return sum(slab.region.size for slab in self._slabs)
+
+    def allocate(self, nbytes: int) -> Block:
+        """Raises MemoryError when the system has no room for another slab."""
+        size = round_up(max(nbytes, 1))
+        with self._lock:
+            self._take_back()
+            for slab in self._slabs:  # oldest first, so that the newest can empty and go
+                offset = slab.holes.take(size)
+                if offset is not None:
+                    return Block(slab, offset, size, self._returned)
+            for slab in self._slabs:
+                if not slab.holes.used:
+                    slab.last_used = -math.inf  # outgrown: no reason to wait for it to idle
+            doubling = min(self.reserved, LARGEST_POOLED_SLAB)
+        # A new slab can take a second to fault in; other threads keep allocating meanwhile.
+        slab = _Slab(self._make_slab(round_up(max(size, doubling), SMALLEST_SLAB)))
+        slab.holes.take(size)
+        with self._lock:
+            self._slabs = [*self._slabs, slab]
+        self._on_growth()
+        return Block(slab, 0, size, self._returned)
+
+    def retire(self, idle_for: float) -> list[Region]:
+        """Give up the slabs that have been empty that long. The caller closes them."""
+        with self._lock:
+            self._take_back()
+            cutoff = time.monotonic() - idle_for
+            idle = [s for s in self._slabs if not s.holes.used and s.last_used <= cutoff]
+            self._slabs = [slab for slab in self._slabs if slab not in idle]
+        return [slab.region for slab in idle]
+
+    def abandon(self) -> list[Region]:
+        """Give up every slab, in use or not."""
+        with self._lock:
+            slabs, self._slabs = self._slabs, []
+            self._returned.clear()
+            # Blocks that outlive the arena must not keep each other's slabs through the queue.
+            self._returned = deque()
+        return [slab.region for slab in slabs]
+
+    def _take_back(self) -> None:
+        while self._returned:
+            slab, offset, size = self._returned.popleft()
+            slab.holes.give(offset, size)
+            slab.last_used = time.monotonic()

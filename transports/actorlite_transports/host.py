@@ -1,0 +1,94 @@
+"""Host slabs: shared ones that hold snapshots, and private ones that reads land in."""
+
+import ctypes
+import errno
+import mmap
+import os
+import struct
+
+from actorlite_transports.memory import Region
+
+# The mmap module keeps a descriptor open for each mapping, so libc is called directly.
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_ssize_t
+_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
+_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+_libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+
+_READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
+_HANDLE = struct.Struct("<IIQQ")  # pid, descriptor, device, inode
+
+
+class _Mapping(Region):
+    """Unmapped with its last reference, so a tensor or a copy in progress never dangles."""
+
+    size = 0
+
+    def __init__(self, size: int, protection: int, flags: int, fd: int = -1) -> None:
+        address = _libc.mmap(None, size, protection, flags, fd, 0)
+        if address == -1:
+            raise _failure(ctypes.get_errno(), size)
+        super().__init__(address, size)
+        self._unmap = _libc.munmap  # module globals may be gone at interpreter exit
+
+    def __del__(self) -> None:
+        if self.size:
+            self._unmap(self.address, self.size)
+
+
+class PrivateSlab(_Mapping):
+    def __init__(self, size: int) -> None:
+        super().__init__(size, _READ_WRITE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        _libc.madvise(self.address, size, mmap.MADV_HUGEPAGE)
+
+
+class SharedSlab(_Mapping):
+    """A memfd: it has no name that could outlive us, and /dev/shm's size does not limit it."""
+
+    def __init__(self, size: int) -> None:
+        try:
+            self._file = open(os.memfd_create("actorlite"), "r+b", buffering=0)  # noqa: SIM115
+            fd = self._file.fileno()
+            # Taking the pages now turns a shortage into an error here, not SIGBUS at first touch.
+            os.posix_fallocate(fd, 0, size)
+        except OSError as error:
+            raise _failure(error.errno or errno.ENOMEM, size) from None
+        super().__init__(size, _READ_WRITE, mmap.MAP_SHARED | mmap.MAP_POPULATE, fd)
+        status = os.fstat(fd)
+        self.handle = _HANDLE.pack(os.getpid(), fd, status.st_dev, status.st_ino)
+
+    def __del__(self) -> None:
+        super().__del__()
+        if hasattr(self, "_file"):
+            self._file.close()
+
+
+class PeerSlab(_Mapping):
+    """Another process's shared slab, read-only."""
+
+    def __init__(self, handle: bytes, size: int) -> None:
+        pid, fd, device, inode = _HANDLE.unpack(handle)
+        path = f"/proc/{pid}/fd/{fd}"
+        # In another pid namespace the path can name anything, so look before opening it.
+        found = os.open(path, os.O_PATH)
+        try:
+            status = os.fstat(found)
+            if (status.st_dev, status.st_ino) != (device, inode):
+                raise FileNotFoundError(f"{path} is not the producer's shared memory")
+            with open(f"/proc/self/fd/{found}", "rb", buffering=0) as file:
+                super().__init__(size, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno())
+        finally:
+            os.close(found)
+
+
+def host_id() -> str:
+    """Equal in processes that run on one kernel."""
+    try:
+        with open("/proc/sys/kernel/random/boot_id") as file:
+            return file.read().strip()
+    except OSError:
+        return os.uname().nodename
+
+
+def _failure(code: int, size: int) -> MemoryError:
+    return MemoryError(f"the host refused {size:,} bytes: {os.strerror(code)}")

@@ -1,0 +1,44 @@
+"""How a tensor's bytes are arranged, and how tensors are packed side by side."""
+
+from collections.abc import Iterable, Sequence
+from typing import Literal
+
+import msgspec
+
+ALIGNMENT = 256  # what cudaMalloc gives, and enough for every dtype
+
+Library = Literal["torch", "numpy", "bytes"]
+
+
+class Layout(msgspec.Struct, array_like=True, frozen=True, gc=False):
+    """A tensor whose elements fill `nbytes` with no gap and no overlap."""
+
+    library: Library
+    dtype: str
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in elements for torch, in bytes for NumPy
+    nbytes: int
+    gpu: str | None = None  # UUID of the GPU that the tensor was on
+
+
+def round_up(nbytes: int, step: int = ALIGNMENT) -> int:
+    return -(-nbytes // step) * step
+
+
+def pack(sizes: Iterable[int]) -> tuple[list[int], int]:
+    """Aligned offsets for pieces of these sizes, and the room that they take together."""
+    offsets, end = [], 0
+    for size in sizes:
+        offsets.append(end)
+        end += round_up(size)
+    return offsets, end
+
+
+def is_dense(shape: Sequence[int], strides: Sequence[int], unit: int = 1) -> bool:
+    """Whether some order of the axes is contiguous, so that one flat copy moves the tensor."""
+    for stride, length in sorted(zip(strides, shape, strict=True)):
+        if length != 1:
+            if stride != unit:
+                return False
+            unit *= length
+    return True
