@@ -1,0 +1,118 @@
+"""The floors: each workload with no framework, behind the interface of systems.py.
+
+Calls are a bare msgspec echo between two processes. As in actorlite, each side reads on an I/O
+thread, runs the "user code" on an asyncio loop in the main thread, and writes directly.
+
+Tensors are the two copies that value semantics need (the snapshot, and the reader's own), into
+warm memory, in one process and with no message at all.
+"""
+
+import asyncio
+import contextlib
+import itertools
+import socket
+import subprocess
+import sys
+import threading
+
+import msgspec
+
+SIZE = 19  # every message is padded to this, so that there is no framing to pay for
+encode, decode = msgspec.msgpack.Encoder().encode, msgspec.msgpack.Decoder().decode
+
+
+def pack(number, value):
+    return encode((number, value)).ljust(SIZE, b"\xc0")
+
+
+def read_forever(sock, loop, on_messages):
+    data = b""
+    while more := sock.recv(1 << 18):
+        data += more
+        whole = len(data) - len(data) % SIZE
+        messages = [decode(data[at : at + SIZE].rstrip(b"\xc0")) for at in range(0, whole, SIZE)]
+        data = data[whole:]
+        loop.call_soon_threadsafe(on_messages, messages)
+
+
+class Calls:
+    @contextlib.contextmanager
+    def running(self):
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            port = str(listener.getsockname()[1])
+            with subprocess.Popen([sys.executable, __file__, port]):
+                self.sock = listener.accept()[0]
+                self.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                self.loop = asyncio.get_running_loop()
+                self.numbers, self.waiting, self.unsent = itertools.count(1000), {}, []
+                arguments = self.sock, self.loop, self.resolve
+                threading.Thread(target=read_forever, args=arguments, daemon=True).start()
+                try:
+                    yield
+                finally:
+                    self.sock.shutdown(socket.SHUT_RDWR)
+
+    async def spawn(self, cls):
+        return None
+
+    def method(self, actor, name):
+        return self.call
+
+    def call(self, value):
+        number = next(self.numbers)
+        future = self.waiting[number] = self.loop.create_future()
+        self.unsent.append(pack(number, value + 0.5))  # a float never ends in the padding byte
+        return future
+
+    def resolve(self, messages):
+        for number, value in messages:
+            self.waiting.pop(number).set_result(int(value))
+
+    async def get(self, future):
+        self.sock.sendall(self.unsent.pop())
+        return await future
+
+    async def get_all(self, futures):
+        self.sock.sendall(b"".join(self.unsent))
+        self.unsent.clear()
+        return [await future for future in futures]
+
+
+class Copies:
+    def running(self):
+        return contextlib.nullcontext()
+
+    async def spawn(self, cls, *args, gpus=0):
+        return cls(*args)
+
+    def method(self, actor, name, returns_tensor=False):
+        method = getattr(actor, name)
+        if not returns_tensor:
+            return method
+        snapshot, own = actor.tensor.clone(), actor.tensor.clone()
+        return lambda stamp: own.copy_(snapshot.copy_(method(stamp)))
+
+    async def get(self, value):
+        return value
+
+
+def serve(port):
+    import uvloop
+
+    sock = socket.create_connection(("127.0.0.1", port))
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    loop = uvloop.new_event_loop()
+
+    def answer(messages):
+        sock.sendall(b"".join(pack(*message) for message in messages))
+
+    def read():
+        read_forever(sock, loop, answer)
+        loop.call_soon_threadsafe(loop.stop)
+
+    threading.Thread(target=read).start()
+    loop.run_forever()
+
+
+if __name__ == "__main__":
+    serve(int(sys.argv[1]))
