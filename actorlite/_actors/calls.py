@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from actorlite._actors.process import Process
-from actorlite._objects.objects import Objects
+from actorlite._objects.objects import Objects, pack_scalars
 from actorlite._objects.refs import Cell, Packed, Ref
 from actorlite._wire.messages import Call, Payload, Target
 
@@ -27,6 +27,8 @@ def pack_arguments(
     objects: Objects, signature: Signature, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> Arguments:
     """Refs among the arguments are set aside, for the actor to replace by their values."""
+    if not kwargs and (packed := pack_scalars(args, (args, kwargs))):
+        return Arguments(packed, ())
     refs: list[Ref[Any]] = []
     awaited: list[tuple[int | str, int]] = []
 

@@ -1,6 +1,7 @@
 """Runs one call in an actor: reads its arguments, calls the user's code, and answers."""
 
 import asyncio
+import contextvars
 import inspect
 from collections.abc import Awaitable, Callable, Coroutine
 from types import CoroutineType
@@ -49,8 +50,14 @@ class Runner:
         self._on_finished = on_finished
         self._loop = asyncio.get_running_loop()
         self._async_methods: dict[str, bool] = {}
+        self._context = contextvars.copy_context()
+        self._queued = 0  # jobs in the loop's queue that have not begun
         self._last_name = ""
         self._answered: set[Link] = set()  # links that may still be merging our answers
+
+    def open(self, instance: object) -> None:
+        """Calls start from the context variables that __init__ has left."""
+        self.instance, self._context = instance, contextvars.copy_context()
 
     def is_async(self, job: Job) -> bool:
         call = job.call
@@ -88,11 +95,14 @@ class Runner:
         await _all_or_first_failure([read.landed for read in job.reads.values()])
 
     def start(self, job: Job) -> None:
-        """Both kinds go through the loop's queue, so they begin in the order of these calls."""
+        """Jobs begin in the order of these calls, each in a context of its own."""
+        self._queued += 1
         if self.is_async(job):
-            self._spawn(self._run_async(job))
+            self._context.run(self._spawn, self._run_async(job))
+        elif self._queued > 1 or asyncio.current_task(self._loop) is not None:
+            self._loop.call_soon(self._run_plain, job, context=self._context.copy())
         else:
-            self._loop.call_soon(self._run_plain, job)
+            self._context.copy().run(self._run_plain, job)  # saves a turn of the loop
 
     def take_arguments(self, job: Job) -> tuple[Any, dict[str, Any]]:
         """Raises a ref argument's error as the call's own."""
@@ -140,6 +150,7 @@ class Runner:
     def _bind(self, job: Job) -> tuple[Callable[..., Any], Any, dict[str, Any]] | None:
         """The function and its arguments, or None if the call has failed already."""
         call = job.call
+        self._queued -= 1
         if self.abandoned:
             return None
         if call.name != self._last_name:

@@ -97,7 +97,8 @@ async def _live(process: Process, boot: Boot) -> None:
                 raise
             runner.fail(job, error, relayed)  # the spawner reads the error, then has us killed
         else:
-            runner.instance, self_waits.task = instance, None
+            self_waits.task = None
+            runner.open(instance)
             runner.succeed(job, handle)
             mailbox.open()
         await mailbox.drained.wait()

@@ -32,9 +32,10 @@ class Deliver(NamedTuple):
 
 
 class Forget(NamedTuple):
-    """This process is done with the ref. In its owner, that frees the object."""
+    """This process is done with the ref."""
 
     ref: RefId
+    free: bool = False  # it is the owner, and so everyone is
 
 
 Action = Send | Deliver | Forget
@@ -181,4 +182,4 @@ class RefCounter:
         del self.entries[ref]
         if entry.holds:
             return [Send(ref[0], Release(ref, entry.holds)), Forget(ref)]
-        return [Forget(ref)]
+        return [Forget(ref, free=entry.holders is not None)]

@@ -30,10 +30,19 @@ from actorlite_transports.tcp import Tcp
 LARGEST_PICKLE = 1 << 20  # a larger one is stored like a tensor, and so delays no call
 MOST_PARTS = 250_000  # refs, or tensors, in one value: their descriptions must fit a frame
 
-_SCALARS = frozenset({type(None), bool, float})
+_SCALARS = frozenset({type(None), bool, int, float})
 
 # Called only on failure. Gives what was being done ("send ..."), and the value's named parts.
 Describe = Callable[[], tuple[str, Iterable[tuple[str, object]]]]
+
+
+def pack_scalars(parts: Iterable[object], value: object) -> Packed | None:
+    """The short way for a `value` that is made of nothing but `parts`, if those are scalars."""
+    if _SCALARS.issuperset(map(type, parts)):
+        data = pickle.dumps(value, 5)
+        if len(data) <= LARGEST_PICKLE:
+            return Packed(data)
+    return None
 
 
 class Objects:
@@ -68,9 +77,8 @@ class Objects:
 
         With `keep`, it counts as an object of this process's store even if all of it is inline.
         """
-        kind = type(value)
-        if (kind in _SCALARS or (kind is int and -1e18 < value < 1e18)) and not keep:  # type: ignore[operator]
-            return Packed(pickle.dumps(value, 5))
+        if not keep and (packed := pack_scalars((value,), value)):
+            return packed
         pickler = Pickler(refs or [])
         try:
             pickler.dump(value)

@@ -26,8 +26,11 @@ class SelfWaits:
         self.thread: int | None = None  # the one that runs them
         self.task: asyncio.Task[Any] | None = None  # while it runs, no other call can start
 
+    def _is_ours(self, ref: Ref[Any]) -> bool:
+        return ref._id in self.calls and not ref._cell.done  # its caller's death also settles it
+
     def check_await(self, ref: Ref[Any]) -> None:
-        if ref._id in self.calls and self.task is not None and asyncio.current_task() is self.task:
+        if self.task is not None and self._is_ours(ref) and asyncio.current_task() is self.task:
             raise RuntimeError(
                 "This would wait for ever: the call is to this same actor, which starts no other "
                 "call during __init__ or with max_concurrency=1. Call the method on self instead."
@@ -37,10 +40,10 @@ class SelfWaits:
         self, pending: Pending[Any], refs: Sequence[Ref[Any]], spare: int, timeout: float | None
     ) -> bool:
         """Block for `pending`, which needs all but `spare` of `refs` to finish."""
-        if threading.get_ident() != self.thread:
+        if pending.done or threading.get_ident() != self.thread:
             return pending.block(timeout)
         deadline = time.monotonic() + (math.inf if timeout is None else timeout)
-        while sum(ref._id in self.calls for ref in refs) <= spare:
+        while sum(map(self._is_ours, refs)) <= spare:
             left = deadline - time.monotonic()
             if pending.block(min(left, _RECHECK)) or left <= _RECHECK:
                 return pending.done

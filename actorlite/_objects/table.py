@@ -158,7 +158,7 @@ class RefTable:
                 action.message.settle(None)
             else:
                 self._cells.pop(action.ref, None)
-                if action.ref[0] == self._links.me:
+                if action.free:
                     self.on_free(action.ref[1])
 
     def _on_counting(self, link: Link, message: Any) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 import threading
 from collections.abc import Callable, Generator
+from contextvars import Context
 from functools import partial
 from typing import Any, Generic, TypeVar
 
@@ -52,14 +53,45 @@ def _hand_over(loop: asyncio.AbstractEventLoop, posts: _Posts) -> None:
 
 
 def _run_posts(posts: _Posts) -> None:
-    for callback, argument in posts:
-        callback(argument)
-    posts.clear()  # the sender may still hold the list
+    posts.reverse()
+    try:
+        while posts:
+            callback, argument = posts.pop()
+            callback(argument)
+    finally:
+        if posts:  # a task has let SystemExit or KeyboardInterrupt out; the others still wake
+            asyncio.get_running_loop().call_soon(_run_posts, posts[::-1])
 
 
-def _wake(future: asyncio.Future[None]) -> None:
-    if not future.done():
-        future.set_result(None)
+class _Wakeup(asyncio.Future[None]):
+    """A future for one task, which `wake` resumes there and then.
+
+    An ordinary future resumes it a turn of the loop later, and that turn is a twentieth of a
+    round trip.
+    """
+
+    _resume: tuple[Callable[[Any], object], Context | None] | None = None
+
+    def add_done_callback(
+        self, fn: Callable[[Any], object], /, *, context: Context | None = None
+    ) -> None:
+        if self._resume is None and context is not None and not self.done():
+            self._resume = fn, context
+        else:
+            super().add_done_callback(fn, context=context)
+
+    def cancel(self, msg: Any = None) -> bool:
+        if self._resume is not None:
+            (fn, context), self._resume = self._resume, None
+            super().add_done_callback(fn, context=context)
+        return super().cancel(msg)
+
+    def wake(self) -> None:
+        if not self.done():
+            self.set_result(None)
+            if self._resume is not None:
+                (fn, context), self._resume = self._resume, None
+                context.run(fn, self)
 
 
 class Pending(Generic[T]):
@@ -106,8 +138,8 @@ class Pending(Generic[T]):
         """Wait until it is settled, well or badly."""
         if not self.done:
             loop = asyncio.get_running_loop()
-            future = loop.create_future()
-            wake = partial(post, loop, _wake, future)
+            future = _Wakeup(loop=loop)
+            wake = partial(post, loop, _Wakeup.wake, future)
             self.subscribe(wake)
             try:
                 yield from future

@@ -1,0 +1,109 @@
+"""Fixtures: a runtime, and a check after every test that nothing is left over."""
+
+import asyncio
+import contextlib
+import functools
+import gc
+import os
+import threading
+
+import hypothesis
+import psutil
+import pytest
+
+import actorlite as al
+from actorlite._actors.process import Process
+from actorlite._actors.runtime import _Driver
+from actorlite._wire.messages import AskStats
+from support import eventually
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+
+@functools.cache
+def has_gpu():
+    import torch
+
+    return torch.cuda.device_count() > 0
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not has_gpu():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def libraries_have_opened_what_they_keep():
+    """libuv keeps one pipe for good, from the first loop on. It is not ours to close."""
+    with al.start():
+        pass
+    gc.freeze()  # so that the collections below look only at what tests make
+
+
+def resources():
+    descriptors = set()
+    for name in os.listdir("/proc/self/fd"):
+        with contextlib.suppress(FileNotFoundError):
+            descriptors.add((name, os.readlink(f"/proc/self/fd/{name}")))
+    with open("/proc/self/maps") as maps:
+        mappings = {line for line in maps if "memfd:actorlite" in line}
+    return {
+        "processes": {p.pid for p in psutil.Process().children(recursive=True)} | marked(),
+        "descriptors": {entry for entry in descriptors if not entry[1].startswith("/proc")},
+        "threads": {thread.name for thread in threading.enumerate()},
+        "shared memory": mappings | set(os.listdir("/dev/shm")),
+    }
+
+
+def marked():
+    """Processes that an actor of these tests started, wherever they are in the process tree."""
+    found = set()
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error):
+            env = process.environ()
+            if "ACTORLITE_PROCESS" in env and env.get("TEST_RUN") == str(os.getpid()):
+                found.add(process.pid)
+    return found
+
+
+@pytest.fixture(autouse=True)
+def nothing_is_left_over(monkeypatch):
+    monkeypatch.setenv("TEST_RUN", str(os.getpid()))
+    before = resources()
+    yield
+    left_running = Process.current is not None
+    al.shutdown().result()
+    assert not left_running, "the test left a runtime running"
+    gc.collect()
+    left = {kind: now - before[kind] for kind, now in resources().items() if now - before[kind]}
+    assert not left
+
+
+@pytest.fixture
+async def runtime(request, nothing_is_left_over):
+    """Parametrize it indirectly to give `al.start` arguments."""
+    tasks = asyncio.all_tasks()
+    async with al.start(**getattr(request, "param", {})):
+        yield
+        if Process.current is not None and not request.session.testsfailed:
+            await eventually(nothing_is_stored)
+    assert asyncio.all_tasks() - tasks - {asyncio.current_task()} == set()
+
+
+async def nothing_is_stored():
+    gc.collect()  # pytest.raises ties the test's frame, and so its refs, into a cycle
+    process = Process.current
+    links = process.links
+    for peer in [links.me, *_Driver.running._supervisor._by_peer]:
+        report = links.to(peer).ask(AskStats(links.next_id()))
+        await report
+        assert report.failure or report.value.objects == report.value.nbytes == 0, peer
+    assert len(process.objects.table) == 0
+    return True

@@ -1,0 +1,67 @@
+"""Helpers for tests. Nothing here is for actors, which import only `cast`."""
+
+import asyncio
+import contextlib
+import inspect
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import psutil
+
+import actorlite as al
+
+ROOT = Path(__file__).parent.parent
+
+
+async def eventually(check, seconds=20):
+    """Poll for something that another process does in its own time, and that sends no event."""
+    deadline = time.monotonic() + seconds
+    while True:
+        try:
+            result = check()
+            result = await result if inspect.isawaitable(result) else result
+            assert result
+            return result
+        except AssertionError:
+            if time.monotonic() > deadline:
+                raise
+        await asyncio.sleep(0.01)
+
+
+async def stores(actor, objects):
+    async def check():
+        assert (await al.stats(actor)).objects == objects
+        return True
+
+    await eventually(check)
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+@contextlib.contextmanager
+def script(folder, source, **options):
+    """Run `source` as a user's script."""
+    path = folder / "script.py"
+    path.write_text(textwrap.dedent(source))
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-u", path], cwd=folder, **pipes, **options) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def run_script(folder, source, **options):
+    """The script's output. It must end well, and say nothing on stderr."""
+    with script(folder, source, **options) as process:
+        out, err = process.communicate(timeout=150)
+    assert (process.returncode, err) == (0, "")
+    return out
