@@ -1,0 +1,36 @@
+# Each target first sets up what it needs, in .venv.
+
+PYTHON ?= python3
+BIN := .venv/bin
+
+# Where there is a GPU, add the CuPy build for its driver: ",cuda12" or ",cuda13".
+CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA[A-Z ]* Version: *\(1[23]\)\..*/,cuda\1/p' | head -n 1)
+
+.PHONY: demo test lint bench wheel
+
+demo: .venv/has-demo
+	$(BIN)/python docs/examples/ppo_cartpole.py
+
+test: .venv/has-dev
+	$(BIN)/python -m pytest
+
+lint: .venv/has-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict
+	$(BIN)/lint-imports
+
+bench: .venv/has-bench
+	$(BIN)/python benchmarks/run.py
+	$(BIN)/python benchmarks/promises.py
+
+wheel: $(BIN)/pip
+	$(BIN)/pip wheel --quiet --no-deps --wheel-dir dist .
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("actorlite needs Python 3.11 or later. Try: make PYTHON=python3.12")'
+	$(PYTHON) -m venv .venv
+
+.venv/has-%: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable ".[$*$(CUDA)]"
+	@touch $@

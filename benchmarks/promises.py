@@ -1,0 +1,99 @@
+"""Measures the promises about failure and idleness, and exits non-zero if one is broken."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+from actors import Consumer, Echo, Producer
+
+import actorlite as al
+
+DRIVER = """
+import ctypes, subprocess, actorlite as al
+
+class Busy:
+    def start(self):
+        subprocess.Popen(["sleep", "60"], start_new_session=True)
+
+    def hold_the_gil(self):
+        ctypes.PyDLL(None).sleep(60)
+
+al.start()
+actor = al.spawn(Busy).result()
+actor.start().result()
+stuck = actor.hold_the_gil()
+print(flush=True)
+stuck.result()
+"""
+
+
+async def kill_to_error():
+    async def sleep(_):
+        await asyncio.sleep(60)
+
+    actor = await al.spawn(Echo)
+    call = al.call(actor, sleep)
+    pid = await al.call(actor, lambda _: os.getpid())
+    began = time.perf_counter()
+    os.kill(pid, signal.SIGKILL)
+    with contextlib.suppress(al.ActorDiedError):
+        await call
+    return time.perf_counter() - began
+
+
+def is_running(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.status() != psutil.STATUS_ZOMBIE
+
+
+def driver_kill_to_nothing_left():
+    with subprocess.Popen([sys.executable, "-c", DRIVER], stdout=subprocess.PIPE) as driver:
+        driver.stdout.readline()
+        family = psutil.Process(driver.pid).children(recursive=True)
+        assert len(family) >= 2
+        began = time.perf_counter()
+        driver.kill()
+        while any(map(is_running, family)):
+            time.sleep(0.001)
+        return time.perf_counter() - began
+
+
+async def idle_share_of_a_core(seconds=10):
+    """Of the driver and two actors together, while one of them stores a tensor."""
+
+    async def cpu_time():
+        clocks = [al.call(actor, lambda _: time.process_time()) for actor in (producer, consumer)]
+        return time.process_time() + sum(await asyncio.gather(*clocks))
+
+    producer, consumer = await al.spawn(Producer, 1 << 20, "cpu"), await al.spawn(Consumer)
+    await consumer.total(stored := producer.make(1))
+    before = await cpu_time()
+    await asyncio.sleep(seconds)
+    share = (await cpu_time() - before) / seconds
+    await consumer.total(stored)
+    return share
+
+
+async def main():
+    async with al.start():
+        kill = max([await kill_to_error() for _ in range(20)])
+        idle = await idle_share_of_a_core()
+    driver = max(driver_kill_to_nothing_left() for _ in range(10))
+    rows = [
+        ("actor killed, to its call's error (worst of 20)", kill * 1e3, 1000, " ms"),
+        ("driver killed, to no process left (worst of 10)", driver * 1e3, 2000, " ms"),
+        ("idle driver and two actors, share of a core", idle * 100, 1, "%"),
+    ]
+    print("| Promise | Measured | Limit |\n|---|---|---|")
+    for title, value, limit, unit in rows:
+        print(f"| {title} | {value:.3g}{unit} | {limit:,}{unit} |")
+    sys.exit(any(value > limit for _, value, limit, _ in rows))
+
+
+if __name__ == "__main__":
+    asyncio.run(main())
