@@ -9,9 +9,9 @@ import sys
 import time
 
 import psutil
-from actors import Consumer, Echo, Producer
 
 import actorlite as al
+from actors import Consumer, Echo, Producer
 
 DRIVER = """
 import ctypes, subprocess, actorlite as al

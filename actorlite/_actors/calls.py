@@ -66,6 +66,9 @@ def send(
     else:
         payload = objects.table.export(arguments.packed, peer)
         call = Call(number, signature.name, payload, signature.target, arguments.awaited)
+        if arguments.awaited:
+            refs = arguments.packed.refs
+            call.unfinished = not all(refs[index]._cell.done for _, index in arguments.awaited)
     ref_id = (links.me, number)
     if peer == links.me:
         objects.self_waits.calls.add(ref_id)

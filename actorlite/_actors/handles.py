@@ -3,6 +3,7 @@
 import functools
 import inspect
 import math
+import sys
 import types
 from collections.abc import Callable, Coroutine
 from typing import Any, Generic, NamedTuple, TypeVar, overload
@@ -13,7 +14,7 @@ from actorlite._actors.process import Process
 from actorlite._errors import ActorDiedError
 from actorlite._objects.refs import Ref
 from actorlite._wire.link import Request
-from actorlite._wire.messages import Cause, Drain, Stop, Target
+from actorlite._wire.messages import Cause, LastCall, Stop, Target
 from actorlite._wire.operation import Operation, nothing
 from actorlite._wire.pending import settled
 
@@ -32,6 +33,7 @@ class Actor(NamedTuple):
     name: str
     pid: int
     methods: Methods
+    classes: list[str]  # the qualified names of its class and the bases
 
 
 def methods_of(cls: type, instance: object = None) -> Methods:
@@ -146,13 +148,24 @@ def call(actor: Handle[Any], fn: Callable[..., Any], /, *args: Any, **kwargs: An
     if not callable(fn) or isinstance(fn, Method):
         raise TypeError(f"al.call() takes Cls.method or a function of the instance, not {fn!r}.")
     scope, _, name = getattr(fn, "__qualname__", type(fn).__name__).rpartition(".")
-    bound_to_object = inspect.ismethod(fn) and not isinstance(fn.__self__, type)
-    if scope and not scope.endswith("<locals>") and name in known.methods and not bound_to_object:
+    if name in known.methods and _names_a_method(fn, scope, name, known):
         return _method(known, name)(*args, **kwargs)
     target = Target.ASYNC_FUNCTION if inspect.iscoroutinefunction(fn) else Target.FUNCTION
     parameters = (name, *calls.parameter_names(fn, skip=1))
     signature = Signature(target, name, f"{known.name}.{name}", parameters)
     return Method(known.peer, signature)(fn, *args, **kwargs)
+
+
+def _names_a_method(fn: Any, scope: str, name: str, actor: Actor) -> bool:
+    """Whether `fn` is `Cls.method`, for one of the actor's classes or for a protocol."""
+    if inspect.ismethod(fn) and not isinstance(fn.__self__, type):
+        return False
+    cls: Any = sys.modules.get(getattr(fn, "__module__", ""))
+    for part in scope.split("."):
+        cls = getattr(cls, part, None)  # None for a class that was defined in a function
+    if hasattr(fn, "__wrapped__") and cls is not None and getattr(cls, name, fn) != fn:
+        return False  # a method that has been wrapped since, and has taken its name
+    return scope in actor.classes or getattr(cls, "_is_protocol", False)
 
 
 def stop(actor: Handle[Any], grace: float = 10) -> Operation[None]:
@@ -181,7 +194,9 @@ def _end(verb: str, handle: Handle[Any], grace: float | None) -> Operation[None]
     if process is None:
         return Operation(f"al.{verb}()", settled(None))
     links = process.links
-    request = links.to(links.driver).ask(Stop(links.next_id(), peer, grace), _Ending())
     if grace is not None:
-        links.to(peer).send(Drain())  # on our own link, so that it follows our calls
+        links.to(peer).send(LastCall())
+    request = links.to(links.driver).ask(Stop(links.next_id(), peer, grace), _Ending())
+    if peer == links.me and grace is not None:
+        return Operation("al.stop()", settled(None))  # the stop waits for the call that made it
     return Operation(f"al.{verb}()", request, nothing)

@@ -3,9 +3,13 @@
 import asyncio
 import contextvars
 import inspect
+import logging
+import os
+import traceback
+from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine
 from types import CoroutineType
-from typing import Any
+from typing import Any, NoReturn
 
 from actorlite._actors.process import Process
 from actorlite._errors import ActorliteError
@@ -15,6 +19,8 @@ from actorlite._objects.refs import Packed
 from actorlite._wire.link import Link
 from actorlite._wire.messages import Call, Failure, Target
 from actorlite._wire.pending import Pending
+
+log = logging.getLogger("actorlite")
 
 
 class Job:
@@ -51,7 +57,8 @@ class Runner:
         self._loop = asyncio.get_running_loop()
         self._async_methods: dict[str, bool] = {}
         self._context = contextvars.copy_context()
-        self._queued = 0  # jobs in the loop's queue that have not begun
+        self._starts = deque[Job]()
+        self._unbegun = 0  # tasks that have not taken their first step
         self._last_name = ""
         self._answered: set[Link] = set()  # links that may still be merging our answers
 
@@ -96,13 +103,24 @@ class Runner:
 
     def start(self, job: Job) -> None:
         """Jobs begin in the order of these calls, each in a context of its own."""
-        self._queued += 1
-        if self.is_async(job):
-            self._context.run(self._spawn, self._run_async(job))
-        elif self._queued > 1 or asyncio.current_task(self._loop) is not None:
-            self._loop.call_soon(self._run_plain, job, context=self._context.copy())
-        else:
-            self._context.copy().run(self._run_plain, job)  # saves a turn of the loop
+        self._starts.append(job)
+        if len(self._starts) == 1:
+            self._begin()
+
+    def _begin(self) -> None:
+        starts = self._starts
+        while starts:
+            if self.is_async(starts[0]):
+                self._context.run(self._begin_task, starts.popleft())
+            elif self._unbegun or asyncio.current_task(self._loop) is not None:
+                self._loop.call_soon(self._begin)  # after the first steps of those tasks
+                return
+            else:
+                self._context.copy().run(self._run_plain, starts.popleft())
+
+    def _begin_task(self, job: Job, begun: Awaitable[Any] | None = None) -> None:
+        self._unbegun += 1
+        self._spawn(self._run_async(job, begun))
 
     def take_arguments(self, job: Job) -> tuple[Any, dict[str, Any]]:
         """Raises a ref argument's error as the call's own."""
@@ -128,11 +146,12 @@ class Runner:
                 self.fail(job, error)
                 return
             if type(result) is CoroutineType:  # a plain decorator around an async method
-                self._spawn(self._run_async(job, result))
+                self._begin_task(job, result)
             else:
                 self.succeed(job, result)
 
     async def _run_async(self, job: Job, begun: Awaitable[Any] | None = None) -> None:
+        self._unbegun -= 1
         if self.serial:
             self._objects.self_waits.task = asyncio.current_task()
         try:
@@ -150,7 +169,6 @@ class Runner:
     def _bind(self, job: Job) -> tuple[Callable[..., Any], Any, dict[str, Any]] | None:
         """The function and its arguments, or None if the call has failed already."""
         call = job.call
-        self._queued -= 1
         if self.abandoned:
             return None
         if call.name != self._last_name:
@@ -169,6 +187,8 @@ class Runner:
             return None
 
     def succeed(self, job: Job, result: object) -> None:
+        if self._objects.forked:
+            _end_fork(SystemExit())
         try:
             packed = self._objects.pack(
                 result, lambda: (f"return from {self._where(job)}", [("result", result)])
@@ -179,6 +199,8 @@ class Runner:
             self._answer(job, packed, None)
 
     def fail(self, job: Job, error: BaseException, relayed: bool = False) -> None:
+        if self._objects.forked:
+            _end_fork(error)
         packed = None
         if failures.can_travel(error):
             try:
@@ -189,13 +211,23 @@ class Runner:
 
     def _answer(self, job: Job, packed: Packed | None, failure: Failure | None) -> None:
         self._objects.self_waits.calls.discard(job.id)
-        if not self.abandoned:
+        if job.link.lost and failure is not None and not self.abandoned:
+            log.error("A call failed after its caller had ended. %s", failure.traceback)
+        elif not self.abandoned:
             self._objects.table.answer(job.link, job.call.id, packed, failure)
             self._answered.add(job.link)
         self._on_finished(job)
 
     def _where(self, job: Job) -> str:
         return f"{self._name}.{job.call.name}()"
+
+
+def _end_fork(error: BaseException) -> NoReturn:
+    """A method has forked, and the child has run off its end. It must not serve as the actor."""
+    if isinstance(error, SystemExit) and isinstance(error.code or 0, int):
+        os._exit(int(error.code or 0))
+    traceback.print_exception(error)
+    os._exit(1)
 
 
 async def _all_or_first_failure(outcomes: list[Pending[Any]]) -> None:

@@ -6,6 +6,7 @@ that a call that waits for a ref does not hold up the other caller whose call wo
 """
 
 import asyncio
+import contextlib
 from collections import deque
 from collections.abc import Coroutine
 from typing import Any
@@ -13,29 +14,38 @@ from typing import Any
 from actorlite._actors.jobs import Job, Runner
 from actorlite._actors.process import Process
 from actorlite._wire.link import Link
-from actorlite._wire.messages import Call, Drain, Failure, Refused, Target
+from actorlite._wire.messages import Call, Drain, Failure, LastCall, Ping, Refused, Target
 from actorlite._wire.pending import post
+
+_STRAGGLERS = 1.0  # seconds that a stop waits for calls that other processes have already made
 
 
 class Mailbox:
-    """`_on_call` and `_on_drain` run on the I/O thread. All else belongs to the actor's loop."""
+    """The `_on_` handlers and `_close` run on the I/O thread. All else is the actor's loop's."""
 
     def __init__(self, process: Process, name: str, max_concurrency: int | None) -> None:
         self._loop = asyncio.get_running_loop()
         self.init: asyncio.Future[Job] = self._loop.create_future()
+        self.life: asyncio.Task[None] | None = None  # runs __init__, and waits for `drained`
         self.drained = asyncio.Event()  # told to stop, and no call is left
-        self.runner = Runner(process, name, max_concurrency == 1, self._spawn, self._on_finished)
+        self.runner = Runner(process, name, max_concurrency == 1, self._spawn, self._count_finished)
         self._objects = process.objects
         self._name = name
         self._slots = asyncio.Semaphore(max_concurrency) if max_concurrency else None
         self._opened = asyncio.Event()
         self._lanes: dict[str, deque[Job]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
-        self._main_task = asyncio.current_task()
         self._unfinished = 0
-        self._refusing = False  # belongs to the I/O thread
+        self._refusing = False  # this and the next belong to the I/O thread
+        self._stoppers: set[str] = set()
         self._draining = False
-        process.links.handlers.update({Call: self._on_call, Drain: self._on_drain})
+        self._links = process.links
+        self._links.handlers.update({Call: self._on_call, Drain: self._on_drain})
+        self._links.handlers[LastCall] = lambda link, _: self._stoppers.add(link.peer)
+
+    @property
+    def busy(self) -> bool:
+        return self._unfinished > 0
 
     def open(self) -> None:
         """__init__ has ended well."""
@@ -44,7 +54,7 @@ class Mailbox:
     def _on_call(self, link: Link, call: Call) -> None:
         packed, admitted = self._objects.table.accept(link.peer, call.arguments)
         job = Job(link, call, packed, admitted)
-        if self._refusing:
+        if self._refusing or link.peer in self._stoppers:
             self._objects.self_waits.calls.discard(job.id)
             text = f"{self._name} has been stopped, and refused {call.name}(). Spawn a new actor."
             link.send(Refused(call.id, Failure("ActorDiedError", text)))
@@ -53,9 +63,21 @@ class Mailbox:
             post(self._loop, self._take, job)
 
     def _on_drain(self, link: Link, drain: Drain) -> None:
-        self._refusing = True
         if drain.cancel:
             self.runner.abandoned = True  # set from here, so that no queued call starts
+        self._links.io.start(self._close(drain))
+
+    async def _close(self, drain: Drain) -> None:
+        """A call made before the stop may be on a slower link. An answered ping has followed it."""
+        links = self._links
+        pings = [links.to(peer).ask(Ping(links.next_id())) for peer in drain.callers]
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_STRAGGLERS):
+                for ping in pings:
+                    await ping
+        if pings:
+            await pings[0]
+        self._refusing = True
         post(self._loop, self._drain, drain.cancel)
 
     def _take(self, job: Job) -> None:
@@ -76,7 +98,7 @@ class Mailbox:
         await self._opened.wait()
         while lane:
             job = lane.popleft()
-            if job.call.awaited and not self.runner.serial and self.runner.is_async(job):
+            if job.call.unfinished and not self.runner.serial and self.runner.is_async(job):
                 if job.admitted is not None:
                     await job.admitted
                 self._spawn(self._prepare_and_start(job))  # later calls may overtake it
@@ -92,7 +114,7 @@ class Mailbox:
         await self.runner.read_arguments(job)
         self.runner.start(job)
 
-    def _on_finished(self, job: Job) -> None:
+    def _count_finished(self, job: Job) -> None:
         if self._slots is not None and job.call.target is not Target.INIT:
             self._slots.release()
         self._unfinished -= 1
@@ -106,8 +128,8 @@ class Mailbox:
 
     def _drain(self, cancel: bool) -> None:
         self._draining = True
-        if cancel and not self._opened.is_set() and self._main_task is not None:
-            self._main_task.cancel()
+        if cancel and not self._opened.is_set() and self.life is not None:
+            self.life.cancel()
         elif cancel:
             self._spawn(self._cancel_calls(list(self._tasks)))
         elif not self._unfinished:

@@ -18,8 +18,10 @@ from actorlite._actors.context import Context, set_context
 from actorlite._actors.handles import Actor, Handle, methods_of
 from actorlite._actors.mailbox import Mailbox
 from actorlite._actors.process import Process
+from actorlite._objects import script_code
 from actorlite._wire import forks
-from actorlite._wire.messages import Boot
+from actorlite._wire.links import SHUT_DOWN
+from actorlite._wire.messages import Boot, Cause
 
 _LINGER = 1.0  # seconds for peers to read our last answers and hang up
 
@@ -35,13 +37,41 @@ def main(encoded_boot: bytes) -> None:
         boot.peer, boot.driver, boot.secret, listener, gpus, boot.routes, boot.store_limit
     )
     _die_with_driver(process, boot)
-    runner = asyncio.Runner(loop_factory=uvloop.new_event_loop)
-    with runner, contextlib.suppress(asyncio.CancelledError):
-        runner.run(_live(process, boot))
-    process.io.run(_leave, process).block()
-    Process.current = None
-    process.io.stop(lambda: process.objects.close(readers_gone=False))
-    process.io.join()
+    script_code.adopt_main()
+    ending = Cause(f"{boot.name} (pid {os.getpid()}) has failed", "\nSee its output.")
+    try:
+        with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
+            ending = _run(runner, process, boot)
+    finally:
+        process.io.run(_leave, process, ending).block()
+        Process.current = None
+        process.io.stop(lambda: process.objects.close(readers_gone=False))
+        process.io.join()
+
+
+def _run(runner: asyncio.Runner, process: Process, boot: Boot) -> Cause:
+    async def begin() -> tuple[Mailbox, asyncio.Task[None]]:
+        mailbox = Mailbox(process, boot.name, boot.max_concurrency)
+        mailbox.life = asyncio.create_task(_live(process, boot, mailbox))
+        return mailbox, mailbox.life
+
+    mailbox, life = runner.run(begin())
+    try:
+        while not life.done():
+            try:
+                runner.get_loop().run_until_complete(life)
+            except (SystemExit, KeyboardInterrupt):
+                # asyncio lets these out of any task. The call that awaits it gets them too.
+                if life.done() or not mailbox.busy:
+                    raise
+            except asyncio.CancelledError:
+                if not mailbox.runner.abandoned:
+                    raise RuntimeError("The actor's own main task was cancelled.") from None
+        if mailbox.runner.abandoned:
+            return SHUT_DOWN
+        return Cause(f"{boot.name} (pid {os.getpid()}) was stopped by al.stop()")
+    finally:
+        mailbox.runner.abandoned = True  # callers hear why the process ended, not "cancelled"
 
 
 def _die_with_driver(process: Process, boot: Boot) -> None:
@@ -60,11 +90,10 @@ def _die_with_driver(process: Process, boot: Boot) -> None:
 _lifelines: list[io.FileIO] = []  # open until the process is gone, atexit hooks and all
 
 
-async def _live(process: Process, boot: Boot) -> None:
-    mailbox = Mailbox(process, boot.name, boot.max_concurrency)
+async def _live(process: Process, boot: Boot, mailbox: Mailbox) -> None:
     runner, self_waits = mailbox.runner, process.objects.self_waits
     self_waits.thread, self_waits.task = threading.get_ident(), asyncio.current_task()
-    actor = Actor(boot.peer, boot.name, os.getpid(), {})
+    actor = Actor(boot.peer, boot.name, os.getpid(), {}, [])
     handle = Handle[Any](actor)
     device = "cuda:0" if boot.gpus else "cpu"
     set_context(Context(handle, boot.name, socket.gethostname(), actor.pid, boot.gpus, device))
@@ -80,6 +109,7 @@ async def _live(process: Process, boot: Boot) -> None:
             (cls, *args), kwargs = runner.take_arguments(job)
             relayed = False
             actor.methods.update(methods_of(cls))
+            actor.classes.extend(base.__qualname__ for base in cls.__mro__)
             if inspect.iscoroutinefunction(cls.__init__):
                 plain_new = cls.__new__ is object.__new__
                 instance = cls.__new__(cls) if plain_new else cls.__new__(cls, *args, **kwargs)
@@ -105,9 +135,9 @@ async def _live(process: Process, boot: Boot) -> None:
     runner.instance = None  # so that its finalizers run, and its files are flushed
 
 
-async def _leave(process: Process) -> None:
+async def _leave(process: Process, cause: Cause) -> None:
     """Neither wait has a limit of its own: whoever stopped us kills us when our grace is over."""
     while process.objects.table.handing_off:
         await asyncio.sleep(0.002)
-    await process.links.flush()
+    await process.links.take_leave(cause)
     await process.links.close(_LINGER)

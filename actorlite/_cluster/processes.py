@@ -24,7 +24,7 @@ from actorlite._wire.threads import Helpers
 # The worker takes the spawner's sys.path before it imports anything, and never runs the script.
 _BOOTSTRAP = (
     "import marshal, sys; sys.path[:], boot = marshal.load(sys.stdin.buffer); "
-    "from actorlite._actors.worker import main; main(boot)"
+    "from actorlite._actors.worker import main; main(globals().pop('boot'))"
 )
 _PACKAGE_ROOTS = [
     os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__)))),

@@ -140,7 +140,8 @@ class Supervisor:
 
     def _launch(self, life: _Life, share: Share) -> Child:
         spawn, me = life.spawn, self._links.me
-        env = {**os.environb, **gpus.environment(share.gpus), **dict(spawn.env)}
+        inherited = os.environb if spawn.inherited_env is None else spawn.inherited_env
+        env = {**inherited, **gpus.environment(share.gpus), **spawn.env}
         try:
             self._janitor = self._janitor or Janitor(doors.runtime_of(me))
             # We listen for it, so that its address is known, and can be dialed, before it is up.
@@ -207,6 +208,8 @@ class Supervisor:
         if life is not None and stop.grace is None:
             self._end(life, "was killed by al.kill()")
         elif life is not None and stop.grace is not None:
+            callers = (link.peer, *{self._links.me, life.peer, *life.watchers} - {link.peer})
+            self._links.to(life.peer).send(Drain(callers=callers))
             overdue = f"was stopped, and killed after its grace of {stop.grace:g} s"
             self._end(life, "was stopped by al.stop()", stop.grace, overdue)
         self._confirm(link, stop.id, life)

@@ -7,17 +7,16 @@ passes along whatever object it is given as a buffer, so each one is simply the 
 from __future__ import annotations
 
 import itertools
-import marshal
 import pickle
 import sys
 import types
-import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import cloudpickle
 import msgspec
 
+from actorlite._objects import script_code
 from actorlite._objects.refs import ByRef, Ref
 from actorlite_transports import memory, tensors
 from actorlite_transports.layout import Layout
@@ -32,9 +31,6 @@ INLINE_TOTAL = 64 << 10  # until a value's inline tensors add up to this
 _MARK = bytearray()
 _SIDEBAND = pickle.PickleBuffer(_MARK)
 _Reduced = tuple[Any, ...]
-
-# Classes that travel by value and whose attributes this process already has.
-_complete_classes = weakref.WeakSet[type]()
 
 
 class Sideband:
@@ -90,13 +86,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return self._reduce_numpy(obj)
         if issubclass(kind, BaseException):
             return _reduce_exception(obj)
-        if kind is types.CodeType:
-            return marshal.loads, (marshal.dumps(obj),)  # cloudpickle drops the file's name
-        reduced = super().reducer_override(obj)
-        if issubclass(kind, type) and reduced is not NotImplemented and len(reduced) == 6:
-            _complete_classes.add(obj)
-            return *reduced[:2], (reduced[5], reduced[2]), None, None, _complete_class
-        return reduced
+        return script_code.reduce(obj, super().reducer_override)
 
     def _reduce_torch(self, tensor: torch.Tensor) -> Any:
         import torch
@@ -210,15 +200,3 @@ def _exception(kind: type[BaseException], base: type[BaseException], args: Any) 
 def _set_attributes(obj: object, attributes: dict[str, Any]) -> None:
     for name, value in attributes.items():
         object.__setattr__(obj, name, value)  # a frozen dataclass refuses setattr()
-
-
-def _complete_class(cls: type, filling: tuple[Callable[[type, Any], object], Any]) -> None:
-    """Fill in a class that came by value, the first time only.
-
-    cloudpickle does it at every arrival. When an instance came home, that would replace the
-    methods of the user's own class by copies that see stale globals, and reset its attributes.
-    """
-    if cls not in _complete_classes:
-        fill, state = filling
-        fill(cls, state)
-        _complete_classes.add(cls)

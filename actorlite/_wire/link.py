@@ -1,6 +1,7 @@
 """A link: this process's ordered conversation with one peer, and the requests open on it."""
 
 import socket
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 from actorlite._wire.frames import frame
@@ -32,9 +33,10 @@ class Link:
     def __init__(self, peer: str, io: IoThread) -> None:
         self.peer = peer
         self.outbox = Outbox(io)
-        self.sockets: list[socket.socket] = []
+        self.sockets: dict[socket.socket, Callable[[], bool]] = {}  # and what reads each
         self.requests: dict[int, Request[Any]] = {}  # whoever pops one settles it
         self.lost = False  # no more messages will be handled; this is final
+        self.farewell: Cause | None = None  # the peer has said that it is leaving
         self.exit: Cause | None = None  # the driver has seen the peer's process end
         self.cause: Cause | None = None  # set when requests start to fail
 

@@ -15,7 +15,7 @@ from actorlite._wire.doors import Doors, runtime_of
 from actorlite._wire.frames import FrameDecoder, ProtocolError
 from actorlite._wire.handshake import Purpose
 from actorlite._wire.link import Link
-from actorlite._wire.messages import Cause, Exited, Message, Refused, Watch
+from actorlite._wire.messages import Cause, Exited, Leaving, Message, Ok, Ping, Refused, Watch
 from actorlite._wire.pending import batched
 from actorlite._wire.threads import IoThread
 
@@ -50,6 +50,8 @@ class Links:
         self.next_id = itertools.count(1).__next__
         self.handlers: dict[type, Callable[[Link, Any], None]] = {
             Refused: self._on_refused,
+            Ping: lambda link, ping: link.send(Ok(ping.id)),
+            Leaving: self._on_leaving,
             Exited: self._on_exited,
         }
         for kind in messages.PLAIN_ANSWERS:
@@ -79,8 +81,11 @@ class Links:
         if not link.lost:
             self.handlers[type(message)](link, message)
 
-    async def flush(self) -> None:
-        """Wait until all that was sent is with the kernel."""
+    async def take_leave(self, cause: Cause) -> None:
+        """Tell every peer, and wait until all that was sent is with the kernel."""
+        for link in list(self._links.values()):
+            if link.sockets:
+                link.send(Leaving(cause))
         while not all(link.outbox.empty for link in list(self._links.values())):
             await asyncio.sleep(0.002)
 
@@ -135,16 +140,16 @@ class Links:
         if link.lost:
             sock.close()
             return
-        link.sockets.append(sock)
-        read = partial(self._read, link, sock, FrameDecoder())
+        read = link.sockets[sock] = partial(self._read, link, sock, FrameDecoder())
         self.io.loop.add_reader(sock.fileno(), batched, read)
         link.outbox.attach(sock)
 
-    def _read(self, link: Link, sock: socket.socket, decoder: FrameDecoder) -> None:
+    def _read(self, link: Link, sock: socket.socket, decoder: FrameDecoder) -> bool:
+        """Returns whether there may be more."""
         try:
             received = sock.recv_into(self._scratch)
         except BlockingIOError:
-            return
+            return False
         except OSError:
             received = 0
         if not received:
@@ -152,7 +157,7 @@ class Links:
             self._detach(link, sock)
             if not link.sockets:
                 self._lose(link)
-            return
+            return False
         handlers = self.handlers
         try:
             for message in decoder.feed(self._scratch[:received]):
@@ -165,6 +170,7 @@ class Links:
             bug = not isinstance(error, ProtocolError)
             log.warning("Closed the connection with %s: %s.", link.peer, error, exc_info=bug)
             self._lose(link, str(error))
+        return not link.lost
 
     def _hang_up(self, link: Link) -> None:
         link.outbox.close()
@@ -174,7 +180,7 @@ class Links:
 
     def _detach(self, link: Link, sock: socket.socket) -> None:
         self.io.loop.remove_reader(sock.fileno())
-        link.sockets.remove(sock)
+        del link.sockets[sock]
         sock.close()
 
     def _lose(self, link: Link, reason: str = "its connection closed") -> None:
@@ -189,8 +195,8 @@ class Links:
         if link.exit is not None:
             self._bury(link, link.exit)
         else:
-            unknown = Cause(f"Process {link.peer} cannot be reached: {reason}")
-            self.io.loop.call_later(_PATIENCE, lambda: link.fail_requests(link.cause or unknown))
+            guess = link.farewell or Cause(f"Process {link.peer} cannot be reached: {reason}")
+            self.io.loop.call_later(_PATIENCE, lambda: link.fail_requests(link.cause or guess))
 
     def _bury(self, link: Link, cause: Cause) -> None:
         for callback in self.on_exit:
@@ -204,9 +210,19 @@ class Links:
         if link.lost:
             self._bury(link, cause)
         elif link.sockets:
-            self.io.loop.call_later(_PATIENCE, self._lose, link)
+            self.io.loop.call_later(_PATIENCE, self._cut_off, link)
         else:
             self._lose(link)
+
+    def _cut_off(self, link: Link) -> None:
+        """A fork of the peer keeps its sockets open, or we have been too busy to read them."""
+        for read in list(link.sockets.values()):
+            while not link.lost and read():
+                pass
+        self._lose(link)
+
+    def _on_leaving(self, link: Link, message: Leaving) -> None:
+        link.farewell = message.cause
 
     def _on_exited(self, link: Link, message: Exited) -> None:
         self.exited(message.peer, message.cause)

@@ -62,6 +62,12 @@ class Ok(_Message):
     id: int
 
 
+class Ping(_Message):
+    """Answered by `Ok`, which follows all that the peer has sent so far."""
+
+    id: int
+
+
 # Calls
 
 
@@ -90,6 +96,7 @@ class Call(_Message):
     target: Target = Target.METHOD
     # Arguments to replace by their values: (position or keyword, index in `arguments.refs`).
     awaited: tuple[tuple[int | str, int], ...] = ()
+    unfinished: bool = False  # one of those may have no value yet
 
 
 class Result(_Message):
@@ -190,17 +197,18 @@ class StatsReport(_Message):
     received: dict[str, int]
 
 
-# The life of a process. All of these but `Drain` and `Exited` go to the driver.
+# The life of a process
 
 
 class Spawn(_Message):
-    """Answered by `Spawned` once the process exists. The sender then calls `__init__` itself."""
+    """To the driver. Answered by `Spawned`; the sender then calls `__init__` itself."""
 
     id: int
     name: str
     gpus: float
     cpus: float
-    env: list[tuple[bytes, bytes]]
+    env: dict[bytes, bytes]
+    inherited_env: dict[bytes, bytes] | None  # the driver's, if that is the sender
     path: list[bytes]
     cwd: bytes
     max_concurrency: int | None
@@ -219,14 +227,19 @@ class Unspawn(_Message):
     spawn: int
 
 
+class LastCall(_Message):
+    """To an actor, from the process that stops it: refuse my calls from here on."""
+
+
 class Drain(_Message):
-    """Tells an actor to refuse new calls, finish or cancel those that it has, and exit."""
+    """From the driver: finish the calls that `callers` have sent, or cancel them all, and exit."""
 
     cancel: bool = False
+    callers: tuple[str, ...] = ()  # the one that stops it comes first
 
 
 class Stop(_Message):
-    """Kills `peer` unless it exits within `grace` seconds. Answered by `Ok` once it is gone."""
+    """Has the driver drain `peer`, and kill it after `grace`. Answered by `Ok` once it is gone."""
 
     id: int
     peer: str
@@ -234,7 +247,7 @@ class Stop(_Message):
 
 
 class Watch(_Message):
-    """Asks for `Exited` when `peer` has exited."""
+    """Asks the driver for `Exited` when `peer` has exited."""
 
     peer: str
 
@@ -245,6 +258,12 @@ class Cause(_Part):
     event: str  # a clause: "Learner (pid 41 on gpu-3) was killed by SIGKILL"
     details: str = ""  # what to do about it, and its last output
     shutdown: bool = False
+
+
+class Leaving(_Message):
+    """An actor's last message. Its exit, and so `Exited`, may take a while yet."""
+
+    cause: Cause
 
 
 class Exited(_Message):
@@ -277,10 +296,10 @@ class Boot(_Part):
 
 
 Message = (
-    Refused | Ok | Call | Result | Fetch
+    Refused | Ok | Ping | Call | Result | Fetch
     | Register | Registered | Release | Acknowledge
     | Read | Grant | Stage | Staged | Done | Unmap | AskStats | StatsReport
-    | Spawn | Spawned | Unspawn | Drain | Stop | Watch | Exited
+    | Spawn | Spawned | Unspawn | LastCall | Drain | Stop | Watch | Leaving | Exited
 )  # fmt: skip
 
 PLAIN_ANSWERS = (Ok, Grant, Staged, StatsReport, Spawned)  # those that carry no refs

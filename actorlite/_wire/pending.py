@@ -15,9 +15,15 @@ _Posts = list[tuple[Callable[[Any], object], Any]]
 
 class _Batch(threading.local):
     posts: dict[asyncio.AbstractEventLoop, _Posts] | None = None
+    may_block = True
 
 
 _batch = _Batch()
+
+
+def forbid_blocking() -> None:
+    """For the thread that does the settling."""
+    _batch.may_block = False
 
 
 def post(loop: asyncio.AbstractEventLoop, callback: Callable[[T], object], argument: T) -> None:
@@ -31,7 +37,7 @@ def post(loop: asyncio.AbstractEventLoop, callback: Callable[[T], object], argum
         posts[loop] = [(callback, argument)]
 
 
-def batched(work: Callable[[], None]) -> None:
+def batched(work: Callable[[], object]) -> None:
     """Do `work`, then wake each loop once for all that it posted.
 
     Waking a loop for each message would make two threads trade the GIL for each message.
@@ -70,7 +76,7 @@ class _Wakeup(asyncio.Future[None]):
     round trip.
     """
 
-    _resume: tuple[Callable[[Any], object], Context | None] | None = None
+    _resume: tuple[Callable[[Any], object], Context] | None = None
 
     def add_done_callback(
         self, fn: Callable[[Any], object], /, *, context: Context | None = None
@@ -149,6 +155,11 @@ class Pending(Generic[T]):
     def block(self, timeout: float | None = None) -> bool:
         """Wait on this thread. Returns whether it is settled."""
         if not self.done:
+            if not _batch.may_block:
+                raise RuntimeError(
+                    "result() would wait for ever on actorlite's I/O thread, where the garbage "
+                    "collector has run this finalizer. In __del__, make the call and do not wait."
+                )
             gate = threading.Lock()
             gate.acquire()
             wake = gate.release

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import uvloop
 
 from actorlite._wire.messages import Failure
-from actorlite._wire.pending import Pending
+from actorlite._wire.pending import Pending, forbid_blocking
 
 T = TypeVar("T")
 
@@ -80,6 +80,7 @@ class IoThread:
         self._thread.join()
 
     def _run(self) -> None:
+        forbid_blocking()
         try:
             self.loop.run_forever()
             while self._tasks:

@@ -10,6 +10,7 @@ import signal
 import socket
 import sys
 import threading
+import typing
 
 import anyio
 import pytest
@@ -20,6 +21,15 @@ from cast import Box, Worker, workers
 from support import eventually
 
 pytestmark = pytest.mark.usefixtures("runtime")
+
+
+class Unrelated:
+    def echo(self, value):
+        return "unrelated"
+
+
+class Echoes(typing.Protocol):
+    def echo(self, value): ...
 
 
 async def test_values_keep_their_exact_types():
@@ -97,6 +107,10 @@ async def test_call_dispatches_a_method_by_name_and_runs_any_other_function():
     assert await al.call(actor, echo, actor.echo("a")) == ("Loud", "A")
     assert await al.call(actor, later) == [7]
     assert await al.call(actor, functools.partial(echo, value=1)) == ("Loud", 1)
+    shout = functools.wraps(Worker.echo)(lambda self, value: self.echo(value) + "!")
+    assert await al.call(actor, shout, "a") == "A!"
+    assert await al.call(actor, Unrelated.echo, "a") == "unrelated"
+    assert await al.call(actor, Echoes.echo, "a") == "A"
     with pytest.raises(TypeError, match="takes an actor's handle"):
         al.call(Worker, Worker.echo)
     with pytest.raises(TypeError, match=r"Cls\.method or a function"):
@@ -183,6 +197,26 @@ async def test_a_class_that_comes_home_is_left_as_it_was():
     Config.added = 1
     assert type(await ref) is Config
     assert (Config.method, Config.added) == (method, 1)
+
+
+async def test_a_class_attribute_is_as_it_was_when_the_call_was_made():
+    class Config:
+        rate = 1
+
+    actor = await al.spawn(Worker)
+    for Config.rate in (1, 2):
+        assert await al.call(actor, lambda _, config: config.rate, Config()) == Config.rate
+
+
+async def test_blocking_in_a_finalizer_on_the_io_thread_is_an_error():
+    actor = await al.spawn(Worker)
+
+    async def finalize():
+        actor.echo(1).result()
+
+    outcome = actor.echo(0)._objects.links.io.run(finalize)
+    await outcome
+    assert "In __del__, make the call and do not wait" in outcome.failure.message
 
 
 async def test_refs_work_with_every_way_of_waiting():

@@ -87,10 +87,14 @@ async def test_what_cannot_be_raised_in_the_reader_arrives_as_a_remote_error():
     async def throw_async(_, make):
         raise make()
 
+    async def in_a_task(self, make):
+        await asyncio.gather(throw_async(self, make))
+
     actor = await al.spawn(Worker)
     for function, make, name in [
         (throw, lambda: sys.exit(3), "SystemExit"),
         (throw_async, lambda: sys.exit(3), "SystemExit"),
+        (in_a_task, lambda: sys.exit(3), "SystemExit"),
         (throw, KeyboardInterrupt, "KeyboardInterrupt"),
         (throw, StopIteration, "StopIteration"),
         (throw_async, asyncio.CancelledError, "CancelledError"),

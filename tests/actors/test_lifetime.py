@@ -204,6 +204,42 @@ async def test_stop_delivers_every_answer_and_the_refs_in_them():
     assert await (await passed_on) == 7
 
 
+async def test_stop_finishes_what_another_process_had_sent_on_a_new_link():
+    caller = await al.spawn(Worker)
+    for actor in await workers(5):
+        ref = await al.call(caller, lambda _, actor: actor.echo(1), actor)
+        await al.stop(actor)
+        assert await ref == 1
+
+
+async def test_a_driver_that_holds_its_gil_loses_no_answer_of_a_stopped_actor():
+    actor = await al.spawn(Worker)
+    refs = [al.call(actor, lambda _: bytes(200_000)) for _ in range(12)]
+    stopping = al.stop(actor)
+    for _ in range(6):
+        ctypes.PyDLL(None).usleep(500_000)
+    assert [len(await ref) for ref in refs] == [200_000] * 12
+    await stopping
+
+
+async def test_a_failure_after_the_caller_has_ended_is_logged(capsys):
+    async def fail_late(self):
+        await self.after("go")
+        raise KeyError("too late")
+
+    caller, actor = await workers(2)
+    await al.call(caller, lambda _: (al.call(actor, fail_late), actor.pid().result())[1])
+    await al.kill(caller)
+    await actor.open("go")
+    await al.stop(actor)
+    assert "too late" in capsys.readouterr().err
+
+
+async def test_an_actor_gets_the_environment_as_it_was_at_the_spawn(monkeypatch):
+    spawns = [monkeypatch.setenv("LETTER", letter) or al.spawn(Worker) for letter in "abc"]
+    assert [await al.call(await s, lambda _: os.environ["LETTER"]) for s in spawns] == list("abc")
+
+
 async def test_stop_kills_an_actor_that_outstays_its_grace(tmp_path):
     actor = await al.spawn(Worker)
     stuck = actor.block(tmp_path / "started")
@@ -222,7 +258,7 @@ async def test_stop_finishes_though_its_wait_is_cancelled():
 
 async def test_an_actor_can_stop_itself():
     def leave(_):
-        al.stop(al.context().handle)
+        al.stop(al.context().handle).result()
         return os.getpid()
 
     pid = await al.call(await al.spawn(Worker), leave)
@@ -291,7 +327,7 @@ async def test_a_forked_child_cannot_use_or_disturb_the_runtime():
                 except (RuntimeError, al.ActorDiedError):
                     refused += 1
             del ref, misuse
-            os._exit(refused)
+            sys.exit(refused)
         return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]), other.total(ref).result()
 
     actor, other = await workers(2)

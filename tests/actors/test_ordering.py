@@ -18,6 +18,17 @@ async def test_calls_start_in_the_order_made_whatever_they_carry():
     assert await actor.notes() == list(range(200))
 
 
+async def test_neither_a_decorator_nor_a_finished_ref_lets_a_call_be_overtaken():
+    class Decorated(Worker):
+        def wrapped(self, entry):
+            return self.note_async(entry)
+
+    actor = await al.spawn(Decorated)
+    for n in range(0, 120, 4):
+        actor.wrapped(n), actor.note(n + 1), actor.note_async(al.put(n + 2)), actor.note(n + 3)
+    assert await actor.notes() == list(range(120))
+
+
 async def test_a_plain_method_holds_the_loop_and_async_ones_interleave(tmp_path):
     actor = await al.spawn(Worker)
     waiting = actor.after("go", 1)

@@ -145,6 +145,56 @@ def test_a_script_needs_no_main_guard_and_is_left_as_it_was(tmp_path):
     assert not psutil.pid_exists(int(pid))
 
 
+def test_classes_and_functions_from_a_script_work_as_they_do_at_home(tmp_path):
+    source = """
+        import enum, functools, multiprocessing, pickle, xml.dom
+        import actorlite as al
+
+        xml.dom.__class__ = type("Lazy", (type(xml),), {})  # as torch.backends.cudnn is
+        dom = xml.dom
+
+        class Mode(enum.Enum):
+            FAST = 1
+
+        @functools.cache
+        def fibonacci(n):
+            return n if n < 2 else fibonacci(n - 1) + fibonacci(n - 2)
+
+        def square(n):
+            return n * n
+
+        class Actor:
+            @functools.cached_property
+            def once(self):
+                return [dom.__name__]
+
+            @functools.lru_cache(maxsize=2)
+            def cached(self, n):
+                return fibonacci(n)
+
+            @functools.singledispatchmethod
+            def kind(self, value):
+                return "other"
+
+            @kind.register
+            def _(self, value: int):
+                return "int"
+
+            def checkpoint(self):
+                copy = pickle.loads(pickle.dumps(self))
+                with multiprocessing.get_context("fork").Pool(1) as pool:
+                    return self.once is self.once, copy.once, pool.map(square, [3])
+
+        with al.start():
+            actor = al.spawn(Actor).result()
+            refs = actor.cached(80), actor.kind(1), actor.kind(Mode.FAST), actor.kind(Mode.FAST)
+            print(*(ref.result() for ref in refs), *actor.checkpoint().result())
+    """
+    assert (
+        run_script(tmp_path, source) == "23416728348467685 int other other True ['xml.dom'] [9]\n"
+    )
+
+
 BUSY_DRIVER = """
     import asyncio, ctypes, os, subprocess, time
     import actorlite as al
