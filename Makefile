@@ -22,6 +22,7 @@ lint: .venv/has-dev
 
 bench: .venv/has-bench
 	$(BIN)/python benchmarks/run.py
+	$(BIN)/python benchmarks/routes.py
 	$(BIN)/python benchmarks/promises.py
 
 wheel: $(BIN)/pip

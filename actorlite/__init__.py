@@ -4,7 +4,7 @@ from actorlite._actors.context import context
 from actorlite._actors.handles import Handle, call, kill, stop
 from actorlite._actors.runtime import shutdown, start
 from actorlite._actors.spawning import options, spawn
-from actorlite._actors.values import by_ref, get, put, stats, wait
+from actorlite._actors.values import by_ref, get, put, revoke, stats, trim, wait
 from actorlite._errors import (
     ActorDiedError,
     ActorliteError,
@@ -37,10 +37,12 @@ __all__ = [
     "kill",
     "options",
     "put",
+    "revoke",
     "shutdown",
     "spawn",
     "start",
     "stats",
     "stop",
+    "trim",
     "wait",
 ]

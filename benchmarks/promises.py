@@ -64,14 +64,15 @@ def driver_kill_to_nothing_left():
 
 
 async def idle_share_of_a_core(seconds=10):
-    """Of the driver and two actors together, while one of them stores a tensor."""
+    """Of the driver and two actors together, which have used NIXL and still store a tensor."""
 
     async def cpu_time():
         clocks = [al.call(actor, lambda _: time.process_time()) for actor in (producer, consumer)]
         return time.process_time() + sum(await asyncio.gather(*clocks))
 
     producer, consumer = await al.spawn(Producer, 1 << 20, "cpu"), await al.spawn(Consumer)
-    await consumer.total(stored := producer.make(1))
+    stored = producer.make(1)
+    await al.call(consumer, lambda _, ref: len(al.get(ref, transport="nixl").result()), al.by_ref(stored))
     before = await cpu_time()
     await asyncio.sleep(seconds)
     share = (await cpu_time() - before) / seconds
@@ -87,7 +88,7 @@ async def main():
     rows = [
         ("actor killed, to its call's error (worst of 20)", kill * 1e3, 1000, " ms"),
         ("driver killed, to no process left (worst of 10)", driver * 1e3, 2000, " ms"),
-        ("idle driver and two actors, share of a core", idle * 100, 1, "%"),
+        ("idle driver and two actors that used NIXL, share of a core", idle * 100, 1, "%"),
     ]
     print("| Promise | Measured | Limit |\n|---|---|---|")
     for title, value, limit, unit in rows:

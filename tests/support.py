@@ -47,12 +47,14 @@ def is_gone(pid):
 
 
 @contextlib.contextmanager
-def script(folder, source, **options):
+def script(folder, source, prefix=(), **options):
     """Run `source` as a user's script."""
     path = folder / "script.py"
     path.write_text(textwrap.dedent(source))
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen([sys.executable, "-u", path], cwd=folder, **pipes, **options) as process:
+    with subprocess.Popen(
+        [*prefix, sys.executable, "-u", path], cwd=folder, **pipes, **options
+    ) as process:
         try:
             yield process
         finally:

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import math
 import sys
 import types
 from collections.abc import Callable, Coroutine
@@ -22,8 +21,6 @@ T = TypeVar("T")
 A_co = TypeVar("A_co", covariant=True)
 
 Methods = dict[str, tuple[str, ...]]  # each method's positional parameters
-
-_LONGEST_GRACE = 1e9  # as good as for ever, and timers can still count it
 
 
 class Actor(NamedTuple):
@@ -173,8 +170,7 @@ def stop(actor: Handle[Any], grace: float = 10) -> Operation[None]:
 
     It is killed after `grace` seconds. The wait ends when it and its subprocesses are gone.
     """
-    seconds = _LONGEST_GRACE if grace == math.inf else settings.amount("grace", grace)
-    return _end("stop", actor, min(seconds, _LONGEST_GRACE))
+    return _end("stop", actor, settings.duration("grace", grace))
 
 
 def kill(actor: Handle[Any]) -> Operation[None]:

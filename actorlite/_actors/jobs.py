@@ -24,7 +24,7 @@ log = logging.getLogger("actorlite")
 
 
 class Job:
-    __slots__ = ("link", "call", "id", "packed", "admitted", "ready", "reads")
+    __slots__ = ("link", "call", "id", "packed", "admitted", "ready", "reads", "failure")
 
     def __init__(self, link: Link, call: Call, packed: Packed, admitted: Pending[None] | None):
         self.link = link
@@ -33,6 +33,7 @@ class Job:
         self.packed: Packed | None = packed  # until the arguments have been unpickled
         self.admitted = admitted
         self.ready = admitted is None and packed.stored is None and not call.awaited
+        self.failure: Failure | None = None
         self.reads: dict[int | str | None, Read[Any]] | None = None  # None is all of (args, kwargs)
 
 
@@ -79,15 +80,29 @@ class Runner:
 
     async def await_refs(self, job: Job) -> None:
         """Until every ref argument has finished, or one has failed. Moves no tensor."""
-        if job.admitted is not None:
-            await job.admitted
         assert job.packed is not None
         refs = [job.packed.refs[index] for _, index in job.call.awaited]
         for ref in refs:
             self._objects.table.request(ref)
-        await _all_or_first_failure([ref._cell for ref in refs])
+        patience, links = self._objects.reader.patience, self._objects.links
+        # A call may take any time, but the owner of a put only has to answer.
+        outcomes: list[Pending[Any]] = [
+            ref._cell
+            if ref._id[1] > 0 or ref._cell.done
+            else patience.guard(links.to(ref._id[0]), ref._cell)
+            for ref in refs
+        ]
+        await _all_or_first_failure(outcomes)
+        for outcome, ref in zip(outcomes, refs, strict=True):
+            if outcome is not ref._cell and outcome.failure is not None:
+                job.failure = outcome.failure
+                return
+        if job.admitted is not None:
+            await job.admitted
 
     async def read_arguments(self, job: Job) -> None:
+        if job.failure is not None:
+            return
         assert job.packed is not None
         refs: dict[int | str | None, Any] = {}
         for place, index in job.call.awaited:
@@ -127,6 +142,8 @@ class Runner:
         packed, reads = job.packed, job.reads
         job.packed = job.reads = None
         assert packed is not None
+        if job.failure is not None:
+            raise job.failure.error()
         if not reads:
             return self._objects.reader.unpack(packed) if packed.pickle else ((), {})
         for read in reads.values():

@@ -99,8 +99,6 @@ class Mailbox:
         while lane:
             job = lane.popleft()
             if job.call.unfinished and not self.runner.serial and self.runner.is_async(job):
-                if job.admitted is not None:
-                    await job.admitted
                 self._spawn(self._prepare_and_start(job))  # later calls may overtake it
             else:
                 await self._prepare_and_start(job)

@@ -5,6 +5,7 @@ import socket
 
 from actorlite._objects.objects import Objects
 from actorlite._wire.links import Links
+from actorlite._wire.messages import StoreSettings
 from actorlite._wire.threads import IoThread
 
 
@@ -17,13 +18,13 @@ class Process:
         driver: str,
         secret: bytes,
         listener: socket.socket,
+        name: str,
         gpus: tuple[str, ...],
-        routes: tuple[str, ...],
-        store_limit: int | None,
+        settings: StoreSettings,
     ) -> None:
         self.io = IoThread()
         self.links = Links(self.io, me, driver, secret, listener)
-        self.objects = Objects(self.links, gpus, routes, store_limit)
+        self.objects = Objects(self.links, name, gpus, settings)
 
     def open(self) -> None:
         """Once every message has its handler."""

@@ -6,13 +6,18 @@ import threading
 from collections.abc import Generator, Iterable
 from typing import Any, Self
 
+import msgspec
+
 from actorlite._actors import settings
 from actorlite._actors.process import Process
 from actorlite._cluster.supervisor import Supervisor
 from actorlite._wire import doors
+from actorlite._wire.messages import StoreSettings
 from actorlite._wire.operation import Operation, check_seconds
 from actorlite._wire.pending import settled
 from actorlite_transports.routes import ROUTES
+
+_DEFAULTS = StoreSettings(ROUTES, store_limit=None, read_timeout=30.0)
 
 
 class _Driver:
@@ -22,12 +27,12 @@ class _Driver:
     running: "_Driver | None" = None
     ending: "_Driver | None" = None  # the last one that was told to end
 
-    def __init__(self, routes: tuple[str, ...], store_limit: int | None) -> None:
+    def __init__(self, settings: StoreSettings) -> None:
         listener, secret = doors.listen(), os.urandom(32)
         me = doors.peer_name(os.urandom(4).hex(), 0, listener)
         self.users = 0
-        self.process = Process(me, me, secret, listener, (), routes, store_limit)
-        self._supervisor = Supervisor(self.process.links, secret, routes, store_limit)
+        self.process = Process(me, me, secret, listener, "The driver", (), settings)
+        self._supervisor = Supervisor(self.process.links, secret, settings)
         self._earlier = _Driver.ending
         self.process.open()
 
@@ -93,25 +98,36 @@ class Runtime:
         return Operation("al.shutdown()", settled(None))
 
 
-def start(*, transports: Iterable[str] | None = None, store_limit: int | None = None) -> Runtime:
+def start(
+    *,
+    transports: Iterable[str] | None = None,
+    store_limit: int | None = None,
+    read_timeout: float | None = None,
+) -> Runtime:
     """Start this process's runtime, or join the one that is running.
 
     Use it as `async with`, as `with`, or as `await al.start()`. It ends when its last user leaves.
 
     `transports` limits the routes that tensors take between processes. `store_limit` bounds the
-    bytes that each process stores.
+    bytes that each process stores. A read fails when its producer has been silent for
+    `read_timeout` seconds, 30 by default.
     """
-    routes = None if transports is None else settings.transports(transports)
-    store_limit = settings.limit("store_limit", store_limit)
+    given: dict[str, Any] = {}
+    if transports is not None:
+        given["transports"] = settings.transports(transports)
+    if store_limit is not None:
+        given["store_limit"] = settings.whole("store_limit", store_limit)
+    if read_timeout is not None:
+        given["read_timeout"] = settings.duration("read_timeout", read_timeout, least=0.1)
     with _Driver.lock:
         process = Process.current
         if process is None:
-            _Driver.running = _Driver(ROUTES if routes is None else routes, store_limit)
+            _Driver.running = _Driver(msgspec.structs.replace(_DEFAULTS, **given))
             atexit.unregister(_end_at_exit)
             atexit.register(_end_at_exit)
         else:
-            _check_same("transports", routes, process.objects.routes)
-            _check_same("store_limit", store_limit, process.objects.store_limit)
+            for name, value in given.items():
+                _check_same(name, value, getattr(process.objects.settings, name))
         if _Driver.running is not None:
             _Driver.running.users += 1
         return Runtime(_Driver.running)
@@ -132,7 +148,7 @@ def shutdown() -> Operation[None]:
 
 
 def _check_same(name: str, asked: object, running: object) -> None:
-    if asked is not None and asked != running:
+    if asked != running:
         raise ValueError(
             f"The runtime is already running with {name}={running!r}, not {asked!r}. "
             f"Leave out {name} to join it, or call al.shutdown() first."

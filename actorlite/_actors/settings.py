@@ -4,11 +4,12 @@ import math
 import numbers
 import os
 import re
+import sys
 from collections.abc import Iterable, Mapping
 
 from actorlite_transports import cuda, routes
 
-_ALWAYS_ON = ("inline", "local")
+ALWAYS_ON = ("inline", "local")
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
@@ -20,12 +21,26 @@ def suggest(name: str, known: Iterable[str]) -> str:
     return f"There is: {', '.join(known[:20])}." if known else "There is none."
 
 
+def flag(name: str, value: object) -> bool:
+    if value not in (True, False):
+        raise TypeError(f"{name} must be True or False, not {value!r}.")
+    return bool(value)
+
+
 def amount(name: str, value: object) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number, such as 1 or 0.5, not {value!r}.")
     if not 0 <= float(value) < math.inf:
         raise ValueError(f"{name} must be finite and not negative, not {value!r}.")
     return float(value)
+
+
+def duration(name: str, value: object, least: float = 0) -> float:
+    """Seconds. Infinity becomes thirty years, which timers can still count."""
+    seconds = 1e9 if value == math.inf else min(amount(name, value), 1e9)
+    if seconds < least:
+        raise ValueError(f"{name} must be at least {least} seconds, not {value!r}.")
+    return seconds
 
 
 def gpus(name: str, value: object) -> float:
@@ -63,36 +78,38 @@ def env(name: str, value: object) -> dict[str, str]:
     return checked
 
 
+def transport(value: object) -> str:
+    name = str(value).strip().lower()
+    if name not in (known := (*routes.ROUTES, *ALWAYS_ON)):
+        raise ValueError(f"There is no transport {value!r}. {suggest(name, known)}")
+    return name
+
+
 def transports(value: object) -> tuple[str, ...]:
     """The allowed routes between processes, best first, whatever order they were given in."""
     names = value.split(",") if isinstance(value, str) else value
     if not isinstance(names, Iterable):
         raise TypeError(f"transports must be a list of names, such as ['shm'], not {value!r}.")
-    chosen = set()
-    for name in names:
-        clean = str(name).strip().lower()
-        if clean not in (known := (*routes.ROUTES, *_ALWAYS_ON)):
-            raise ValueError(f"There is no transport {name!r}. {suggest(clean, known)}")
-        chosen.add(clean)
+    chosen = set(map(transport, names))
     if not chosen:
         raise ValueError(f"transports is empty. Name some of {', '.join(routes.ROUTES)}.")
     return tuple(route for route in routes.ROUTES if route in chosen)
 
 
 def device(value: object) -> str:
-    """ "cpu", or the UUID of the GPU that a device name means in this process."""
+    """CPU, or the UUID of the GPU that a device name means in this process."""
     text = f"cuda:{value}" if type(value) is int else str(value).strip().lower()
     if text in ("cpu", "cpu:0"):
         return routes.CPU
     match = re.fullmatch(r"cuda(?:\s*:\s*([0-9]{1,4}))?", text)
     if match is None:
         raise ValueError(f"device must be 'cpu', 'cuda' or 'cuda:<index>', not {value!r}.")
-    import torch
-
-    count = torch.cuda.device_count()
-    if int(match[1] or 0) >= count:
+    visible = cuda.gpus()
+    if int(match[1] or 0) >= len(visible):
         raise ValueError(
-            f"device={value!r}, but this process sees {count} GPUs. "
+            f"device={value!r}, but this process sees {len(visible)} GPUs. "
             "An actor sees only those given to it by al.options(gpus=...)."
         )
-    return cuda.uuid_of(int(match[1]) if match[1] else torch.cuda.current_device())
+    if match[1]:
+        return visible[int(match[1])]
+    return visible[sys.modules["torch"].cuda.current_device() if "torch" in sys.modules else 0]

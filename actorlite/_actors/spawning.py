@@ -168,7 +168,7 @@ async def _construct(
     await started
     ref = calls.send(process, started.take().peer, signature, arguments)
     ref._cell.mark_seen()  # its failure is the spawn's, and is not logged
-    read = process.objects.reader.read(ref, streams={})
+    read = process.objects.reader.read(ref)
     await read.landed
     if read.failed:
         await unspawn()  # so its process and its share are free by the time the error is raised

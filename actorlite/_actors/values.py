@@ -1,4 +1,4 @@
-"""The verbs for values: `put`, `get`, `wait`, `by_ref` and `stats`."""
+"""The verbs for values: `put`, `get`, `wait`, `by_ref`, `revoke`, `trim` and `stats`."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -9,11 +9,14 @@ import msgspec
 from actorlite._actors import settings
 from actorlite._actors.handles import Handle, actor_of
 from actorlite._actors.process import current
+from actorlite._errors import TransferError
+from actorlite._objects.landing import Order
 from actorlite._objects.refs import ByRef, Ref, check_ref
 from actorlite._objects.waiting import Split, Wait
-from actorlite._wire.messages import AskStats, StatsReport
-from actorlite._wire.operation import Operation, check_seconds
-from actorlite._wire.pending import settled
+from actorlite._wire.messages import AskStats, StatsReport, Trim
+from actorlite._wire.operation import Operation, check_seconds, nothing
+from actorlite._wire.pending import Pending, settled
+from actorlite_transports import cuda
 
 if TYPE_CHECKING:
     import torch
@@ -26,17 +29,66 @@ class Stats(msgspec.Struct, frozen=True):
     bytes: int  # of their tensor data
     reserved_bytes: int  # in the store's arenas, used or not
     received: dict[str, int]  # tensor bytes read so far, by route; 0 for a route not yet used
+    nixl_regions: int  # registered now
+    nixl_registrations: int  # so far
 
 
-def put(value: T) -> Ref[T]:
-    """Store a snapshot of `value` in this process, for as long as any process has the ref."""
-    return current().objects.put(value)
+def put(value: T, *, copy: bool = True) -> Ref[T]:
+    """Store a snapshot of `value` in this process, for as long as any process has the ref.
+
+    With `copy=False` its tensors are published where they lie. Leave them unchanged until you have
+    awaited `al.revoke(ref)`.
+    """
+    return current().objects.put(value, settings.flag("copy", copy))
 
 
-def get(ref: Ref[T], *, device: "str | int | torch.device | None" = None) -> Operation[T]:
-    """`await ref`, with choices. `device` is where torch tensors arrive."""
+def get(
+    ref: Ref[T],
+    *,
+    device: "str | int | torch.device | None" = None,
+    into: Any = None,
+    view: bool = False,
+    select: Iterable[Any] | None = None,
+    transport: str | None = None,
+) -> Operation[T]:
+    """`await ref`, with choices.
+
+    device: where the tensors arrive.
+    into: a structure like the value's, to be filled in place and returned.
+    view: give views of the stored memory where the route allows. Do not write to them.
+    select: keys of a stored mapping. Only their tensors move.
+    transport: the one route to take.
+    """
     check_ref("al.get()", ref)
-    return ref._objects.reader.read(ref, None if device is None else settings.device(device))
+    reader, view = ref._objects.reader, settings.flag("view", view)
+    if into is not None and (view or device is not None):
+        raise ValueError("into= says where the tensors go, so it takes neither view= nor device=.")
+    if select is not None:
+        if isinstance(select, str | bytes) or not isinstance(select, Iterable):
+            raise TypeError(f"select= takes a list of keys, such as [{select!r}].")
+        select = list(dict.fromkeys(select))
+    wish = reader.wish
+    if device is not None:
+        wish = msgspec.structs.replace(wish, device=settings.device(device))
+    if transport is not None:
+        wish = msgspec.structs.replace(wish, forced=settings.transport(transport))
+        if wish.forced not in (*wish.routes, *settings.ALWAYS_ON):
+            raise TransferError(
+                f"This read cannot go by {wish.forced}: al.start(transports=...) allows only "
+                f"{', '.join(wish.routes) or 'local and inline'}."
+            )
+    return reader.read(ref, Order(wish, cuda.current_streams(), view, select, into))
+
+
+def revoke(ref: Ref[Any], timeout: float | None = None) -> Operation[None]:
+    """Withdraw a value that this process has put, whoever still holds a ref to it.
+
+    New reads fail at once. The wait ends when reads and views in progress have, and the value is
+    freed. On timeout, the error names their holders.
+    """
+    check_ref("al.revoke()", ref)
+    check_seconds("timeout", timeout)
+    return Operation("al.revoke()", ref._objects.revoke(ref, timeout))
 
 
 def wait(
@@ -68,13 +120,22 @@ def by_ref(ref: Ref[T]) -> ByRef[T]:
 
 def stats(actor: Handle[Any] | None = None) -> Operation[Stats]:
     """What an actor, or this process, stores and has received. A busy actor answers too."""
-    peer = None if actor is None else actor_of("stats", actor).peer
+    return Operation("al.stats()", _ask("stats", actor, AskStats), _to_stats)
+
+
+def trim(actor: Handle[Any] | None = None) -> Operation[None]:
+    """Give an actor's unused pooled memory, or this process's, back to the system now."""
+    return Operation("al.trim()", _ask("trim", actor, Trim), nothing)
+
+
+def _ask(verb: str, actor: Handle[Any] | None, kind: type[AskStats | Trim]) -> Pending[Any]:
+    peer = None if actor is None else actor_of(verb, actor).peer
     process = current()
     links = process.links
-    process.objects.table.collect()  # so the figures allow for refs that we have just dropped
-    request = links.to(peer or links.me).ask(AskStats(links.next_id()))
-    return Operation("al.stats()", request, _to_stats)
+    process.objects.table.collect()  # so that it allows for refs that we have just dropped
+    return links.to(peer or links.me).ask(kind(links.next_id()))
 
 
 def _to_stats(report: StatsReport) -> Stats:
-    return Stats(report.objects, report.nbytes, report.reserved, Counter(report.received))
+    _, objects, nbytes, reserved, received, *nixl = msgspec.structs.astuple(report)
+    return Stats(objects, nbytes, reserved, Counter(received), *nixl)

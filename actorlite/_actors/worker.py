@@ -33,9 +33,7 @@ def main(encoded_boot: bytes) -> None:
     listener = forks.private(socket.socket(fileno=boot.listener))
     listener.set_inheritable(False)
     gpus = tuple(gpu.uuid for gpu in boot.gpus)
-    process = Process(
-        boot.peer, boot.driver, boot.secret, listener, gpus, boot.routes, boot.store_limit
-    )
+    process = Process(boot.peer, boot.driver, boot.secret, listener, boot.name, gpus, boot.settings)
     _die_with_driver(process, boot)
     script_code.adopt_main()
     ending = Cause(f"{boot.name} (pid {os.getpid()}) has failed", "\nSee its output.")

@@ -4,6 +4,8 @@ import itertools
 import logging
 import os
 
+import msgspec
+
 from actorlite._cluster import gpus, obituary
 from actorlite._cluster.output import Printer
 from actorlite._cluster.placement import Ledger, Share
@@ -22,6 +24,7 @@ from actorlite._wire.messages import (
     Spawn,
     Spawned,
     Stop,
+    StoreSettings,
     Unspawn,
     Watch,
 )
@@ -51,13 +54,10 @@ class _Life:
 class Supervisor:
     """All of it belongs to the I/O thread."""
 
-    def __init__(
-        self, links: Links, secret: bytes, routes: tuple[str, ...], store_limit: int | None
-    ) -> None:
+    def __init__(self, links: Links, secret: bytes, settings: StoreSettings) -> None:
         self._links = links
         self._secret = secret
-        self._routes = routes
-        self._store_limit = store_limit
+        self._settings = settings
         self._numbers = itertools.count(1)
         self._ledger = Ledger(len(os.sched_getaffinity(0)))
         self._gpus_known: Pending[None] | None = None
@@ -140,6 +140,9 @@ class Supervisor:
 
     def _launch(self, life: _Life, share: Share) -> Child:
         spawn, me = life.spawn, self._links.me
+        settings = self._settings
+        if spawn.store_limit is not None:
+            settings = msgspec.structs.replace(settings, store_limit=spawn.store_limit)
         inherited = os.environb if spawn.inherited_env is None else spawn.inherited_env
         env = {**inherited, **gpus.environment(share.gpus), **spawn.env}
         try:
@@ -154,11 +157,8 @@ class Supervisor:
                     listener=listener.fileno(),
                     name=spawn.name,
                     gpus=list(share.gpus),
-                    routes=self._routes,
+                    settings=settings,
                     max_concurrency=spawn.max_concurrency,
-                    store_limit=self._store_limit
-                    if spawn.store_limit is None
-                    else spawn.store_limit,
                 )
                 life.child = Child(spawn, boot, env, self._printer)
         except OSError as error:

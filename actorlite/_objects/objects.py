@@ -1,5 +1,7 @@
 """One process's side of the object system, put together."""
 
+import asyncio
+import os
 import pickle
 import socket
 from collections.abc import Callable, Iterable
@@ -7,21 +9,24 @@ from typing import Any
 
 from actorlite._errors import ActorliteError, ObjectLostError, SerializationError
 from actorlite._objects import blame
+from actorlite._objects.patience import Patience
 from actorlite._objects.pickling import Pickler
 from actorlite._objects.pool import Pool
-from actorlite._objects.reads import Reader
+from actorlite._objects.reader import Reader
 from actorlite._objects.refs import Cell, Packed, Ref
-from actorlite._objects.self_waits import SelfWaits
-from actorlite._objects.store import Store
+from actorlite._objects.serving import Server
+from actorlite._objects.store import Store, Stored
 from actorlite._objects.table import RefTable
 from actorlite._wire.link import Link
 from actorlite._wire.links import Links
-from actorlite._wire.messages import AskStats, StatsReport
+from actorlite._wire.messages import AskStats, Ok, StatsReport, StoreSettings, Trim
+from actorlite._wire.pending import Pending, settled
 from actorlite._wire.threads import Helpers
 from actorlite_transports.cuda_ipc import CudaIpc
 from actorlite_transports.host import host_id
 from actorlite_transports.interface import Transport
 from actorlite_transports.local import Local
+from actorlite_transports.nixl import Nixl
 from actorlite_transports.routes import Wish
 from actorlite_transports.shm import Shm
 from actorlite_transports.snapshot import flatten_bytes
@@ -46,40 +51,40 @@ def pack_scalars(parts: Iterable[object], value: object) -> Packed | None:
 
 
 class Objects:
-    def __init__(
-        self, links: Links, gpus: tuple[str, ...], routes: tuple[str, ...], limit: int | None
-    ) -> None:
-        tcp = Tcp(self._connect)
-        transports: dict[str, Transport]
-        transports = {"local": Local(), "shm": Shm(), "cuda_ipc": CudaIpc(), "tcp": tcp}
+    def __init__(self, links: Links, name: str, gpus: tuple[str, ...], settings: StoreSettings):
         self.links = links
-        self.routes = routes
-        self.store_limit = limit
+        self.settings = settings
         self.forked = False  # this is a copy in a forked child
-        self.self_waits = SelfWaits()
         self.table = RefTable(self, links)
+        patience = Patience(links, settings.read_timeout)
+        tcp, self._nixl = Tcp(self._connect, patience.seconds), Nixl(patience.seconds)
+        transports: dict[str, Transport] = {"local": Local(), "shm": Shm(), "cuda_ipc": CudaIpc()}
+        transports.update(nixl=self._nixl, tcp=tcp)
         self._helpers = Helpers("store")
         self._pool = Pool(links, transports, self._helpers)
-        self._store = Store(links, self.table, self._pool.arenas, transports, self._helpers, limit)
-        wish = Wish(host_id(), gpus, routes)
-        self.reader = Reader(links, self.table, self._pool, transports, self.self_waits, wish)
+        self._store = Store(self.table, self._pool, self._helpers, settings.store_limit)
+        self._server = Server(links, self._store, transports, self._helpers)
+        wish = Wish(f"{name} (pid {os.getpid()})", host_id(), gpus, settings.transports)
+        self.reader = Reader(links, self.table, self._pool, transports, patience, wish)
+        self.self_waits = self.reader.self_waits
         links.on_bulk = tcp.serve
-        links.handlers[AskStats] = self._on_ask_stats
+        links.handlers.update({AskStats: self._on_ask_stats, Trim: self._on_trim})
 
     def pack(
         self,
         value: object,
         describe: Describe,
         refs: list[Ref[Any]] | None = None,
-        keep: bool = False,
+        put: bool = False,
+        copy: bool = True,
     ) -> Packed:
         """Snapshot a value on the calling thread. `refs` are further ones for it to carry.
 
-        With `keep`, it counts as an object of this process's store even if all of it is inline.
+        A `put` is an object of the store even if all of it is inline, so that it can be revoked.
         """
-        if not keep and (packed := pack_scalars((value,), value)):
+        if not put and (packed := pack_scalars((value,), value)):
             return packed
-        pickler = Pickler(refs or [])
+        pickler = Pickler(refs or [], inline=copy)
         try:
             pickler.dump(value)
         except (ActorliteError, MemoryError):
@@ -95,30 +100,57 @@ class Objects:
             data = b""
         else:
             data = b"".join(chunks)
-        if not (flats or refs or keep):
+        if not (flats or refs or put):
             return Packed(data)
         self._check_parts(refs, len(flats), describe)
-        storage = None
-        if flats or keep:
-            storage = self._store.add(flats, pickler.inline_bytes if keep and data else 0)
-        return Packed(data, tuple(refs), storage._id if storage and flats else None, storage)
+        if not (flats or put):
+            return Packed(data, tuple(refs))
+        storage = self._store.add(flats, pickler.inline_bytes if put and data else 0, copy)
+        return Packed(data, tuple(refs), storage._id, storage)
 
-    def put(self, value: object) -> Ref[Any]:
-        packed = self.pack(value, lambda: ("put this value", [("value", value)]), keep=True)
-        return self.ref_to(packed)
+    def put(self, value: object, copy: bool) -> Ref[Any]:
+        def describe() -> tuple[str, list[tuple[str, object]]]:
+            return "put this value", [("value", value)]
+
+        return self.ref_to(self.pack(value, describe, put=True, copy=copy))
 
     def ref_to(self, packed: Packed) -> Ref[Any]:
         cell = Cell()
         cell.settle(packed)
-        return Ref(self, (self.links.me, self.links.next_id()), cell)
+        return Ref(self, (self.links.me, -self.links.next_id()), cell)
+
+    def revoke(self, ref: Ref[Any], timeout: float | None) -> Pending[None]:
+        owner, number = ref._id
+        if owner != self.links.me or number > 0:
+            raise ValueError(
+                f"al.revoke() takes a ref that this process made with al.put(), and {ref!r} is "
+                "not one. Revoke it in the actor that put it; a call's result goes with its refs."
+            )
+        packed = ref._cell.value
+        stored = packed and packed.stored and self._store.revoke(packed.stored[1])
+        if not stored:
+            return settled(None)
+        return self.links.io.run(self._await_readers, repr(ref), stored, timeout)
+
+    async def _await_readers(self, name: str, stored: Stored, timeout: float | None) -> None:
+        try:
+            async with asyncio.timeout(timeout):
+                await stored.unused
+        except TimeoutError:
+            readers = ", ".join(self._server.readers_of(stored))
+            raise TimeoutError(
+                f"{name} was still being read or viewed after {timeout} s, by {readers}. It stays "
+                "revoked, and is freed when they let go. Do not change its tensors yet."
+            ) from None
+        await stored.unused.value
 
     def close(self, readers_gone: bool) -> None:
         """After the links have closed. It blocks, for a bounded time."""
-        self.reader.helpers.close()
+        self.reader.close()
         self._helpers.close()
         self.table.close()
         self._store.close()
-        self._pool.close(readers_gone)
+        self._pool.close(readers_gone=not self._server.close() and readers_gone)
 
     def _check_parts(self, refs: list[Ref[Any]], tensors: int, describe: Describe) -> None:
         if max(len(refs), tensors) > MOST_PARTS:
@@ -135,7 +167,9 @@ class Objects:
 
     def _connect(self, peer: str) -> socket.socket:
         opening = self.links.io.run(self.links.open_bulk, peer)
-        opening.block()
+        if not opening.block(self.settings.read_timeout):
+            opening.subscribe(lambda: None if opening.failure else opening.value.close())
+            raise TimeoutError
         if opening.failure is not None:
             raise ConnectionError(opening.failure.message)
         return opening.value
@@ -143,7 +177,10 @@ class Objects:
     def _on_ask_stats(self, link: Link, ask: AskStats) -> None:
         self.table.collect()
         reserved = sum(arena.reserved for arena in self._pool.arenas.of_store())
-        store = self._store
-        link.send(
-            StatsReport(ask.id, store.objects, store.nbytes, reserved, self.reader.received())
-        )
+        stored = self._store.objects, self._store.nbytes, reserved
+        nixl = self._nixl.agent.regions, self._nixl.agent.registrations
+        link.send(StatsReport(ask.id, *stored, self.reader.received(), *nixl))
+
+    def _on_trim(self, link: Link, trim: Trim) -> None:
+        self.table.collect()
+        self.links.io.run(self._pool.trim).subscribe(lambda: link.send(Ok(trim.id)))

@@ -8,9 +8,8 @@ from __future__ import annotations
 
 import itertools
 import pickle
-import sys
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import cloudpickle
@@ -18,9 +17,10 @@ import msgspec
 
 from actorlite._objects import script_code
 from actorlite._objects.refs import ByRef, Ref
-from actorlite_transports import memory, tensors
+from actorlite._wire.messages import PICKLE
+from actorlite_transports import libraries, memory, tensors
 from actorlite_transports.layout import Layout
-from actorlite_transports.tensors import Flat
+from actorlite_transports.libraries import Flat
 
 if TYPE_CHECKING:
     import torch
@@ -30,27 +30,49 @@ INLINE_TOTAL = 64 << 10  # until a value's inline tensors add up to this
 
 _MARK = bytearray()
 _SIDEBAND = pickle.PickleBuffer(_MARK)
+_NO_TENSORS: Mapping[int, Any] = {}
 _Reduced = tuple[Any, ...]
+
+
+class Blank:
+    """Stands where a tensor would be, in the outline of a value or where one was not selected."""
+
+    __slots__ = ("index", "layout", "data", "dtype")
+
+    def __init__(self, index: int | None, layout: Layout | None = None, data: bytes = b"") -> None:
+        self.index = index  # of a stored tensor; an inline one has its layout and data instead
+        self.layout = layout
+        self.data = data
+        self.dtype: Any = None  # a structured one, which a layout cannot spell
+
+    def rebuild(self, library: str | None = None) -> Flat:
+        assert self.layout is not None
+        flat = tensors.allocate(tensors.moved(self.layout, None, library), {})
+        if self.data:
+            memory.window(flat.address, len(self.data))[:] = self.data
+        return flat
 
 
 class Sideband:
     """What a read supplies to the unpickler, and the count of inline bytes that it gets back."""
 
-    __slots__ = ("refs", "tensors", "place", "inline_bytes")
+    __slots__ = ("refs", "tensors", "place", "outline", "inline_bytes")
 
     def __init__(
         self,
         refs: Sequence[Ref[Any]],
-        tensors: Sequence[Any] = (),
-        place: Callable[[Layout, Any], Any] | None = None,
+        tensors: Mapping[int, Any] = _NO_TENSORS,
+        place: Callable[[Flat], Any] | None = None,
+        outline: bool = False,
     ) -> None:
         self.refs = refs
         self.tensors = tensors
         self.place = place  # moves an inline tensor to the device that was asked for
+        self.outline = outline  # leave inline tensors blank too
         self.inline_bytes = 0
 
-    def load(self, data: bytes | memoryview) -> Any:
-        return pickle.loads(data, buffers=itertools.repeat(self))
+    def load(self, data: bytes) -> Any:
+        return pickle.loads(data or self.tensors[PICKLE], buffers=itertools.repeat(self))
 
 
 class _Chunks(list[Any]):
@@ -66,11 +88,12 @@ def _stays_in_band(buffer: pickle.PickleBuffer) -> bool:
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Pickles one value. Afterwards `chunks`, `refs` and `flats` are its three parts."""
 
-    def __init__(self, refs: list[Ref[Any]]) -> None:
+    def __init__(self, refs: list[Ref[Any]], inline: bool = True) -> None:
         self.chunks = _Chunks()
         self.refs = refs
         self.flats: list[Flat] = []
         self.inline_bytes = 0
+        self._inline = inline
         self._views: dict[tuple[Any, ...], Any] = {}
         super().__init__(self.chunks, protocol=5, buffer_callback=_stays_in_band)
 
@@ -80,10 +103,10 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if kind is Ref or kind is ByRef:
             self.refs.append(obj if kind is Ref else obj.ref)
             return _ref, (_SIDEBAND, len(self.refs) - 1)
-        if issubclass(kind, getattr(sys.modules.get("torch"), "Tensor", ())):
-            return self._reduce_torch(obj)
-        if kind is getattr(sys.modules.get("numpy"), "ndarray", None):
-            return self._reduce_numpy(obj)
+        if library := libraries.name_of(obj):
+            return (
+                self._reduce_torch(obj) if library == "torch" else self._reduce_array(library, obj)
+            )
         if issubclass(kind, BaseException):
             return _reduce_exception(obj)
         return script_code.reduce(obj, super().reducer_override)
@@ -102,37 +125,33 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 requires_grad = is_parameter and tensor.requires_grad
                 state = tensor.__dict__ or None
                 return _subclass, (kind, data, requires_grad), state, None, None, _set_attributes
-        if (
-            tensor.layout is not torch.strided
-            or not (tensor.is_cpu or tensor.is_cuda)
-            or tensor.is_quantized
-            or tensor.is_nested
-        ):
+        if not libraries.is_plain_torch(tensor):
             unusual: object = tensor.detach()
             return unusual.__reduce_ex__(5)  # torch's own way, which gives us its parts
         signs = tensor.is_conj(), tensor.is_neg()
         view = (tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), signs)
-        return self._reduce_view(view, tensor, tensors.flatten_torch)
+        return self._reduce_view("torch", view, tensor)
 
-    def _reduce_numpy(self, array: Any) -> Any:
+    def _reduce_array(self, library: str, array: Any) -> Any:
         dtype = array.dtype
+        if type(array).__name__ != "ndarray":
+            return NotImplemented  # a subclass has its own state
         if dtype.hasobject or not dtype.itemsize or dtype.isbuiltin == 2:
             return NotImplemented  # pointers, or a dtype that its name does not rebuild
         if dtype.names is not None or dtype.metadata:
             return _retype, (array.view(dtype.str), dtype)
-        view = (array.__array_interface__["data"][0], dtype.str, array.shape, array.strides)
-        return self._reduce_view(view, array, tensors.flatten_numpy)
+        address = array.data.ptr if library == "cupy" else array.__array_interface__["data"][0]
+        return self._reduce_view(library, (address, dtype.str, array.shape, array.strides), array)
 
-    def _reduce_view(
-        self, view: tuple[Any, ...], tensor: Any, flatten: Callable[[Any], Flat]
-    ) -> _Reduced:
+    def _reduce_view(self, library: str, view: tuple[Any, ...], tensor: Any) -> _Reduced:
         first = self._views.setdefault(view, tensor)
         if first is not tensor and 0 not in tensor.shape:
             return _alias, (first,)  # tied: the pickler remembers `first`, and it moves once
-        flat = flatten(tensor)
+        flat = libraries.BY_NAME[library].flatten(tensor)
         layout = flat.layout
         total = self.inline_bytes + layout.nbytes
-        if layout.gpu is None and layout.nbytes <= INLINE_TENSOR and total <= INLINE_TOTAL:
+        small = layout.nbytes <= INLINE_TENSOR and total <= INLINE_TOTAL
+        if small and layout.gpu is None and self._inline:
             self.inline_bytes = total
             data = memory.window(flat.address, layout.nbytes).tobytes() if layout.nbytes else b""
             return _inline, (_SIDEBAND, msgspec.structs.astuple(layout), data)
@@ -165,30 +184,35 @@ def _ref(sideband: Sideband, index: int) -> Ref[Any]:
 
 
 def _stored(sideband: Sideband, index: int) -> Any:
-    return sideband.tensors[index]
+    return sideband.tensors[index] if index in sideband.tensors else Blank(index)
 
 
 def _inline(sideband: Sideband, fields: tuple[Any, ...], data: bytes) -> Any:
-    layout = Layout(*fields)
-    flat = tensors.allocate(layout, pool=None)
-    if data:
-        memory.window(flat.address, len(data))[:] = data
+    blank = Blank(None, Layout(*fields), data)
+    if sideband.outline:
+        return blank
+    flat = blank.rebuild()
     sideband.inline_bytes += len(data)
-    return flat.tensor if sideband.place is None else sideband.place(layout, flat.tensor)
+    return flat.tensor if sideband.place is None else sideband.place(flat)
 
 
 def _alias(tensor: Any) -> Any:
+    if type(tensor) is Blank:
+        return tensor
     return tensor.detach() if hasattr(tensor, "detach") else tensor.view()
 
 
 def _retype(array: Any, dtype: Any) -> Any:
+    if type(array) is Blank:
+        array.dtype = dtype
+        return array
     return array.view(dtype)
 
 
-def _subclass(kind: type[torch.Tensor], data: torch.Tensor, requires_grad: bool) -> torch.Tensor:
+def _subclass(kind: type[torch.Tensor], data: Any, requires_grad: bool) -> Any:
     import torch
 
-    return torch.Tensor._make_subclass(kind, data, requires_grad)
+    return data if type(data) is Blank else torch.Tensor._make_subclass(kind, data, requires_grad)
 
 
 def _exception(kind: type[BaseException], base: type[BaseException], args: Any) -> BaseException:
@@ -198,5 +222,5 @@ def _exception(kind: type[BaseException], base: type[BaseException], args: Any) 
 
 
 def _set_attributes(obj: object, attributes: dict[str, Any]) -> None:
-    for name, value in attributes.items():
+    for name, value in attributes.items() if type(obj) is not Blank else ():
         object.__setattr__(obj, name, value)  # a frozen dataclass refuses setattr()

@@ -1,32 +1,47 @@
-"""Gives idle slabs back to the system, once every reader has unmapped them."""
+"""Gives memory back to the system, once every reader has unmapped it."""
 
 import asyncio
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from actorlite._wire.link import Link
 from actorlite._wire.links import Links
 from actorlite._wire.messages import Ok, Unmap
+from actorlite._wire.pending import Pending, settled
 from actorlite._wire.threads import Helpers
+from actorlite_transports.arenas import Arenas
 from actorlite_transports.interface import Transport
 from actorlite_transports.memory import Region
-from actorlite_transports.snapshot import Arenas
 
 IDLE_SECONDS = 5.0  # how long an empty slab is kept for the next object
+UNMAP_PATIENCE = 2.0  # how long anyone waits for readers to unmap; the release goes on after that
 _TICK = 1.0
+_NOTHING_TO_DO = settled(None)
 
 
 class Pool:
-    """Runs on the I/O thread, and only while there are slabs."""
+    """Its state belongs to the I/O thread, where it ticks only while there are slabs."""
 
     def __init__(self, links: Links, transports: Mapping[str, Transport], helpers: Helpers) -> None:
-        self.arenas = Arenas(on_growth=lambda: links.io.call(self._start_ticking))
+        self.arenas = Arenas(
+            on_growth=lambda: links.io.call(self._start_ticking),
+            on_shortage=self._make_room,
+        )
         self._links = links
         self._transports = transports
         self._helpers = helpers
         self._ticking = False
+        self._releases: set[asyncio.Task[None]] = set()
         links.handlers[Unmap] = self._on_unmap
         links.on_lost.append(lambda peer: helpers.submit(self.forget, peer))
+
+    def give_up(self, regions: Sequence[Region]) -> Pending[None]:
+        """From any thread: release regions that nobody is reading."""
+        return self._links.io.run(self._give_up, regions) if regions else _NOTHING_TO_DO
+
+    async def trim(self) -> None:
+        self._retire(0)
+        await _wait_briefly(self._releases)
 
     def forget(self, peer: str, region: int | None = None) -> None:
         """Unmap a peer's memory here. It can block, so it is for helper threads."""
@@ -38,9 +53,12 @@ class Pool:
             transport.close()
         for arena in self.arenas.all():
             for region in arena.abandon():
-                if readers_gone:
+                if readers_gone or region.gpu is None:
                     with contextlib.suppress(Exception):  # CUDA may already have been torn down
                         region.close()
+
+    def _make_room(self) -> None:
+        self._links.io.run(self.trim).block()
 
     def _start_ticking(self) -> None:
         if not self._ticking:
@@ -49,23 +67,56 @@ class Pool:
 
     def _tick(self) -> None:
         self._ticking = False
-        for arena in self.arenas.all():
-            for region in arena.retire(IDLE_SECONDS):
-                self._links.io.start(self._release(region))
-            if arena.reserved:
-                self._start_ticking()
+        self._retire(IDLE_SECONDS)
+        if any(arena.reserved for arena in self.arenas.all()):
+            self._start_ticking()
 
-    async def _release(self, region: Region) -> None:
-        links = [self._links.to(peer) for peer in region.readers - {self._links.me}]
-        requests = [link.ask(Unmap(self._links.next_id(), region.id)) for link in links]
-        for link, request in zip(links, requests, strict=True):
+    def _retire(self, idle_for: float) -> None:
+        if idle := [region for arena in self.arenas.all() for region in arena.retire(idle_for)]:
+            self._start_release(idle)
+
+    async def _give_up(self, regions: Sequence[Region]) -> None:
+        await _wait_briefly({self._start_release(regions)})
+
+    def _start_release(self, regions: Sequence[Region]) -> asyncio.Task[None]:
+        task = self._links.io.start(self._release(regions))
+        self._releases.add(task)
+        task.add_done_callback(self._releases.discard)
+        return task
+
+    async def _release(self, regions: Sequence[Region]) -> None:
+        await self._helpers.run(self._withdraw, regions)
+        mapped: dict[str, list[int]] = {}
+        for region in regions:
+            for peer in region.readers:
+                mapped.setdefault(peer, []).append(region.id)
+        links = self._links
+        requests = {p: links.to(p).ask(Unmap(links.next_id(), ids)) for p, ids in mapped.items()}
+        on_gpu = any(region.gpu for region in regions)
+        for peer, request in requests.items():
             await request
-            while request.failure is not None and link.exit is None and region.gpu is not None:
-                if link.peer == self._links.driver:
-                    return
+            while on_gpu and request.failure is not None and links.to(peer).exit is None:
                 await asyncio.sleep(_TICK)  # cut off but alive: it may still have it mapped
-        await self._helpers.run(region.close)
+        await self._helpers.run(_close, regions)
+
+    def _withdraw(self, regions: Sequence[Region]) -> None:
+        for region in regions:
+            for transport in self._transports.values():
+                transport.withdraw(region)
 
     def _on_unmap(self, link: Link, unmap: Unmap) -> None:
-        unmapped = self._helpers.run(self.forget, link.peer, unmap.region)
-        unmapped.subscribe(lambda: link.send(Ok(unmap.id)))
+        def forget_all() -> None:
+            for region in unmap.regions:
+                self.forget(link.peer, region)
+
+        self._helpers.run(forget_all).subscribe(lambda: link.send(Ok(unmap.id)))
+
+
+def _close(regions: Sequence[Region]) -> None:
+    for region in regions:
+        region.close()
+
+
+async def _wait_briefly(tasks: set[asyncio.Task[None]]) -> None:
+    if tasks:
+        await asyncio.wait(tasks, timeout=UNMAP_PATIENCE)

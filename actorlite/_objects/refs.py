@@ -112,24 +112,30 @@ class Ref(Generic[T_co]):
     def __await__(self) -> Generator[Any, None, T_co]:
         cell, objects = self._cell, self._objects
         streams = current_streams()
-        if not cell.done:
+        if not cell.done and self._id[1] > 0:  # a call may take any time; a put is left to `Read`
             if not cell.requested or objects.forked:
                 objects.table.request(self)
             if objects.self_waits.task is not None:
                 objects.self_waits.check_await(self)
             yield from cell.__await__()
-        packed = cell.value
+        packed = cell.value if cell.done else None
         value: T_co
         if cell.failure is None and packed is not None and packed.stored is None:
             value = objects.reader.unpack(packed)
-        else:
-            value = yield from objects.reader.read(self, streams=streams).__await__()
-        return value
+            return value
+        read = objects.reader.resume(self, streams)
+        try:
+            return (yield from read.__await__())
+        finally:
+            objects.reader.park(self, read)
 
     def result(self, timeout: float | None = None) -> T_co:
         """Block this thread for the value. TimeoutError leaves the call running."""
-        value: T_co = self._objects.reader.read(self).result(timeout)
-        return value
+        read = self._objects.reader.resume(self, current_streams())
+        try:
+            return read.result(timeout)
+        finally:
+            self._objects.reader.park(self, read)
 
     def __hash__(self) -> int:
         return hash(self._id)

@@ -1,160 +1,153 @@
-"""One transfer: copies a granted object's tensors into the reader's own. Runs on a helper."""
+"""One transfer: brings a granted object's tensors into the reader. Runs on a helper thread."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from actorlite._wire.link import Link, Request
-from actorlite._wire.messages import Cause, Failure, Grant, Stage
-from actorlite_transports import cuda, layout, routes, tensors
+from actorlite._objects.lease import Lease, RouteFailed, Views
+from actorlite._wire.link import Request
+from actorlite._wire.messages import PICKLE, Grant, Piece, Stage
+from actorlite_transports import cuda, layout, libraries, tensors
 from actorlite_transports.arena import Arena
 from actorlite_transports.interface import Copy, Offer, Transport, Unavailable
-from actorlite_transports.tensors import Flat
+from actorlite_transports.libraries import Flat
 
-STAGED_BYTES = 32 << 20  # a staged read takes two pieces of this size from the producer
+# A staged read takes two pieces of this size from the producer. Those on a GPU are larger, because
+# two processes take turns on it, and each turn costs a fraction of a millisecond.
+STAGED_ON_HOST = 32 << 20
+STAGED_ON_GPU = 128 << 20
 
 _Ranges = list[tuple[int, int, int]]  # (piece, start, nbytes)
+_Landings = list[tuple[Piece, Flat]]
 
 
-class StoreRequest(Request[Any]):
-    """A request to the process that stores an object."""
-
-    __slots__ = ()
-
-    def lose(self, cause: Cause) -> None:
-        text = (
-            f"A value is lost with the process that stored it. {cause.event}. "
-            f"Read an actor's tensors before stopping it.{cause.details}"
-        )
-        self.fail(Failure("ObjectLostError", text))
-
-
-class RouteFailed(Exception):
-    def __init__(self, route: str, error: Exception) -> None:
-        super().__init__(f"{route}: {error}")
-        self.route = route
-        self.lasting = isinstance(error, Unavailable)
+class Abandoned(Exception):
+    """Nobody wants the read any more."""
 
 
 class Transfer:
+    """Call `finish` whatever happens."""
+
     def __init__(
         self,
-        link: Link,
-        next_id: Callable[[], int],
+        lease: Lease,
         grant: Grant,
-        wish: routes.Wish,
-        streams: cuda.Streams,
         transports: Mapping[str, Transport],
+        streams: cuda.Streams,
+        wanted: Callable[[], bool],
     ) -> None:
         self.moved = Counter[str]()  # tensor bytes by route
-        self._link = link
-        self._next_id = next_id
+        self.views: Views | None = None
+        self._lease = lease
         self._grant = grant
-        self._wish = wish
-        self._streams = streams
         self._transports = transports
-        self._queued_on: dict[str, int] = {}  # the stream of each GPU that has copies queued
+        self._streams = streams
+        self._wanted = wanted
         self._fences: list[cuda.Fence] = []
         self._keep: list[object] = []
 
     @property
     def queued(self) -> bool:
-        """Whether the producer's memory is still in use after `run`."""
+        """Whether copies on a GPU are still reading the producer's memory."""
         return bool(self._fences)
 
-    def run(self, pool: Arena, same_process: bool) -> list[Any]:
-        """The tensors, ready for use on the reader's streams. Call `finish` whatever happens."""
-        pieces, offers = self._grant.pieces, self._grant.offers
-        flats: list[Flat] = []
-        by_offer: list[list[int]] = [[] for _ in offers]
-        for index, piece in enumerate(pieces):
-            offer = offers[piece.offer]
-            if offer.lands_on is None:
-                flats.append(tensors.allocate(piece.layout, pool))
-            else:
-                stream = cuda.stream_on(offer.lands_on, self._streams)
-                flats.append(tensors.allocate_on_gpu(piece.layout, stream))
+    def view(self, piece: Piece, make_views: Callable[[], Views]) -> Flat | None:
+        """The stored memory itself, if the route allows."""
+        offer = self._grant.offers[piece.offer]
+        if not offer.region or not piece.layout.nbytes or piece.index == PICKLE:
+            return None
+        region = self._attempt(offer, self._transports[offer.route].map)
+        if region is None:
+            return None
+        self.views = self.views or make_views()
+        self.views.regions[region.id] = region
+        here, address = tensors.moved(piece.layout, region.gpu), region.address + piece.offset
+        tensor = libraries.BY_NAME[here.library].wrap(here, address, here.gpu, self.views)
+        if here.library == "numpy":
+            tensor.flags.writeable = False
+        self.moved[offer.route] += here.nbytes
+        return Flat(here, address, tensor)
+
+    def allocate(self, piece: Piece, pool: Arena, library: str | None = None) -> Flat:
+        lands_on = self._grant.offers[piece.offer].lands_on
+        return tensors.allocate(tensors.moved(piece.layout, lands_on, library), self._streams, pool)
+
+    def copy(self, landings: Sequence[tuple[Piece, Flat]]) -> None:
+        """Afterwards each tensor is ready for use on the reader's stream."""
+        groups: dict[tuple[int, int], _Landings] = {}
+        for piece, flat in landings:
             if piece.layout.nbytes:
-                by_offer[piece.offer].append(index)
-                if piece.layout.library != "bytes":
-                    self.moved[offer.route] += piece.layout.nbytes
-        try:
-            for offer, indices in zip(offers, by_offer, strict=True):
-                if offer.region:
-                    copies = [
-                        Copy(pieces[i].offset, flats[i].address, flats[i].layout.nbytes)
-                        for i in indices
-                    ]
-                    self._copy(offer, copies)
-                else:
-                    self._copy_staged(offer, indices, flats)
-        finally:
-            self._fences += (cuda.Fence(*queue) for queue in self._queued_on.items())
-        return [
-            self._place(flat, offers[p.offer], same_process)
-            for flat, p in zip(flats, pieces, strict=True)
-        ]
+                stream = tensors.stream_handle(flat.layout, self._streams)
+                groups.setdefault((piece.offer, stream), []).append((piece, flat))
+        for (number, stream), group in groups.items():
+            offer = self._grant.offers[number]
+            if offer.region:
+                copies = [Copy(p.offset, flat.address, p.layout.nbytes) for p, flat in group]
+                self._read(offer, copies, stream)
+            else:
+                self._read_staged(offer, group, stream)
+            self.moved[offer.route] += sum(p.layout.nbytes for p, _ in group if p.index != PICKLE)
 
     def finish(self) -> None:
-        """Wait until nothing reads the producer's memory any more."""
+        """Wait until every copy has run."""
         while self._fences:
             self._fences.pop().wait()
         self._keep.clear()
 
-    def _copy(self, offer: Offer, copies: list[Copy]) -> None:
-        stream = 0
-        if offer.lands_on is not None:
-            stream = cuda.stream_on(offer.lands_on, self._streams).cuda_stream
+    def _attempt(self, offer: Offer, action: Callable[..., Any], *args: object) -> Any:
+        if not self._wanted():
+            raise Abandoned
         try:
-            keep = self._transports[offer.route].read(self._link.peer, offer, copies, stream)
+            return action(self._lease.link.peer, offer, *args)
         except (Unavailable, OSError) as error:
-            raise RouteFailed(offer.route, error) from None
-        if offer.lands_on is not None:
-            self._keep.append(keep)
-            self._queued_on[offer.lands_on] = stream
+            raise RouteFailed(offer.route, str(error), isinstance(error, Unavailable)) from None
 
-    def _copy_staged(self, offer: Offer, indices: list[int], flats: list[Flat]) -> None:
+    def _read(self, offer: Offer, copies: list[Copy], stream: int) -> None:
+        keep = self._attempt(offer, self._transports[offer.route].read, copies, stream)
+        if keep is not None and offer.lands_on is not None:
+            self._keep.append(keep)
+            self._fences.append(cuda.Fence(offer.lands_on, stream))
+
+    def _read_staged(self, offer: Offer, group: _Landings, stream: int) -> None:
         """The producer fills one piece while we copy the other."""
+        lease, addresses = self._lease, {piece.index: flat.address for piece, flat in group}
+        size = STAGED_ON_HOST if offer.lands_on is None else STAGED_ON_GPU
         previous = None
-        for turn, ranges in enumerate(_windows(indices, flats)):
-            stage = Stage(self._next_id(), self._grant.id, turn % 2, offer.route, ranges)
-            current = ranges, self._link.ask(stage, StoreRequest())
+        for turn, ranges in enumerate(_windows(group, size)):
+            stage = Stage(lease.next_id(), lease.id, turn % 2, offer.route, offer.lands_on, ranges)
+            current = ranges, lease.ask(stage)
             if previous is not None:
-                self._copy_window(*previous, flats)
+                self._read_window(*previous, addresses, stream)
             previous = current
         if previous is not None:
-            self._copy_window(*previous, flats)
+            self._read_window(*previous, addresses, stream)
 
-    def _copy_window(self, ranges: _Ranges, request: Request[Any], flats: list[Flat]) -> None:
-        request.block()
-        staged = request.take()
+    def _read_window(
+        self, ranges: _Ranges, request: Request[Any], addresses: dict[int, int], stream: int
+    ) -> None:
+        staged = self._lease.answer(request)
         offsets, _ = layout.pack(nbytes for _, _, nbytes in ranges)
         copies = [
-            Copy(staged.offset + offset, flats[index].address + start, nbytes)
+            Copy(staged.offset + offset, addresses[index] + start, nbytes)
             for (index, start, nbytes), offset in zip(ranges, offsets, strict=True)
         ]
-        self._copy(staged.offer, copies)
-
-    def _place(self, flat: Flat, offer: Offer, same_process: bool) -> Any:
-        gpu = routes.destination(flat.layout, self._wish, same_process)
-        if gpu is None or gpu == offer.lands_on:
-            return flat.tensor
-        return tensors.upload(flat.tensor, cuda.stream_on(gpu, self._streams))
+        self._read(staged.offer, copies, stream)
+        self.finish()  # the next request lets the producer overwrite this piece
 
 
-def _windows(indices: list[int], flats: list[Flat]) -> Iterator[_Ranges]:
-    """Cut tensors into lists of ranges that each pack into STAGED_BYTES."""
+def _windows(group: _Landings, size: int) -> Iterator[_Ranges]:
+    """Cut tensors into lists of ranges that each pack into `size` bytes."""
     ranges: _Ranges = []
-    room = STAGED_BYTES
-    for index in indices:
-        start, size = 0, flats[index].layout.nbytes
-        while start < size:
-            nbytes = min(size - start, room)
-            ranges.append((index, start, nbytes))
+    room = size
+    for piece, _ in group:
+        start = 0
+        while start < piece.layout.nbytes:
+            nbytes = min(piece.layout.nbytes - start, room)
+            ranges.append((piece.index, start, nbytes))
             start += nbytes
             room -= layout.round_up(nbytes)
             if not room:
                 yield ranges
-                ranges, room = [], STAGED_BYTES
+                ranges, room = [], size
     if ranges:
         yield ranges

@@ -16,9 +16,13 @@ from actorlite_transports.routes import Wish
 
 VERSION = 1
 
-RefId = tuple[str, int]  # the owner, and a number unique in it
+RefId = tuple[str, int]  # the owner, and a number unique in it: negative for a put
+
+PICKLE = -1  # the index of a stored pickle, which comes after the object's tensors
+ROUTE_REFUSED = "route"  # a `Failure.kind` that asks for another route: "<route>: <reason>"
 
 _LONGEST_TEXT = 64 << 10
+_BUILT_IN = {kind.__name__: kind for kind in (KeyError, TimeoutError, TypeError, ValueError)}
 
 
 class _Part(msgspec.Struct, array_like=True, gc=False):
@@ -45,12 +49,13 @@ class Failure(_Part):
 
     @classmethod
     def of(cls, error: BaseException) -> "Failure":
-        if isinstance(error, _errors.ActorliteError):
-            return cls(type(error).__name__, clean_text(str(error)))
+        if isinstance(error, _errors.ActorliteError) or type(error) in _BUILT_IN.values():
+            text = error.args[0] if len(error.args) == 1 else error  # str() would quote a key
+            return cls(type(error).__name__, clean_text(str(text)))
         return cls("ActorliteError", clean_text(f"{type(error).__name__}: {error}"))
 
     def error(self) -> Exception:
-        return _errors.BY_NAME[self.kind](self.message)
+        return (_BUILT_IN.get(self.kind) or _errors.BY_NAME[self.kind])(self.message)
 
 
 class Refused(_Message):
@@ -142,9 +147,11 @@ class Read(_Message):
     id: int
     number: int
     wish: Wish
+    pieces: dict[int, str] | None  # None for all; each with "cpu", a GPU, or "" to go by `wish`
 
 
 class Piece(_Part):
+    index: int
     layout: Layout
     offer: int  # index in `Grant.offers`
     offset: int
@@ -154,6 +161,7 @@ class Grant(_Message):
     id: int
     pieces: list[Piece]
     offers: list[Offer]
+    live: bool  # the user's own tensors: `Verify` after reading them
 
 
 class Stage(_Message):
@@ -163,6 +171,7 @@ class Stage(_Message):
     lease: int  # the id of the `Read`
     slot: int  # what was last staged in this slot has been read
     route: str
+    lands_on: str | None
     ranges: list[tuple[int, int, int]]
 
 
@@ -172,15 +181,28 @@ class Staged(_Message):
     offset: int
 
 
+class Verify(_Message):
+    """Answered by `Ok` if no tensor of the lease is known to have changed."""
+
+    id: int
+    lease: int
+
+
 class Done(_Message):
     lease: int
 
 
 class Unmap(_Message):
-    """The sender wants to free a region. Answered by `Ok` once it is not mapped here."""
+    """The sender wants to free regions. Answered by `Ok` once they are not mapped here."""
 
     id: int
-    region: int
+    regions: list[int]
+
+
+class Trim(_Message):
+    """Answered by `Ok` once unused slabs have gone back to the system."""
+
+    id: int
 
 
 class AskStats(_Message):
@@ -195,6 +217,8 @@ class StatsReport(_Message):
     nbytes: int
     reserved: int
     received: dict[str, int]
+    nixl_regions: int
+    nixl_registrations: int
 
 
 # The life of a process
@@ -280,6 +304,12 @@ class Gpu(msgspec.Struct, frozen=True, gc=False):
     memory: int  # bytes
 
 
+class StoreSettings(_Part):
+    transports: tuple[str, ...]
+    store_limit: int | None
+    read_timeout: float
+
+
 class Boot(_Part):
     """What a new worker reads from its standard input. It holds the secret, so it is no message."""
 
@@ -288,9 +318,8 @@ class Boot(_Part):
     secret: bytes
     name: str
     gpus: list[Gpu]
-    routes: tuple[str, ...]
+    settings: StoreSettings
     max_concurrency: int | None
-    store_limit: int | None
     listener: int  # inherited descriptors
     lifeline: int = -1
 
@@ -298,7 +327,7 @@ class Boot(_Part):
 Message = (
     Refused | Ok | Ping | Call | Result | Fetch
     | Register | Registered | Release | Acknowledge
-    | Read | Grant | Stage | Staged | Done | Unmap | AskStats | StatsReport
+    | Read | Grant | Stage | Staged | Verify | Done | Unmap | Trim | AskStats | StatsReport
     | Spawn | Spawned | Unspawn | LastCall | Drain | Stop | Watch | Leaving | Exited
 )  # fmt: skip
 

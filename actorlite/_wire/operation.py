@@ -24,9 +24,9 @@ class Operation(Generic[T_co]):
     """Work that has already started. Await it on any loop, or call `result()`."""
 
     def __init__(
-        self, what: str, pending: Pending[Any], convert: Callable[[Any], T_co] | None = None
+        self, what: object, pending: Pending[Any], convert: Callable[[Any], T_co] | None = None
     ) -> None:
-        self._what = what
+        self._what = what  # for messages
         self._pending = pending
         self._convert = convert
 

@@ -137,8 +137,9 @@ class Pending(Generic[T]):
         if self.done and self._callbacks.pop(callback, False):
             callback()
 
-    def unsubscribe(self, callback: Callable[[], object]) -> None:
-        self._callbacks.pop(callback, None)
+    def unsubscribe(self, callback: Callable[[], object]) -> bool:
+        """Returns whether that has kept it from being called."""
+        return self._callbacks.pop(callback, False)
 
     def __await__(self) -> Generator[Any, None, None]:
         """Wait until it is settled, well or badly."""

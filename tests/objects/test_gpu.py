@@ -154,6 +154,7 @@ async def test_a_producer_killed_before_its_copy_ran_gives_an_error_and_not_a_te
     assert await consumer.total(consumer.tensor(2)) == 2 * LARGE
 
 
+@pytest.mark.whole_gpu
 async def test_gpu_memory_comes_back_when_slabs_idle_or_their_producer_dies():
     def free(_):
         torch.cuda.empty_cache()

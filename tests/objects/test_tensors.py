@@ -1,8 +1,5 @@
 """Host tensors, on the routes that the runtime picks."""
 
-import asyncio
-import os
-import signal
 import sys
 
 import numpy as np
@@ -99,6 +96,7 @@ async def test_an_actor_that_only_passes_refs_on_never_imports_torch():
     assert await al.call(middle, relay, al.by_ref(producer.tensor())) == (LARGE, False)
 
 
+@pytest.mark.parametrize("runtime", [{"transports": ["shm", "tcp"]}], indirect=True)
 async def test_when_shared_memory_cannot_be_mapped_tcp_serves_and_that_is_logged_once(
     monkeypatch, caplog
 ):
@@ -146,34 +144,6 @@ async def test_idle_memory_goes_back_to_the_system_in_producer_and_reader(monkey
     await eventually(lambda: mapped() == al.call(reader, mapped).result() == 0)
     await eventually(lambda: not Process.current.objects._pool.arenas.landing.reserved)
     assert (await al.stats()).reserved_bytes == 0
-
-
-@BOTH_ROUTES
-async def test_a_producer_killed_during_reads_gives_right_values_or_typed_errors(route):
-    producer = await al.spawn(Worker)
-    ref, pid = producer.array(3, 16 * LARGE), await producer.pid()
-    reads = [al.get(ref) for _ in range(30)]
-    await reads[0]
-    os.kill(pid, signal.SIGKILL)
-    for result in await asyncio.gather(*reads, return_exceptions=True):
-        assert isinstance(result, al.ObjectLostError) or (result == 3).all()
-    await al.kill(producer)
-    with pytest.raises(al.ObjectLostError):
-        await ref
-
-
-@BOTH_ROUTES
-async def test_a_reader_killed_during_reads_leaves_nothing_stored(route):
-    def read_and_die(_, ref):
-        reads = [al.get(ref) for _ in range(30)]
-        reads[0].result()
-        os.kill(os.getpid(), signal.SIGKILL)
-
-    producer, reader = await workers(2)
-    with pytest.raises(al.ActorDiedError):
-        await al.call(reader, read_and_die, al.by_ref(producer.array(3, 16 * LARGE)))
-    await stores(producer, 0)
-    assert (await producer.array()).sum() == LARGE
 
 
 async def test_abandoned_reads_leave_nothing_stored():

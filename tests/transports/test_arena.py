@@ -31,7 +31,7 @@ def test_blocks_never_overlap_and_a_request_fails_only_if_no_hole_fits(steps):
 
 
 def test_a_dropped_block_is_reused_and_only_empty_slabs_retire():
-    arena = Arena(PrivateSlab, lambda: None)
+    arena = Arena(PrivateSlab)
     address = arena.allocate(1000).address
     block = arena.allocate(1000)
     assert block.address == address and arena.retire(0) == []
@@ -42,7 +42,7 @@ def test_a_dropped_block_is_reused_and_only_empty_slabs_retire():
 
 
 def test_many_threads_get_blocks_of_their_own():
-    arena = Arena(SharedSlab, lambda: None)
+    arena = Arena(SharedSlab)
 
     def churn(seed):
         choose = random.Random(seed).randint
@@ -60,7 +60,7 @@ def test_many_threads_get_blocks_of_their_own():
 
 def test_a_slab_too_large_for_the_host_is_a_memory_error():
     with pytest.raises(MemoryError, match="refused"):
-        Arena(PrivateSlab, lambda: None).allocate(1 << 60)
+        Arena(PrivateSlab).allocate(1 << 60)
 
 
 def test_a_handle_does_not_map_whatever_has_taken_its_descriptor():

@@ -41,11 +41,21 @@ class Block:
 
 
 class Arena:
-    """Safe on any thread: `_lock` guards the slabs and their holes."""
+    """Safe on any thread: `_lock` guards the slabs and their holes.
 
-    def __init__(self, make_slab: Callable[[int], Region], on_growth: Callable[[], None]) -> None:
+    `on_growth` is told of each new slab. `on_shortage` is asked to free what it can when the system
+    refuses one.
+    """
+
+    def __init__(
+        self,
+        make_slab: Callable[[int], Region],
+        on_growth: Callable[[], None] = lambda: None,
+        on_shortage: Callable[[], None] = lambda: None,
+    ) -> None:
         self._make_slab = make_slab
         self._on_growth = on_growth
+        self._on_shortage = on_shortage
         self._lock = threading.Lock()
         self._slabs: list[_Slab] = []
         self._returned: deque[tuple[_Slab, int, int]] = deque()
@@ -68,7 +78,11 @@ class Arena:
                     slab.last_used = -math.inf  # outgrown: no reason to wait for it to idle
             doubling = min(self.reserved, LARGEST_POOLED_SLAB)
         # A new slab can take a second to fault in; other threads keep allocating meanwhile.
-        slab = _Slab(self._make_slab(round_up(max(size, doubling), SMALLEST_SLAB)))
+        try:
+            slab = _Slab(self._make_slab(round_up(max(size, doubling), SMALLEST_SLAB)))
+        except MemoryError:
+            self._on_shortage()
+            slab = _Slab(self._make_slab(round_up(size, SMALLEST_SLAB)))
         slab.holes.take(size)
         with self._lock:
             self._slabs = [*self._slabs, slab]

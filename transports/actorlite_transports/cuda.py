@@ -1,25 +1,36 @@
-"""The few CUDA calls that the store needs: slabs, IPC handles, copies and events, through CuPy."""
+"""GPU identity, streams, copies and events.
 
-from __future__ import annotations
+CuPy makes the runtime calls. What it has no binding for is asked of the driver library directly.
+"""
 
 import contextlib
+import ctypes
 import functools
 import sys
+import time
+import uuid
 from collections.abc import Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from actorlite_transports.interface import Unavailable
-from actorlite_transports.memory import Region
 
-if TYPE_CHECKING:
-    import torch
-
-Streams = Mapping[int, "torch.cuda.Stream"]  # by device index; a missing one is the default stream
+# By library ("torch" or "cupy") and device index. A missing one is the default stream.
+Streams = Mapping[tuple[str, int], Any]
 
 _INFER_DIRECTION = 4  # cudaMemcpyDefault
-_SLEEPING_UNTIMED_EVENT = 1 | 2  # cudaEventBlockingSync | cudaEventDisableTiming
+_SLEEPING_EVENT = 1  # cudaEventBlockingSync
+_UNTIMED_EVENT = 2  # cudaEventDisableTiming
 _INDEPENDENT_STREAM = 1  # cudaStreamNonBlocking
-_NO_STREAMS: Streams = {}
+_BRIEF_WAIT = 0.005
+
+
+@functools.cache
+def driver() -> Any:
+    """libcuda, or None where there is none. Loading it starts nothing."""
+    try:
+        return ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return None
 
 
 @functools.cache
@@ -40,38 +51,42 @@ def runtime() -> Any:
     return found
 
 
-@functools.cache
-def uuid_of(index: int) -> str:
-    """The GPU at a CUDA index of this process, spelled as NVML spells it."""
-    import torch
-
-    return f"GPU-{torch.cuda.get_device_properties(index).uuid}"
+def _count_if_started() -> int:
+    count = ctypes.c_int()
+    return count.value if driver() and not driver().cuDeviceGetCount(ctypes.byref(count)) else 0
 
 
 @functools.cache
+def gpus() -> list[str]:
+    """This process's GPUs by CUDA index, as NVML spells their UUIDs. Makes no context."""
+    if driver() is None or driver().cuInit(0):
+        return []
+    found, raw = [], ctypes.create_string_buffer(16)
+    for index in range(_count_if_started()):
+        driver().cuDeviceGetUuid_v2(raw, index)
+        found.append(f"GPU-{uuid.UUID(bytes=raw.raw)}")
+    return found
+
+
 def index_of(gpu: str) -> int:
-    import torch
-
-    for index in range(torch.cuda.device_count()):
-        if uuid_of(index) == gpu:
-            return index
-    raise Unavailable(f"torch {torch.__version__} does not see {gpu} in this process")
+    if gpu not in gpus():
+        raise Unavailable(f"CUDA does not see {gpu} in this process")
+    return gpus().index(gpu)
 
 
 def current_streams() -> Streams:
     """The calling thread's streams. Imports nothing and starts nothing."""
-    module = sys.modules.get("torch.cuda")
-    # Another thread may be half-way through importing it.
-    if module is None or not hasattr(module, "is_initialized") or not module.is_initialized():
-        return _NO_STREAMS
-    return {index: module.current_stream(index) for index in range(module.device_count())}
-
-
-def stream_on(gpu: str, streams: Streams) -> torch.cuda.Stream:
-    import torch
-
-    index = index_of(gpu)
-    return streams[index] if index in streams else torch.cuda.default_stream(index)
+    streams = {}
+    # Another thread may be half-way through importing either module.
+    torch = sys.modules.get("torch.cuda")
+    if hasattr(torch, "is_initialized") and torch is not None and torch.is_initialized():
+        for index in range(len(gpus())):
+            streams["torch", index] = torch.current_stream(index)
+    cupy = sys.modules.get("cupy.cuda")
+    if hasattr(cupy, "get_current_stream") and cupy is not None:
+        for index in range(_count_if_started()):
+            streams["cupy", index] = cupy.get_current_stream(index)
+    return streams
 
 
 @contextlib.contextmanager
@@ -89,9 +104,9 @@ def on(gpu: str) -> Iterator[Any]:
 
 
 def _has_context(index: int) -> bool:
-    import torch
-
-    return bool(torch._C._cuda_hasPrimaryContext(index))  # type: ignore[attr-defined,unused-ignore]
+    flags, active = ctypes.c_uint(), ctypes.c_int()
+    driver().cuDevicePrimaryCtxGetState(index, ctypes.byref(flags), ctypes.byref(active))
+    return bool(active.value)
 
 
 def enqueue_copies(gpu: str, stream: int, copies: Iterable[tuple[int, int, int]]) -> None:
@@ -109,61 +124,32 @@ def side_stream(gpu: str) -> int:
         return int(cuda.streamCreateWithFlags(_INDEPENDENT_STREAM))
 
 
+def synchronize(gpu: str) -> None:
+    with on(gpu) as cuda:
+        cuda.deviceSynchronize()
+
+
 class Fence:
-    """An event after the work queued on a stream so far. Wait for it exactly once."""
+    """An event after the work queued on a stream so far. Wait for it exactly once.
+
+    A waiter that spins wakes sooner, and one that sleeps leaves its core free behind a long queue.
+    So we spin only while waits are brief.
+    """
+
+    _waits_are_brief = True
 
     def __init__(self, gpu: str, stream: int) -> None:
         self._gpu = gpu
+        flags = _UNTIMED_EVENT | (0 if Fence._waits_are_brief else _SLEEPING_EVENT)
         with on(gpu) as cuda:
-            self._event = cuda.eventCreateWithFlags(_SLEEPING_UNTIMED_EVENT)
+            self._event = cuda.eventCreateWithFlags(flags)
             cuda.eventRecord(self._event, stream)
 
     def wait(self) -> None:
+        began = time.monotonic()
         with on(self._gpu) as cuda:
             try:
                 cuda.eventSynchronize(self._event)
             finally:
                 cuda.eventDestroy(self._event)
-
-
-class DeviceSlab(Region):
-    """Plain cudaMalloc memory: torch's allocator may hand out memory that cannot be exported.
-
-    It has no finalizer. Freeing it under a reader's mapping is undefined, so it is closed once
-    every reader has let go, or left to the end of the process.
-    """
-
-    gpu: str
-
-    def __init__(self, gpu: str, size: int) -> None:
-        with on(gpu) as cuda:
-            try:
-                super().__init__(cuda.malloc(size), size, gpu)
-            except cuda.CUDARuntimeError as error:
-                raise MemoryError(f"{gpu} refused {size:,} bytes: {error}") from None
-            with contextlib.suppress(cuda.CUDARuntimeError):  # some platforms have no IPC
-                self.handle = cuda.ipcGetMemHandle(self.address)
-
-    def close(self) -> None:
-        with on(self.gpu) as cuda:
-            cuda.free(self.address)
-
-
-class PeerDeviceSlab(Region):
-    """Another process's GPU memory. It stays taken until this is dropped, even if that one dies."""
-
-    gpu: str
-    size = 0
-
-    def __init__(self, gpu: str, handle: bytes, size: int) -> None:
-        with on(gpu) as cuda:
-            try:
-                super().__init__(cuda.ipcOpenMemHandle(handle), size, gpu)
-            except cuda.CUDARuntimeError as error:
-                raise Unavailable(f"the producer's GPU memory cannot be mapped: {error}") from None
-
-    def __del__(self) -> None:
-        if self.size:
-            # After a fatal CUDA error, in a fork or at exit, there is nothing left to close.
-            with contextlib.suppress(Exception), on(self.gpu) as cuda:
-                cuda.ipcCloseMemHandle(self.address)
+        Fence._waits_are_brief = time.monotonic() - began < _BRIEF_WAIT

@@ -1,7 +1,9 @@
 """Host slabs: shared ones that hold snapshots, and private ones that reads land in."""
 
+import contextlib
 import ctypes
 import errno
+import math
 import mmap
 import os
 import struct
@@ -38,6 +40,7 @@ class _Mapping(Region):
 
 class PrivateSlab(_Mapping):
     def __init__(self, size: int) -> None:
+        _check_room(size)
         super().__init__(size, _READ_WRITE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
         _libc.madvise(self.address, size, mmap.MADV_HUGEPAGE)
 
@@ -46,6 +49,7 @@ class SharedSlab(_Mapping):
     """A memfd: it has no name that could outlive us, and /dev/shm's size does not limit it."""
 
     def __init__(self, size: int) -> None:
+        _check_room(size)
         try:
             self._file = open(os.memfd_create("actorlite"), "r+b", buffering=0)  # noqa: SIM115
             fd = self._file.fileno()
@@ -88,6 +92,30 @@ def host_id() -> str:
             return file.read().strip()
     except OSError:
         return os.uname().nodename
+
+
+def _check_room(size: int) -> None:
+    """Linux grants memory that it does not have, and kills someone later. So ask first."""
+    free = _available()
+    if size > free:
+        raise MemoryError(f"the host refused {size:,} bytes: only {max(free, 0):,} are available")
+
+
+def _available(cgroup: str = "/sys/fs/cgroup") -> float:
+    free = math.inf
+    with contextlib.suppress(OSError, KeyError, ValueError):
+        free = _figures("/proc/meminfo")["MemAvailable:"] * 1024
+    with contextlib.suppress(OSError, KeyError, ValueError):  # no container, or "max"
+        with open(f"{cgroup}/memory.max") as limit, open(f"{cgroup}/memory.current") as used:
+            room = int(limit.read()) - int(used.read())
+        cache = _figures(f"{cgroup}/memory.stat")
+        free = min(free, room + cache["active_file"] + cache["inactive_file"])
+    return free
+
+
+def _figures(path: str) -> dict[str, int]:
+    with open(path) as file:
+        return {name: int(value) for name, value, *_ in map(str.split, file)}
 
 
 def _failure(code: int, size: int) -> MemoryError:

@@ -1,5 +1,6 @@
 """How a tensor's bytes are arranged, and how tensors are packed side by side."""
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import Literal
 
@@ -7,18 +8,22 @@ import msgspec
 
 ALIGNMENT = 256  # what cudaMalloc gives, and enough for every dtype
 
-Library = Literal["torch", "numpy", "bytes"]
+Library = Literal["torch", "numpy", "cupy", "bytes"]
 
 
 class Layout(msgspec.Struct, array_like=True, frozen=True, gc=False):
-    """A tensor whose elements fill `nbytes` with no gap and no overlap."""
+    """In the store, a tensor's elements fill `nbytes` with no gap and no overlap."""
 
     library: Library
     dtype: str
     shape: tuple[int, ...]
-    strides: tuple[int, ...]  # in elements for torch, in bytes for NumPy
+    strides: tuple[int, ...]  # in elements
     nbytes: int
-    gpu: str | None = None  # UUID of the GPU that the tensor was on
+    gpu: str | None = None  # UUID of the GPU that it is on
+
+    @property
+    def itemsize(self) -> int:
+        return self.nbytes // max(math.prod(self.shape), 1)
 
 
 def round_up(nbytes: int, step: int = ALIGNMENT) -> int:

@@ -1,20 +1,20 @@
-"""The "local" route: producer and reader are one process, so an address is all it takes."""
+"""The "local" route: producer and reader are one process, so the region itself is at hand."""
 
-from collections.abc import Sequence
+import weakref
 
-from actorlite_transports import cuda, memory
-from actorlite_transports.interface import Copy, Offer, Transport
+from actorlite_transports.interface import Offer
+from actorlite_transports.mapping import MappingTransport
+from actorlite_transports.memory import Region
 
 
-class Local(Transport):
-    def export(self, region: memory.Region) -> bytes:
-        return region.address.to_bytes(8, "little")
+class Local(MappingTransport):
+    def __init__(self) -> None:
+        super().__init__()
+        self._offered = weakref.WeakValueDictionary[int, Region]()
 
-    def read(self, peer: str, offer: Offer, copies: Sequence[Copy], stream: int) -> None:
-        base = int.from_bytes(offer.handle, "little")
-        moves = [(target, base + offset, nbytes) for offset, target, nbytes in copies]
-        if offer.lands_on is not None:
-            cuda.enqueue_copies(offer.lands_on, stream, moves)
-        else:
-            for move in moves:
-                memory.copy(*move)
+    def export(self, region: Region) -> bytes:
+        self._offered[region.id] = region
+        return b""
+
+    def map(self, peer: str, offer: Offer) -> Region:
+        return self._offered[offer.region]

@@ -2,6 +2,14 @@
 
 import ctypes
 import itertools
+import os
+import threading
+from collections.abc import Sequence
+
+from actorlite_transports.layout import round_up
+
+_BYTES_A_THREAD = 8 << 20
+_MOST_THREADS = 8
 
 _ids = itertools.count(1)
 
@@ -11,6 +19,9 @@ _Unbounded = ctypes.c_char * (1 << 46)
 
 class Region:
     """One allocation from the system: the unit that is exported to readers and mapped by them."""
+
+    pooled = True  # a slab of ours, and not the memory under a user's tensor
+    serial = 0  # CUDA's number for a user's allocation
 
     def __init__(self, address: int, size: int, gpu: str | None = None) -> None:
         self.id = next(_ids)  # addresses come back after a free; ids never do
@@ -31,6 +42,48 @@ def window(address: int, nbytes: int, keep: object = None) -> memoryview:
     return memoryview(anchor).cast("B")[:nbytes]
 
 
-def copy(target: int, source: int, nbytes: int) -> None:
-    """Copy between host addresses, without the GIL."""
-    ctypes.memmove(target, source, nbytes)
+def copy(moves: Sequence[tuple[int, int, int]]) -> None:
+    """Make (target, source, nbytes) copies between host addresses, without the GIL.
+
+    One core does not fill the memory bus, so large copies are shared among a few threads.
+    """
+    total = sum(nbytes for _, _, nbytes in moves)
+    count = min(total // _BYTES_A_THREAD, _MOST_THREADS)
+    count = min(count, len(os.sched_getaffinity(0))) if count > 1 else 1
+    if count == 1:
+        _copy(moves)
+        return
+    mine, *others = _split(moves, round_up(-(-total // count)))
+    threads = []
+    try:
+        for share in others:
+            thread = threading.Thread(target=_copy, args=[share], name="actorlite-copy")
+            try:
+                thread.start()
+                threads.append(thread)
+            except RuntimeError:  # the interpreter is exiting, or has all the threads it may
+                mine += share
+        _copy(mine)
+    finally:
+        for thread in threads:
+            thread.join()
+
+
+def _copy(moves: Sequence[tuple[int, int, int]]) -> None:
+    for move in moves:
+        ctypes.memmove(*move)
+
+
+def _split(moves: Sequence[tuple[int, int, int]], size: int) -> list[list[tuple[int, int, int]]]:
+    """Cut moves into lists of at most `size` bytes."""
+    shares: list[list[tuple[int, int, int]]] = []
+    room = 0
+    for target, source, nbytes in moves:
+        while nbytes:
+            if not room:
+                shares.append([])
+                room = size
+            step = min(nbytes, room)
+            shares[-1].append((target, source, step))
+            target, source, nbytes, room = target + step, source + step, nbytes - step, room - step
+    return shares

@@ -8,17 +8,22 @@ from actorlite_transports.interface import Unavailable
 from actorlite_transports.layout import Layout
 from actorlite_transports.memory import Region
 
-ROUTES = ("cuda_ipc", "shm", "tcp")  # between processes, best first
+ROUTES = ("cuda_ipc", "shm", "nixl", "tcp")  # between processes
 CPU = "cpu"
+
+_BETWEEN_GPUS = ("cuda_ipc", "nixl", "shm", "tcp")  # shm would take them through the host
+_CUPY_KINDS = ("bool", "int", "uint", "float16", "float32", "float64", "complex64", "complex128")
 
 
 class Wish(msgspec.Struct, array_like=True, frozen=True, gc=False):
     """What a reader tells the producer about itself."""
 
+    name: str  # for errors
     host: str
     gpus: tuple[str, ...]  # the GPUs assigned to it, its own device first
     routes: tuple[str, ...]  # those that it may use
     device: str | None = None  # CPU or a GPU's UUID, when the user named one
+    forced: str | None = None  # a route, when the user named one
 
 
 class Choice(NamedTuple):
@@ -30,7 +35,8 @@ class Choice(NamedTuple):
 def destination(layout: Layout, wish: Wish, same_process: bool) -> str | None:
     """The GPU on which the reader gets this tensor, or None for the host."""
     if wish.device is not None:
-        return None if wish.device == CPU or layout.library != "torch" else wish.device
+        fits_gpu = layout.library == "torch" or layout.dtype.startswith(_CUPY_KINDS)
+        return wish.device if wish.device != CPU and fits_gpu else None
     if layout.gpu is None or layout.gpu in wish.gpus or same_process:
         return layout.gpu
     return wish.gpus[0] if wish.gpus else None
@@ -38,20 +44,49 @@ def destination(layout: Layout, wish: Wish, same_process: bool) -> str | None:
 
 def choose(region: Region, target: str | None, wish: Wish, host: str, same_process: bool) -> Choice:
     """The best route for bytes in `region` on `host`, to the GPU `target` or to the host."""
-    on_gpu = region.gpu is not None
-    same_gpu = on_gpu and region.gpu == target
-    if same_process:
-        return Choice("local", target if same_gpu else None, staged=on_gpu and not same_gpu)
+    if wish.forced is not None:
+        routes = [wish.forced]
+    elif same_process:
+        routes = ["local"]
+    else:
+        order = _BETWEEN_GPUS if region.gpu and target else ROUTES
+        routes = [route for route in order if route in wish.routes]
     refusals = []
-    for route in wish.routes:
-        if route != "tcp" and wish.host != host:
-            refusals.append(f"{route} needs both processes on one host")
-        elif route != "cuda_ipc":
-            return Choice(route, None, staged=on_gpu)
-        elif not same_gpu:
-            refusals.append("cuda_ipc needs the tensor and its reader on one GPU")
-        elif region.handle is None:
-            refusals.append("cuda_ipc is not supported for this GPU")
-        else:
-            return Choice(route, target, staged=False)
+    for route in routes:
+        refusal = _refusal(route, region, target, wish.host == host, same_process)
+        if refusal is None:
+            return _plan(route, region, target)
+        refusals.append(f"{route} {refusal}")
     raise Unavailable("; ".join(refusals) or "no route is left")
+
+
+def _refusal(
+    route: str, region: Region, target: str | None, same_host: bool, same_process: bool
+) -> str | None:
+    if route == "inline":
+        return "carries only host tensors of a few KiB"
+    if route == "local" and not same_process:
+        return "works only in the process that stores the value"
+    if route in ("cuda_ipc", "nixl") and same_process:
+        return "works only between two processes"
+    if route in ("cuda_ipc", "shm") and not same_host:
+        return "needs both processes on one host"
+    if route == "cuda_ipc" and (region.gpu is None or region.gpu != target):
+        return "needs the tensor and its reader on one GPU"
+    if route == "cuda_ipc" and region.pooled and region.handle is None:
+        return "is not supported for this GPU"
+    return None
+
+
+def _plan(route: str, region: Region, target: str | None) -> Choice:
+    on_gpu, mappable = region.gpu is not None, region.handle is not None
+    if route == "local" and region.gpu == target:
+        return Choice(route, target, staged=False)
+    if route == "cuda_ipc":
+        return Choice(route, target, staged=not mappable)
+    if route == "nixl":
+        # NIXL accepts GPU memory that has no IPC handle, and then reads it at 0.4 GB/s.
+        return Choice(
+            route, target if on_gpu else None, staged=on_gpu and not (mappable and target)
+        )
+    return Choice(route, None, staged=on_gpu or (route == "shm" and not mappable))

@@ -8,10 +8,11 @@ import contextlib
 import socket
 import struct
 import threading
+import time
 import weakref
 from collections.abc import Callable, Sequence
 
-from actorlite_transports.interface import Copy, Offer, Transport
+from actorlite_transports.interface import Copy, Offer, Stalled, Transport
 from actorlite_transports.memory import Region, window
 
 _PAIR = struct.Struct("<QQ")  # a request's (region, count), and each range's (offset, nbytes)
@@ -25,13 +26,23 @@ class _Line:
     def __init__(self) -> None:
         self.turn = threading.Lock()
         self.socket: socket.socket | None = None
+        self.stalled_at = 0.0
+
+    def close(self) -> None:
+        if self.socket is not None:
+            self.socket.close()
+            self.socket = None
 
 
 class Tcp(Transport):
-    """`connect` gives an authenticated, blocking socket whose other end reaches `serve`."""
+    """`connect` gives an authenticated, blocking socket whose other end reaches `serve`.
 
-    def __init__(self, connect: Callable[[str], socket.socket]) -> None:
+    A read ends when no byte has come for `patience` seconds.
+    """
+
+    def __init__(self, connect: Callable[[str], socket.socket], patience: float) -> None:
         self._connect = connect
+        self._patience = patience
         # Threads share these through single dictionary operations.
         self._offered = weakref.WeakValueDictionary[int, Region]()
         self._lines: dict[str, _Line] = {}
@@ -44,28 +55,36 @@ class Tcp(Transport):
     def read(self, peer: str, offer: Offer, copies: Sequence[Copy], stream: int) -> None:
         request = [_PAIR.pack(offer.region, len(copies))]
         request += (_PAIR.pack(copy.offset, copy.nbytes) for copy in copies)
-        line = self._lines.setdefault(peer, _Line())
+        line, began = self._lines.setdefault(peer, _Line()), time.monotonic()
         with line.turn:
-            sock = line.socket = line.socket or self._connect(peer)
+            if line.stalled_at > began:  # the read ahead of us has waited for both
+                raise Stalled(self._patience)
             try:
+                sock = line.socket = line.socket or self._open(peer)
                 sock.sendall(b"".join(request))
                 _receive(sock, len(_ACCEPTED))
                 for copy in copies:
                     _fill(sock, window(copy.target, copy.nbytes))
-            except BaseException:
-                line.socket = (
-                    None  # it stopped mid-answer, and would feed the rest to the next read
-                )
-                sock.close()
+            except BaseException as error:
+                line.close()  # it stopped mid-answer, and would feed the rest to the next read
+                if isinstance(error, BlockingIOError | TimeoutError):
+                    line.stalled_at = time.monotonic()
+                    raise Stalled(self._patience) from None
                 raise
+
+    def _open(self, peer: str) -> socket.socket:
+        sock = self._connect(peer)
+        # Python's own time-outs make the socket non-blocking, which costs a poll for each receive.
+        limit = struct.pack("ll", *divmod(max(int(self._patience * 1e6), 1), 10**6))
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, limit)
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, limit)
+        return sock
 
     def forget(self, peer: str, region: int | None = None) -> None:
         if region is None and (line := self._lines.pop(peer, None)):
             _interrupt(line.socket)
             with line.turn:
-                if line.socket is not None:
-                    line.socket.close()
-                    line.socket = None
+                line.close()
 
     def serve(self, sock: socket.socket) -> None:
         """Answer a reader's requests on a new thread, until it hangs up."""

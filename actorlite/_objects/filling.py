@@ -1,0 +1,154 @@
+"""`into=`: matches a value's outline with the user's structure, and checks it before any write."""
+
+import sys
+from collections.abc import Mapping, MutableMapping
+from typing import Any
+
+from actorlite._objects.outline import listing, tensors_in
+from actorlite._objects.pickling import Blank
+from actorlite_transports import libraries, routes
+from actorlite_transports.layout import Layout
+from actorlite_transports.libraries import Flat
+
+
+class Target:
+    """One of the user's tensors."""
+
+    def __init__(self, path: str, tensor: Any, blank: Blank) -> None:
+        name = libraries.name_of(tensor)
+        if name is None:
+            raise ValueError(f"{path} is {_kind(tensor)}, and the value has a tensor there.")
+        self.path = path
+        self.blank = blank
+        self.library = libraries.BY_NAME[name]
+        if reason := _why_unwritable(name, tensor):
+            raise ValueError(f"{path} cannot be filled: {reason}.")
+        self.flat: Flat = self.library.describe(tensor)
+
+    @property
+    def device(self) -> str:
+        return self.flat.layout.gpu or routes.CPU
+
+    def check(self, layout: Layout) -> None:
+        mine, tensor = self.flat.layout, self.flat.tensor
+        has = tensor.dtype if getattr(tensor.dtype, "names", None) else mine.dtype
+        needs = self.blank.dtype if getattr(self.blank.dtype, "names", None) else layout.dtype
+        if mine.shape != layout.shape or str(has) != str(needs):
+            raise ValueError(
+                f"{self.path} is {has} of shape {mine.shape}, and the value's tensor is {needs} of "
+                f"shape {layout.shape}. Nothing has been written."
+            )
+
+    def takes_directly(self, layout: Layout, lands_on: str | None) -> bool:
+        """Whether the stored bytes can be copied over its own."""
+        mine = self.flat.layout
+        axes = zip(mine.shape, mine.strides, layout.strides, strict=True)
+        same_order = all(length == 1 or a == b for length, a, b in axes)
+        return mine.gpu == lands_on and same_order and self.library.is_flat(self.flat.tensor)
+
+
+class Filling:
+    """Raises ValueError if the names do not match. Shapes and dtypes wait for `Target.check`."""
+
+    def __init__(self, outline: object, into: object) -> None:
+        self.stored: dict[int, list[Target]] = {}  # a tied tensor may have several
+        self.inline: list[Target] = []
+        self._plain: list[tuple[Any, Any, Any]] = []
+        if type(outline) is not Blank and not tensors_in(outline):
+            raise ValueError(f"into= is for tensors, and this value, {_kind(outline)}, has none.")
+        self._match(outline, into, "into")
+
+    def set_plain_values(self) -> None:
+        """What is not a tensor is replaced, so that no stale value sits beside the new ones."""
+        for container, key, value in self._plain:
+            container[key] = value
+
+    def _match(self, value: Any, into: Any, path: str) -> None:
+        if type(value) is Blank:
+            target = Target(path, into, value)
+            if value.index is None:
+                self.inline.append(target)
+            else:
+                self.stored.setdefault(value.index, []).append(target)
+            return
+        ours, theirs = _parts(value), _parts(into)
+        if (
+            ours is None
+            or theirs is None
+            or isinstance(ours, Mapping) != isinstance(theirs, Mapping)
+        ):
+            raise ValueError(f"{path} is {_kind(into)}, and the value has {_kind(value)} there.")
+        keys, their_keys = _keys(ours), _keys(theirs)
+        if keys.keys() != their_keys.keys():
+            missing = [key for key in keys if key not in their_keys]
+            extra = [key for key in their_keys if key not in keys]
+            raise ValueError(
+                f"{path} does not match the value: it lacks {listing(missing)}, and has "
+                f"{listing(extra)} too many. Nothing has been written. "
+                "To read part of a mapping, use select=."
+            )
+        for key in keys:
+            part, their_part, where = ours[key], theirs[key], f"{path}[{key!r}]"
+            if type(part) is Blank or libraries.name_of(their_part) or tensors_in(part):
+                self._match(part, their_part, where)
+            elif isinstance(theirs, MutableMapping | list):
+                self._plain.append((theirs, key, part))
+            elif part != their_part:
+                raise ValueError(
+                    f"{where} differs from the value, and {_kind(into)} cannot be changed."
+                )
+
+
+class _Attributes(MutableMapping[str, Any]):
+    """An object's fields, be they in its __dict__ or in slots."""
+
+    def __init__(self, obj: object) -> None:
+        self._obj = obj
+        state = object.__getstate__(obj)
+        parts = state if isinstance(state, tuple) else (state,)
+        self._fields = {name: value for part in parts for name, value in (part or {}).items()}
+
+    def __getitem__(self, name: str) -> Any:
+        return self._fields[name]
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        object.__setattr__(self._obj, name, value)
+
+    def __delitem__(self, name: str) -> None:
+        object.__delattr__(self._obj, name)
+
+    def __iter__(self) -> Any:
+        return iter(self._fields)
+
+    def __len__(self) -> int:
+        return len(self._fields)
+
+
+def _parts(value: Any) -> Any:
+    if isinstance(value, Mapping | list | tuple):
+        return value
+    module: Any = getattr(sys.modules.get("torch.nn"), "Module", None)
+    if module in type(value).__mro__:
+        return value.state_dict(keep_vars=True)
+    return None if libraries.name_of(value) else _Attributes(value) or None
+
+
+def _keys(parts: Any) -> dict[Any, None]:
+    return dict.fromkeys(parts.keys() if isinstance(parts, Mapping) else range(len(parts)))
+
+
+def _kind(value: object) -> str:
+    return "None" if value is None else f"a {type(value).__name__}"
+
+
+def _why_unwritable(library: str, tensor: Any) -> str | None:
+    if library == "torch":
+        if not libraries.is_plain_torch(tensor):
+            return "it is not a dense tensor on the CPU or a GPU"
+    elif tensor.dtype.hasobject:
+        return "it holds objects"
+    elif library == "numpy" and not tensor.flags.writeable:
+        return "it is read-only"
+    strides = tensor.stride() if library == "torch" else tensor.strides
+    expanded = any(n > 1 and not step for n, step in zip(tensor.shape, strides, strict=True))
+    return "its elements overlap" if expanded and 0 not in tensor.shape else None

@@ -1,0 +1,281 @@
+"""The background half of a read: leases the stored tensors and brings them into this process."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import msgspec
+
+from actorlite import _errors
+from actorlite._objects import outline
+from actorlite._objects.filling import Filling, Target
+from actorlite._objects.lease import Lease, RouteFailed, Views
+from actorlite._objects.patience import silence
+from actorlite._objects.pickling import Blank, Sideband
+from actorlite._objects.refs import Packed, Ref
+from actorlite._objects.transfer import Abandoned, Transfer
+from actorlite._wire.messages import PICKLE, Failure, Grant, Piece, Verify
+from actorlite._wire.pending import Pending
+from actorlite_transports import cuda, routes, tensors
+from actorlite_transports.interface import Stalled
+from actorlite_transports.libraries import Flat
+
+if TYPE_CHECKING:
+    from actorlite._objects.reader import Reader
+
+Landed = dict[int, Any]  # the stored tensors by index, and a stored pickle under PICKLE
+
+_CANCELLED = Failure("TransferError", "This read was cancelled. Call al.get() again.")
+
+
+class Order(NamedTuple):
+    """What the user asked of a read."""
+
+    wish: routes.Wish
+    streams: cuda.Streams
+    view: bool = False
+    select: Sequence[Any] | None = None
+    into: Any = None
+
+
+class Landing:
+    """Each step has one thread at a time. `_lock` orders `abandon` against the first write."""
+
+    def __init__(self, reader: Reader, ref: Ref[Any], order: Order) -> None:
+        self.landed = Pending[Landed]()
+        self.stopped = Pending[None]()  # nothing more will be written, even by a GPU
+        self.filling: Filling | None = None
+        self._reader = reader
+        self._ref: Ref[Any] | None = ref  # keeps the object stored until we have a lease on it
+        self._order = order
+        self._lock = threading.RLock()
+        self._wanted = True
+        self._writing = False
+        self._failed: list[RouteFailed] = []
+
+    def start(self) -> None:
+        assert self._ref is not None
+        cell, (owner, number) = self._ref._cell, self._ref._id
+        if not cell.done and number < 0:  # a put: its owner has the value, and only has to say so
+            self._reader.patience.watch(self._reader.links.to(owner), self.landed, self._give_up)
+        cell.subscribe(self._on_outcome)
+
+    def abandon(self) -> bool:
+        """Stop as soon as possible. Returns whether the caller's memory may be being written."""
+        with self._lock:
+            self._wanted = False
+            writing = self._writing
+        if (ref := self._ref) is not None and ref._cell.unsubscribe(self._on_outcome):
+            self._end(_CANCELLED)
+        return writing
+
+    def _give_up(self, failure: Failure) -> None:
+        if (ref := self._ref) is not None and ref._cell.unsubscribe(self._on_outcome):
+            self._end(failure)
+
+    def _on_outcome(self) -> None:
+        assert self._ref is not None
+        cell = self._ref._cell
+        packed = cell.value
+        if cell.failure is not None:  # the choices were about the value, not about an exception
+            self._order = Order(self._reader.wish, self._order.streams)
+        order = self._order
+        if packed is not None and (order.select is not None or order.into is not None):
+            self._reader.helpers.submit(self._run, packed, None)
+        elif packed is None or packed.stored is None:
+            self._end({})
+        else:
+            lease = self._lease(packed, None)
+            lease.granted.subscribe(partial(self._reader.helpers.submit, self._run, packed, lease))
+
+    def _run(self, packed: Packed, lease: Lease | None) -> None:
+        outcome: Landed | Failure
+        try:
+            outcome = self._run_planned(packed) if lease is None else self._get(packed, None, lease)
+        except Exception as error:
+            outcome = self._explain(packed, error)
+        self._end(outcome)
+
+    def _end(self, outcome: Landed | Failure, stopped: bool = True) -> None:
+        self._ref = None
+        if not self.landed.done:
+            self.landed.fail(outcome) if isinstance(outcome, Failure) else self.landed.settle(
+                outcome
+            )
+        if stopped:
+            self.stopped.settle(None)
+
+    def _run_planned(self, packed: Packed) -> Landed:
+        order = self._order
+        found = {} if packed.pickle else self._get(packed, {PICKLE: ""}, last=False)
+        sideband = Sideband(packed.refs, found, outline=True)
+        try:
+            value = sideband.load(packed.pickle)
+        except Exception as error:
+            if order.into is None:
+                return self._get(packed, None)  # it needs its tensors to be rebuilt, so all move
+            raise ValueError(
+                f"into= cannot take this value, which cannot be rebuilt without its tensors "
+                f"({type(error).__name__}: {error}). Read it without into=."
+            ) from None
+        if order.select is not None:
+            value = outline.pick(value, order.select)
+        if order.into is None:
+            blanks = (found for found in outline.tensors_in(value) if type(found) is Blank)
+            pieces = {blank.index: "" for blank in blanks if blank.index is not None}
+            return found | self._get(packed, pieces, last=not found)
+        filling = self.filling = Filling(value, order.into)
+        return self._get(packed, {i: targets[0].device for i, targets in filling.stored.items()})
+
+    def _lease(self, packed: Packed, pieces: dict[int, str] | None) -> Lease:
+        reader, wish = self._reader, self._order.wish
+        assert packed.stored is not None
+        failed = reader.unavailable.get(packed.stored[0], ())
+        if without := {*failed, *(failure.route for failure in self._failed)}:
+            left = tuple(route for route in wish.routes if route not in without)
+            wish = msgspec.structs.replace(wish, routes=left)
+        return Lease(reader.links, reader.patience, packed.stored, wish, pieces)
+
+    def _get(
+        self,
+        packed: Packed,
+        pieces: dict[int, str] | None,
+        lease: Lease | None = None,
+        last: bool = True,
+    ) -> Landed:
+        """Try each route in turn."""
+        if packed.stored is None:
+            self._begin_writing([])
+            self._fill_inline()
+            return {}
+        while True:
+            lease = lease or self._lease(packed, pieces)
+            try:
+                return self._transfer(lease, last)
+            except RouteFailed as failed:
+                forced = self._order.wish.forced == failed.route
+                # A dying producer makes any route fail, and the next request will say so.
+                if forced and any(failed.route == earlier.route for earlier in self._failed):
+                    raise _errors.TransferError(f"This read cannot go by {failed}.") from None
+                failed.__context__ = None  # tracebacks would tie us into a cycle
+                self._failed.append(failed.with_traceback(None))
+                lease = None
+
+    def _transfer(self, lease: Lease, last: bool) -> Landed:
+        reader, transfer = self._reader, None
+        try:
+            grant: Grant = lease.answer(lease.granted)
+            transfer = Transfer(
+                lease, grant, reader.transports, self._order.streams, lambda: self._wanted
+            )
+            if self.filling is None:
+                landed = self._land(lease, transfer, grant)
+            else:
+                landed = self._fill(transfer, grant, self.filling)
+            if grant.live:
+                transfer.finish()
+                lease.answer(lease.ask(Verify(lease.next_id(), lease.id)))
+            reader.record(lease.link.peer, transfer.moved, self._failed)
+            if last and transfer.queued:
+                # The reader's own work can queue up behind the copies while we wait for them.
+                self._end(landed, stopped=False)
+                return {}
+            return landed
+        finally:
+            landed = {}
+            try:
+                if transfer is not None:
+                    transfer.finish()
+            finally:
+                if transfer is None or transfer.views is None:
+                    lease.end()
+                if lease.link.lost:  # the clean-up for that may have run before we mapped anything
+                    reader.pool.forget(lease.link.peer)
+
+    def _land(self, lease: Lease, transfer: Transfer, grant: Grant) -> Landed:
+        reader, order = self._reader, self._order
+        same_process = lease.link.peer == reader.links.me
+        make_views = partial(Views, lease, reader.links, reader.helpers)
+        flats: list[tuple[Piece, Flat, str | None]] = []
+        to_copy = []
+        for piece in grant.pieces:
+            gpu = routes.destination(piece.layout, order.wish, same_process)
+            viewable = order.view and gpu == grant.offers[piece.offer].lands_on
+            flat = transfer.view(piece, make_views) if viewable else None
+            if flat is None:
+                flat = transfer.allocate(piece, reader.pool.arenas.landing)
+                to_copy.append((piece, flat))
+            flats.append((piece, flat, gpu))
+        transfer.copy(to_copy)
+        return {piece.index: tensors.place(flat, gpu, order.streams) for piece, flat, gpu in flats}
+
+    def _fill(self, transfer: Transfer, grant: Grant, filling: Filling) -> Landed:
+        streams, pool = self._order.streams, self._reader.pool.arenas.landing
+        self._begin_writing([(t, p.layout) for p in grant.pieces for t in filling.stored[p.index]])
+        direct, indirect = [], []
+        for piece in grant.pieces:
+            lands_on = grant.offers[piece.offer].lands_on
+            for target in _distinct(filling.stored[piece.index]):
+                if target.takes_directly(piece.layout, lands_on):
+                    direct.append((piece, target.flat))
+                else:
+                    indirect.append((piece, target))
+        transfer.copy(direct)
+        for piece, target in indirect:  # one at a time, so the extra memory is one tensor's
+            flat = transfer.allocate(piece, pool, target.flat.layout.library)
+            transfer.copy([(piece, flat)])
+            tensors.assign(target.flat, flat.tensor, streams)
+        self._fill_inline()
+        return {}
+
+    def _begin_writing(self, stored: list[tuple[Target, Any]]) -> None:
+        if self.filling is None:
+            return
+        inline = [(target, target.blank.layout) for target in self.filling.inline]
+        for target, layout in stored + inline:
+            target.check(layout)
+        with self._lock:
+            if not self._wanted:
+                raise Abandoned
+            self._writing = True
+        for target, _ in stored + inline:
+            target.library.mark_changed(target.flat.tensor)
+
+    def _fill_inline(self) -> None:
+        for target in self.filling.inline if self.filling else ():
+            flat = target.blank.rebuild(target.flat.layout.library)
+            tensors.assign(target.flat, flat.tensor, self._order.streams)
+            self._reader.count({"inline": flat.layout.nbytes})
+
+    def _explain(self, packed: Packed, error: Exception) -> Failure:
+        if isinstance(error, Abandoned):
+            return _CANCELLED
+        if isinstance(error, Stalled) and packed.stored is not None:
+            cause = self._reader.links.to(packed.stored[0]).cause
+            if cause is None:
+                return silence(packed.stored[0], error.args[0])
+            error = _errors.ObjectLostError(f"A value was lost while it was read. {cause.event}.")
+        elif isinstance(error, ImportError):
+            text = (
+                f"This value holds tensors, and {error.name} cannot be imported here. Install it."
+            )
+            error = _errors.SerializationError(text)
+        elif isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
+            error = _errors.StoreFullError(f"The reader has no room for this value: {error}")
+        elif (
+            isinstance(error, _errors.TransferError)
+            and self._failed
+            and not self._order.wish.forced
+        ):
+            error = _errors.TransferError(f"{error} Tried {'; '.join(map(str, self._failed))}.")
+        elif not isinstance(error, _errors.ActorliteError | ValueError | TypeError | KeyError):
+            error = _errors.TransferError(f"A read failed: {type(error).__name__}: {error}")
+        return Failure.of(error)
+
+
+def _distinct(targets: list[Target]) -> list[Target]:
+    """Tied targets are filled once."""
+    return list({(t.flat.address, t.flat.layout): t for t in targets}.values())

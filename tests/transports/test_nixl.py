@@ -1,0 +1,197 @@
+"""NIXL's caches and settings, on the real library."""
+
+import asyncio
+import concurrent.futures
+import os
+import random
+import time
+
+import numpy as np
+import psutil
+import pytest
+
+import actorlite as al
+from actorlite_transports import nixl_agent
+from actorlite_transports.interface import Copy, Offer
+from actorlite_transports.memory import Region
+from actorlite_transports.nixl import Nixl
+from cast import LARGE, Worker, workers
+from support import eventually, run_script
+
+only_nixl = pytest.mark.parametrize("runtime", [{"transports": ["nixl"]}], indirect=True)
+
+
+async def registered(actor, now, so_far=None):
+    async def check():
+        stats = await al.stats(actor)
+        assert stats.nixl_regions == now and so_far in (None, stats.nixl_registrations)
+        return True
+
+    await eventually(check)
+
+
+@only_nixl
+@pytest.mark.parametrize("make", ["array", "tensor", pytest.param("gpu", marks=pytest.mark.gpu)])
+async def test_publishing_the_same_memory_again_registers_nothing(runtime, make):
+    def prepare(self):
+        self.list = [
+            (self.array if make == "array" else self.tensor)(n, 16 * LARGE) for n in (1, 2, 3)
+        ]
+
+    def publish(self, pick):
+        return al.put(pick(self.list), copy=False)
+
+    def heads(_, tensors):
+        return [(float(tensor.reshape(-1)[0]), tuple(tensor.shape)) for tensor in tensors]
+
+    producer, reader = await workers(2, gpus=0.5 * (make == "gpu"))
+    await al.call(producer, prepare)
+    first = await al.call(producer, publish, list)
+    assert [head for head, _ in await al.call(reader, heads, first)] == [1, 2, 3]
+    for _ in range(1000):
+        again = await al.call(producer, publish, lambda ts: [t[:100] for t in ts])
+        assert await al.call(reader, heads, again) == [(n, (100,)) for n in (1, 2, 3)]
+    subset = await al.call(producer, publish, lambda ts: ts[1:])
+    views = await al.call(producer, publish, lambda ts: [ts[2][64:128].reshape(8, 8).T, ts[2][1:9]])
+    assert await al.call(reader, heads, subset) == [(2, (16 * LARGE,)), (3, (16 * LARGE,))]
+    assert await al.call(reader, heads, views) == [(3, (8, 8)), (3, (8,))]
+    await registered(producer, 3, so_far=3)
+    del first, again
+    await registered(producer, 2)
+    del subset
+    await registered(producer, 1)
+    assert await al.call(reader, heads, views) == [(3, (8, 8)), (3, (8,))]
+    del views
+    await registered(producer, 0, so_far=3)
+    await registered(reader, 0)
+
+
+@only_nixl
+async def test_a_slab_is_registered_once_and_leaves_with_its_registration(runtime):
+    producer, reader = await workers(2)
+    kept = producer.array(size=2 * LARGE + 9999)  # and the slab has room for one more
+    for n in range(20):
+        assert await reader.total(producer.array(n, 9999)) == n * 9999
+    await registered(producer, 1, so_far=1)
+    del kept
+    await eventually(
+        lambda: al.trim(producer).result() or not al.stats(producer).result().nixl_regions
+    )
+
+
+@only_nixl
+async def test_an_agent_keeps_to_loopback_leaves_no_setting_and_does_not_spin(runtime, capsys):
+    producer, reader = await workers(2)
+    assert await reader.total(producer.array()) == LARGE
+    process = psutil.Process(await reader.pid())
+    listening = [c for c in process.net_connections() if c.status == psutil.CONN_LISTEN]
+    assert len(listening) > 1 and {c.laddr.ip for c in listening} == {"127.0.0.1"}
+    assert await al.call(reader, lambda _: [n for n in os.environ if n.startswith("UCX_")]) == []
+    before = await al.call(reader, lambda _: time.process_time())
+    await asyncio.sleep(1)
+    assert await al.call(reader, lambda _: time.process_time()) - before < 0.2  # spinning is 1
+    await asyncio.gather(al.stop(producer), al.stop(reader))
+    assert capsys.readouterr() == ("", "")
+
+
+@pytest.mark.parametrize("runtime", [{"transports": ["nixl", "tcp"]}], indirect=True)
+@pytest.mark.parametrize("broken", ["producer", "reader"])
+async def test_a_users_ucx_setting_stands_and_if_nixl_fails_tcp_serves(runtime, broken, capsys):
+    failing = await al.options(env={"UCX_NET_DEVICES": "none0", "UCX_TLS": "tcp"}).spawn(Worker)
+    sound = await al.spawn(Worker)
+    producer, reader = (failing, sound) if broken == "producer" else (sound, failing)
+    assert [await reader.total(producer.array(n)) for n in (1, 2)] == [LARGE, 2 * LARGE]
+    assert (await al.stats(reader)).received == {"tcp": 8 * LARGE}
+    with pytest.raises(al.TransferError, match="NIXL cannot start"):
+        await al.call(reader, lambda _: al.get(producer.array(), transport="nixl").result())
+    with pytest.raises(al.TransferError, match="allows only nixl, tcp"):
+        al.get(producer.array(), transport="shm")
+    await al.stop(reader)
+    assert capsys.readouterr().err.count("take a slower route") == 1
+
+
+def test_a_driver_reads_by_nixl_without_torch_and_keeps_its_log_handlers(tmp_path):
+    source = """
+        import logging, sys, numpy, actorlite as al
+
+        logging.basicConfig(filename="log", filemode="w")
+
+        class Actor:
+            def make(self):
+                return numpy.ones(100_000)
+
+        for _ in range(2):
+            with al.start(transports=["nixl"]):
+                print(al.spawn(Actor).result().make().result().sum(), "torch" in sys.modules)
+        logging.error("still logging")
+        import nixl
+        print(nixl.nixl_agent_config().backends)
+    """
+    assert run_script(tmp_path, source) == "100000.0 False\n" * 2 + "['UCX']\n"
+    assert "still logging" in (tmp_path / "log").read_text()
+
+
+def read(reader, producer, name, region, size=None):
+    target = np.zeros(size or region.size, np.uint8)
+    offer = Offer("nixl", None, region.id, region.size, producer.export(region))
+    reader.read(name, offer, [Copy(0, target.ctypes.data, target.nbytes)], 0)
+    return set(np.unique(target))
+
+
+@pytest.mark.parametrize("tls", ["all", "tcp"])
+async def test_many_threads_share_the_caches(runtime, tls):
+    """Regions come and go at the same addresses, under other threads' reads, past every bound."""
+
+    def stress(_):
+        nixl_agent.MOST_PEERS, nixl_agent.MOST_REGIONS_A_PEER = 2, 6
+        reader, *producers = (Nixl(patience=60) for _ in range(4))
+        shared = np.full(1 << 20, 255, np.uint8)
+
+        def churn(seed):
+            choose, memory = random.Random(seed), np.zeros(1 << 20, np.uint8)
+            for turn in range(60):
+                number, mine = choose.randrange(3), choose.random() < 0.7
+                memory[:] = turn
+                start = choose.choice([0, 4096])
+                region = Region(memory.ctypes.data + start, choose.choice([1000, 500_000]))
+                region = region if mine else Region(shared.ctypes.data, shared.nbytes)
+                assert read(reader, producers[number], str(number), region) == {
+                    turn if mine else 255
+                }
+                producers[number].withdraw(region)
+                if choose.random() < 0.05:
+                    reader.agent.forget(str(number))
+
+        with concurrent.futures.ThreadPoolExecutor(16) as pool:
+            list(pool.map(churn, range(16)))
+        peers = reader.agent._peers
+        sizes = [len(peers), max((len(peer.regions) for peer in peers.values()), default=0)]
+        return [transport.agent.regions for transport in (reader, *producers)], sizes
+
+    actor = await al.options(env={"UCX_TLS": tls}).spawn(Worker)
+    regions, (peers, regions_a_peer) = await al.call(actor, stress)
+    assert regions == [0] * 4 and peers <= 2 and regions_a_peer <= 6
+
+
+@only_nixl
+async def test_a_read_completes_while_another_region_is_deregistered_and_refreshed(runtime):
+    async def overlap(_, producer):
+        def publish(self, fill, size):
+            self.memory = getattr(self, "memory", np.empty(LARGE, np.float32))
+            self.memory[:] = fill
+            return al.put(np.frombuffer(self.memory.data, np.float32, size), copy=False)
+
+        large = await al.call(producer, lambda self: al.put(self.array(7, 256 * LARGE), copy=False))
+        buffer, sums = np.zeros(256 * LARGE, np.float32), []
+        other = await al.call(producer, publish, 1, 1000)
+        sums.append((await other).sum())
+        reading = al.get(large, into=buffer)
+        while not buffer[0]:
+            await asyncio.sleep(0)
+        in_flight = not buffer[-1]
+        del other
+        sums.append((await (await al.call(producer, publish, 2, 5000))).sum())  # the same address
+        return in_flight, sums, bool(((await reading) == 7).all())
+
+    producer, reader = await workers(2, env={"UCX_TLS": "tcp"})
+    assert await al.call(reader, overlap, producer) == (True, [1000, 10_000], True)

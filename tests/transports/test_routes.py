@@ -1,0 +1,57 @@
+"""The choice of route, for machines that the tests do not have too."""
+
+import pytest
+
+from actorlite_transports.interface import Unavailable
+from actorlite_transports.layout import Layout
+from actorlite_transports.memory import Region
+from actorlite_transports.routes import ROUTES, Wish, choose, destination
+
+
+def region(gpu, mappable):
+    made = Region(0, 1, gpu)
+    made.handle, made.pooled = (b"h" if mappable else None), False
+    return made
+
+
+@pytest.mark.parametrize(
+    ("source", "mappable", "target", "host", "allowed", "expected"),
+    [
+        (None, True, None, "here", ROUTES, ("shm", None, False)),
+        (None, False, None, "here", ROUTES, ("shm", None, True)),
+        (None, True, "A", "here", ROUTES, ("shm", None, False)),
+        ("A", True, "A", "here", ROUTES, ("cuda_ipc", "A", False)),
+        ("A", False, "A", "here", ROUTES, ("cuda_ipc", "A", True)),
+        ("A", True, None, "here", ROUTES, ("shm", None, True)),
+        ("A", True, "B", "here", ROUTES, ("nixl", "B", False)),
+        ("A", False, "B", "here", ROUTES, ("nixl", "B", True)),
+        ("A", True, "B", "here", ("shm", "tcp"), ("shm", None, True)),
+        (None, True, None, "there", ROUTES, ("nixl", None, False)),
+        ("A", True, "B", "there", ("cuda_ipc", "shm", "tcp"), ("tcp", None, True)),
+    ],
+)
+def test_the_best_allowed_route_is_chosen(source, mappable, target, host, allowed, expected):
+    wish = Wish("reader", host, (), allowed)
+    assert choose(region(source, mappable), target, wish, "here", False) == expected
+
+
+def test_with_no_route_each_refusal_is_given():
+    wish = Wish("reader", "there", (), ("cuda_ipc", "shm"))
+    with pytest.raises(Unavailable, match=r"cuda_ipc needs both .*; shm needs both"):
+        choose(region(None, True), None, wish, "here", False)
+
+
+@pytest.mark.parametrize(
+    ("origin", "own", "device", "expected"),
+    [
+        ("B", ("A", "B"), None, "B"),
+        ("C", ("A", "B"), None, "A"),
+        ("C", (), None, None),
+        (None, ("A",), None, None),
+        (None, ("A",), "A", "A"),
+        ("A", ("A",), "cpu", None),
+    ],
+)
+def test_where_a_tensor_arrives(origin, own, device, expected):
+    layout = Layout("torch", "float32", (1,), (1,), 4, origin)
+    assert destination(layout, Wish("reader", "here", own, ROUTES, device), False) == expected
