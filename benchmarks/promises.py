@@ -72,7 +72,9 @@ async def idle_share_of_a_core(seconds=10):
 
     producer, consumer = await al.spawn(Producer, 1 << 20, "cpu"), await al.spawn(Consumer)
     stored = producer.make(1)
-    await al.call(consumer, lambda _, ref: len(al.get(ref, transport="nixl").result()), al.by_ref(stored))
+    await al.call(
+        consumer, lambda _, ref: len(al.get(ref, transport="nixl").result()), al.by_ref(stored)
+    )
     before = await cpu_time()
     await asyncio.sleep(seconds)
     share = (await cpu_time() - before) / seconds

@@ -1,7 +1,7 @@
 """Times one read by each route, beside the bare copy that it stands for.
 
-The tensor is published with copy=False and read with into=, from the reader's call of al.get() until
-the bytes have landed. Each figure is a warm median, and each result is checked.
+The tensor is published with copy=False and read with into=, from the reader's call of al.get()
+until the bytes have landed. Each figure is a warm median, and each result is checked.
 """
 
 import asyncio
@@ -92,9 +92,8 @@ async def on_the_gpu():
 
 async def main():
     print("| Read | Route | Time | Bare copy | Ratio | Mark |\n|---|---|---|---|---|---|")
-    for part in [on_the_host, on_the_gpu][: 1 + bool(torch.cuda.device_count())]:
-        async with al.start():
-            await part()
+    async with al.start():
+        await (on_the_gpu() if torch.cuda.device_count() else on_the_host())
 
 
 if __name__ == "__main__":

@@ -24,7 +24,7 @@ log = logging.getLogger("actorlite")
 
 
 class Job:
-    __slots__ = ("link", "call", "id", "packed", "admitted", "ready", "reads", "failure")
+    __slots__ = ("link", "call", "id", "packed", "admitted", "ready", "reads")
 
     def __init__(self, link: Link, call: Call, packed: Packed, admitted: Pending[None] | None):
         self.link = link
@@ -33,7 +33,6 @@ class Job:
         self.packed: Packed | None = packed  # until the arguments have been unpickled
         self.admitted = admitted
         self.ready = admitted is None and packed.stored is None and not call.awaited
-        self.failure: Failure | None = None
         self.reads: dict[int | str | None, Read[Any]] | None = None  # None is all of (args, kwargs)
 
 
@@ -84,37 +83,21 @@ class Runner:
         refs = [job.packed.refs[index] for _, index in job.call.awaited]
         for ref in refs:
             self._objects.table.request(ref)
-        patience, links = self._objects.reader.patience, self._objects.links
-        # A call may take any time, but the owner of a put only has to answer.
-        outcomes: list[Pending[Any]] = [
-            ref._cell
-            if ref._id[1] > 0 or ref._cell.done
-            else patience.guard(links.to(ref._id[0]), ref._cell)
-            for ref in refs
-        ]
-        await _all_or_first_failure(outcomes)
-        for outcome, ref in zip(outcomes, refs, strict=True):
-            if outcome is not ref._cell and outcome.failure is not None:
-                job.failure = outcome.failure
-                return
-        if job.admitted is not None:
-            await job.admitted
+        # Only calls take time. A put has its value, and its read has a deadline.
+        cells = [ref._cell for ref in refs if ref._id[1] > 0]
+        await _all_or_first_failure({cell: cell for cell in cells})
 
     async def read_arguments(self, job: Job) -> None:
-        if job.failure is not None:
-            return
+        """Until every argument is in this process, or one has failed."""
         assert job.packed is not None
-        refs: dict[int | str | None, Any] = {}
-        for place, index in job.call.awaited:
-            ref = refs[place] = job.packed.refs[index]
-            if ref._cell.failure is not None:
-                refs = {place: ref}  # the others may never finish
-                break
-        else:
-            if job.packed.stored is not None:
-                refs[None] = self._objects.ref_to(job.packed)
+        refs: dict[int | str | None, Any] = {p: job.packed.refs[i] for p, i in job.call.awaited}
+        if job.packed.stored is not None:
+            refs[None] = self._objects.ref_to(job.packed)
         job.reads = {place: self._objects.reader.read(ref) for place, ref in refs.items()}
-        await _all_or_first_failure([read.landed for read in job.reads.values()])
+        await _all_or_first_failure({read.landed: read._ref._cell for read in job.reads.values()})
+        failed = any(read.landed.done and read.failed for read in job.reads.values())
+        if job.admitted is not None and not failed:
+            await job.admitted
 
     def start(self, job: Job) -> None:
         """Jobs begin in the order of these calls, each in a context of its own."""
@@ -142,12 +125,10 @@ class Runner:
         packed, reads = job.packed, job.reads
         job.packed = job.reads = None
         assert packed is not None
-        if job.failure is not None:
-            raise job.failure.error()
         if not reads:
             return self._objects.reader.unpack(packed) if packed.pickle else ((), {})
         for read in reads.values():
-            if read.failed:
+            if read.landed.done and read.failed:
                 read.result()
         whole = reads.pop(None, None)
         args, kwargs = self._objects.reader.unpack(packed) if whole is None else whole.result()
@@ -247,16 +228,17 @@ def _end_fork(error: BaseException) -> NoReturn:
     os._exit(1)
 
 
-async def _all_or_first_failure(outcomes: list[Pending[Any]]) -> None:
-    waiting = {outcome for outcome in outcomes if not outcome.done}
-    if not waiting or any(outcome.failure is not None for outcome in outcomes):
+async def _all_or_first_failure(outcomes: dict[Pending[Any], Pending[Any]]) -> None:
+    """Each outcome comes with the cell that it follows from. A failure of either counts."""
+    waiting = set(outcomes)
+    if not waiting:
         return
     enough = Pending[None]()
 
     def watch(outcome: Pending[Any]) -> Callable[[], None]:
         def on_settled() -> None:
             waiting.discard(outcome)
-            if not waiting or outcome.failure is not None:
+            if not waiting or outcome.failure or outcomes[outcome].failure:
                 enough.settle(None)  # a second time does no harm
 
         outcome.subscribe(on_settled)

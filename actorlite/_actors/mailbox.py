@@ -105,9 +105,9 @@ class Mailbox:
         del self._lanes[caller]
 
     async def _prepare_and_start(self, job: Job) -> None:
-        # No slot is taken while a ref is unfinished, and no tensor is read until there is a slot.
-        await self.runner.await_refs(job)
         if self._slots is not None:
+            # No slot is taken while a ref is unfinished, and no tensor is read without a slot.
+            await self.runner.await_refs(job)
             await self._slots.acquire()
         await self.runner.read_arguments(job)
         self.runner.start(job)

@@ -98,7 +98,6 @@ async def _live(process: Process, boot: Boot, mailbox: Mailbox) -> None:
     process.open()
 
     job = await mailbox.init
-    await runner.await_refs(job)
     await runner.read_arguments(job)
     # One task enters and leaves the actor's context, as task groups and cancel scopes require.
     async with contextlib.AsyncExitStack() as stack:

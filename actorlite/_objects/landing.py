@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from actorlite._objects.reader import Reader
 
 Landed = dict[int, Any]  # the stored tensors by index, and a stored pickle under PICKLE
+_Pieces = dict[int, str] | None  # see `Read.pieces`
 
 _CANCELLED = Failure("TransferError", "This read was cancelled. Call al.get() again.")
 
@@ -61,7 +62,10 @@ class Landing:
         cell, (owner, number) = self._ref._cell, self._ref._id
         if not cell.done and number < 0:  # a put: its owner has the value, and only has to say so
             self._reader.patience.watch(self._reader.links.to(owner), self.landed, self._give_up)
-        cell.subscribe(self._on_outcome)
+        if cell.done:
+            self._on_outcome(in_caller=True)
+        else:
+            cell.subscribe(self._on_outcome)
 
     def abandon(self) -> bool:
         """Stop as soon as possible. Returns whether the caller's memory may be being written."""
@@ -76,47 +80,65 @@ class Landing:
         if (ref := self._ref) is not None and ref._cell.unsubscribe(self._on_outcome):
             self._end(failure)
 
-    def _on_outcome(self) -> None:
+    def _on_outcome(self, in_caller: bool = False) -> None:
         assert self._ref is not None
         cell = self._ref._cell
         packed = cell.value
         if cell.failure is not None:  # the choices were about the value, not about an exception
             self._order = Order(self._reader.wish, self._order.streams)
-        order = self._order
-        if packed is not None and (order.select is not None or order.into is not None):
-            self._reader.helpers.submit(self._run, packed, None)
-        elif packed is None or packed.stored is None:
+        if packed is None or (packed.stored is None and not self._has_plan):
             self._end({})
+        elif self._has_plan and not (in_caller and packed.pickle and packed.stored):
+            # Planning unpickles, which is no work for the I/O thread, and may need a transfer.
+            self._reader.helpers.submit(self._run, packed)
         else:
-            lease = self._lease(packed, None)
-            lease.granted.subscribe(partial(self._reader.helpers.submit, self._run, packed, lease))
+            # The request goes from here, and a helper is woken only once there is work for it.
+            try:
+                pieces = self._plan(packed, {})
+            except Exception as error:
+                self._end(self._explain(packed, error))
+                return
+            lease = self._lease(packed, pieces)
+            job = partial(self._reader.helpers.submit, self._run, packed, pieces, lease)
+            lease.granted.subscribe(job)
 
-    def _run(self, packed: Packed, lease: Lease | None) -> None:
-        outcome: Landed | Failure
+    @property
+    def _has_plan(self) -> bool:
+        return self._order.select is not None or self._order.into is not None
+
+    def _run(self, packed: Packed, pieces: _Pieces = None, lease: Lease | None = None) -> None:
+        outcome: Landed | Failure | None
         try:
-            outcome = self._run_planned(packed) if lease is None else self._get(packed, None, lease)
+            found = None
+            if lease is None:
+                found = None if packed.pickle else self._get(packed, {PICKLE: ""}, last=False)
+                pieces = self._plan(packed, found or {})
+            outcome = self._get(packed, pieces, lease, last=not found)
+            if found and outcome is not None:
+                outcome |= found
         except Exception as error:
             outcome = self._explain(packed, error)
-        self._end(outcome)
+        if outcome is not None and not self.landed.done:
+            self._end(outcome)
+        self.stopped.settle(None)
 
-    def _end(self, outcome: Landed | Failure, stopped: bool = True) -> None:
+    def _end(self, outcome: Landed | Failure) -> None:
         self._ref = None
-        if not self.landed.done:
-            self.landed.fail(outcome) if isinstance(outcome, Failure) else self.landed.settle(
-                outcome
-            )
-        if stopped:
-            self.stopped.settle(None)
+        if isinstance(outcome, Failure):
+            self.landed.fail(outcome)
+        else:
+            self.landed.settle(outcome)
 
-    def _run_planned(self, packed: Packed) -> Landed:
+    def _plan(self, packed: Packed, found: Landed) -> _Pieces:
+        """Which stored tensors to ask for, and for which devices."""
         order = self._order
-        found = {} if packed.pickle else self._get(packed, {PICKLE: ""}, last=False)
-        sideband = Sideband(packed.refs, found, outline=True)
+        if not self._has_plan:
+            return None
         try:
-            value = sideband.load(packed.pickle)
+            value = Sideband(packed.refs, found, outline=True).load(packed.pickle)
         except Exception as error:
             if order.into is None:
-                return self._get(packed, None)  # it needs its tensors to be rebuilt, so all move
+                return None  # it needs its tensors to be rebuilt, so all of them move
             raise ValueError(
                 f"into= cannot take this value, which cannot be rebuilt without its tensors "
                 f"({type(error).__name__}: {error}). Read it without into=."
@@ -125,12 +147,11 @@ class Landing:
             value = outline.pick(value, order.select)
         if order.into is None:
             blanks = (found for found in outline.tensors_in(value) if type(found) is Blank)
-            pieces = {blank.index: "" for blank in blanks if blank.index is not None}
-            return found | self._get(packed, pieces, last=not found)
-        filling = self.filling = Filling(value, order.into)
-        return self._get(packed, {i: targets[0].device for i, targets in filling.stored.items()})
+            return {blank.index: "" for blank in blanks if blank.index is not None}
+        self.filling = Filling(value, order.into)
+        return {index: targets[0].device for index, targets in self.filling.stored.items()}
 
-    def _lease(self, packed: Packed, pieces: dict[int, str] | None) -> Lease:
+    def _lease(self, packed: Packed, pieces: _Pieces) -> Lease:
         reader, wish = self._reader, self._order.wish
         assert packed.stored is not None
         failed = reader.unavailable.get(packed.stored[0], ())
@@ -142,11 +163,11 @@ class Landing:
     def _get(
         self,
         packed: Packed,
-        pieces: dict[int, str] | None,
+        pieces: _Pieces,
         lease: Lease | None = None,
         last: bool = True,
-    ) -> Landed:
-        """Try each route in turn."""
+    ) -> Landed | None:
+        """Try each route in turn. The `last` transfer may end the read itself, and return None."""
         if packed.stored is None:
             self._begin_writing([])
             self._fill_inline()
@@ -164,7 +185,7 @@ class Landing:
                 self._failed.append(failed.with_traceback(None))
                 lease = None
 
-    def _transfer(self, lease: Lease, last: bool) -> Landed:
+    def _transfer(self, lease: Lease, last: bool) -> Landed | None:
         reader, transfer = self._reader, None
         try:
             grant: Grant = lease.answer(lease.granted)
@@ -175,14 +196,18 @@ class Landing:
                 landed = self._land(lease, transfer, grant)
             else:
                 landed = self._fill(transfer, grant, self.filling)
+            reader.record(lease.link.peer, transfer.moved, self._failed)
             if grant.live:
                 transfer.finish()
-                lease.answer(lease.ask(Verify(lease.next_id(), lease.id)))
-            reader.record(lease.link.peer, transfer.moved, self._failed)
-            if last and transfer.queued:
+                verdict = lease.ask(Verify(lease.next_id(), lease.id))
+                if last:  # the answer goes straight to the waiter, which saves waking us
+                    verdict.subscribe(partial(self._end_with_verdict, verdict, landed))
+                    return None
+                lease.answer(verdict)
+            elif last and transfer.queued:
                 # The reader's own work can queue up behind the copies while we wait for them.
-                self._end(landed, stopped=False)
-                return {}
+                self._end(landed)
+                return None
             return landed
         finally:
             landed = {}
@@ -194,6 +219,9 @@ class Landing:
                     lease.end()
                 if lease.link.lost:  # the clean-up for that may have run before we mapped anything
                     reader.pool.forget(lease.link.peer)
+
+    def _end_with_verdict(self, verdict: Pending[Any], landed: Landed) -> None:
+        self._end(verdict.failure or landed)
 
     def _land(self, lease: Lease, transfer: Transfer, grant: Grant) -> Landed:
         reader, order = self._reader, self._order

@@ -42,21 +42,6 @@ class Patience:
             self._ticking = True
             self._links.io.call(self._schedule)
 
-    def guard(self, link: Link, pending: Pending[Any]) -> Pending[None]:
-        """Ends as `pending` does, or fails if the peer falls silent first."""
-        guarded = Pending[None]()
-
-        def follow() -> None:
-            guarded.settle(None) if pending.failure is None else guarded.fail(pending.failure)
-
-        def give_up(failure: Failure) -> None:
-            if pending.unsubscribe(follow):
-                guarded.fail(failure)
-
-        pending.subscribe(follow)
-        self.watch(link, guarded, give_up)
-        return guarded
-
     def _schedule(self) -> None:
         self._links.io.loop.call_later(self.seconds / _TICKS, self._tick)
 

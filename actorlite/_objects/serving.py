@@ -135,7 +135,7 @@ class Server:
             handle = self._transports[route].export(region)
         except Unavailable as error:
             raise _RouteRefused(f"{route}: in the producer, {error}") from None
-        if route in ("shm", "cuda_ipc"):
+        if route == "shm" or (region.gpu is not None and route != "local"):
             region.readers.add(link.peer)
         return Offer(route, lands_on, region.id, region.size, handle)
 

@@ -14,7 +14,7 @@ from actorlite_transports.libraries import Flat
 
 # A staged read takes two pieces of this size from the producer. Those on a GPU are larger, because
 # two processes take turns on it, and each turn costs a fraction of a millisecond.
-STAGED_ON_HOST = 32 << 20
+STAGED_ON_HOST = 64 << 20
 STAGED_ON_GPU = 128 << 20
 
 _Ranges = list[tuple[int, int, int]]  # (piece, start, nbytes)

@@ -31,7 +31,7 @@ async def test_a_live_tensor_is_not_copied_and_is_let_go_with_its_last_ref():
 
 
 async def test_a_live_tensor_is_staged_in_bounded_pieces():
-    reader, array = await al.spawn(Worker), np.arange(transfer.STAGED_ON_HOST)
+    reader, array = await al.spawn(Worker), np.arange(transfer.STAGED_ON_HOST // 2)
     ref = al.put(array, copy=False)
     assert await al.call(reader, lambda _, a: np.array_equal(a, np.arange(len(a))), ref)
     assert 0 < (await al.stats()).reserved_bytes <= 3 * transfer.STAGED_ON_HOST < array.nbytes

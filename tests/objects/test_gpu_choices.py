@@ -7,11 +7,11 @@ import signal
 import numpy as np
 import pytest
 import torch
-from cast import LARGE, Worker, workers
-from support import eventually, stores
 
 import actorlite as al
 from actorlite._objects import transfer
+from cast import LARGE, Worker, workers
+from support import stores
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("runtime")]
 
@@ -82,7 +82,9 @@ async def test_expandable_segments_need_no_setting_and_no_ptrace(side):
     def read(_, ref, route):
         into = [torch.empty(n, dtype=torch.int64, device="cuda") for n in (count, 4)]
         expected = torch.arange(count, device="cuda")
-        reads = [al.get(ref, transport=route, **how) for how in ({}, {"view": True}, {"into": into})]
+        reads = [
+            al.get(ref, transport=route, **how) for how in ({}, {"view": True}, {"into": into})
+        ]
         return all(
             torch.equal(whole, expected) and torch.equal(part, expected[5:9])
             for whole, part in (read.result() for read in reads)
@@ -201,7 +203,9 @@ async def test_cupy_arrays_are_values_on_their_own_streams_and_numpy_on_the_host
 async def test_a_full_gpu_takes_the_host_or_says_so_and_loses_nothing(capsys):
     def fill_up(self):
         self.large = self.tensor(2, 1024 * LARGE)
-        self.rest = torch.empty(torch.cuda.mem_get_info()[0] - (300 << 20), dtype=torch.uint8, device="cuda")
+        self.rest = torch.empty(
+            torch.cuda.mem_get_info()[0] - (300 << 20), dtype=torch.uint8, device="cuda"
+        )
 
     producer, reader = await workers(2, gpus=0.5)
     earlier = producer.tensor(1)
@@ -225,7 +229,9 @@ async def test_revoked_and_trimmed_memory_is_unmapped_in_its_reader(route):
 
     async def round(size):
         for ref in (await al.call(producer, publish, 1, size), producer.tensor(1, size)):
-            await al.call(reader, lambda _, r: len(al.get(r, transport=route).result()), al.by_ref(ref))
+            await al.call(
+                reader, lambda _, r: len(al.get(r, transport=route).result()), al.by_ref(ref)
+            )
         del ref
         await al.call(producer, lambda self: delattr(self, "live"))
         await stores(producer, 0)

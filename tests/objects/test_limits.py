@@ -1,6 +1,5 @@
 """Running out of room, and not running out of it."""
 
-import os
 import resource
 import shutil
 import subprocess
@@ -101,7 +100,10 @@ def test_a_small_dev_shm_and_few_descriptors_hold_ten_thousand_objects(tmp_path)
     ("route", "gpus"),
     [
         *((route, 0) for route in ("shm", "tcp", "nixl")),
-        *(pytest.param(route, 0.5, marks=[pytest.mark.gpu, pytest.mark.whole_gpu]) for route in ("cuda_ipc", "nixl")),
+        *(
+            pytest.param(route, 0.5, marks=[pytest.mark.gpu, pytest.mark.whole_gpu])
+            for route in ("cuda_ipc", "nixl")
+        ),
     ],
 )
 async def test_ten_thousand_rounds_leave_everything_flat(runtime, route, gpus):

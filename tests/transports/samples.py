@@ -13,8 +13,9 @@ TORCH_DTYPES = [
     *("float16", "bfloat16", "float32", "float64", "float8_e4m3fn", "float8_e5m2"),
     *("complex64", "complex128"),
 ]
-CUPY_DTYPES = ["bool", "uint8", "int16", "int64", "float16", "float32", "float64", "complex64"]
-NUMPY_DTYPES = [*CUPY_DTYPES, ">f4", ">i2", "M8[ns]", "m8[s]", "S3", "longdouble", "u1,>f8,(2,)i2"]
+CUPY_DTYPES = ["bool", "float16", "complex64"]  # few: CuPy compiles a kernel for each
+NUMPY_DTYPES = [*CUPY_DTYPES, "uint8", "int16", "int64", "float32", "float64", "longdouble"]
+NUMPY_DTYPES += [">f4", ">i2", "M8[ns]", "m8[s]", "S3", "u1,>f8,(2,)i2"]
 VIEWS = ["whole", "permuted", "strided", "offset", "expanded", "flipped or conjugated"]
 
 Pair = collections.namedtuple("Pair", "left right")
@@ -40,7 +41,8 @@ class Recipe:
         is_torch = self.library == "torch"
         dtype = getattr(torch, self.dtype) if is_torch else np.dtype(self.dtype)
         count = math.prod(self.shape)
-        top = 2 if self.dtype == "bool" else 256
+        # A GPU may rewrite a NaN as it conjugates it, and bytes under 64 make none.
+        top = 2 if self.dtype == "bool" else 64 if "conjugated" in self.view else 256
         raw = np.random.default_rng(self.seed).integers(
             0, top, (count + 1) * dtype.itemsize, np.uint8
         )

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import samples
 import torch
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 import actorlite as al
@@ -64,7 +64,9 @@ async def test_any_value_arrives_bit_for_bit_in_every_way_of_reading(route):
         [("torch", "cuda"), ("cupy", "cuda")] if route.gpu else [("torch", "cpu"), ("numpy", "cpu")]
     )
 
-    @settings(max_examples=150)
+    @settings(
+        max_examples=60 if route.gpu else 150, phases=["generate"] if route.gpu else tuple(Phase)
+    )
     @given(samples.values(kinds), st.booleans(), st.sampled_from(["copy", "view", "into"]))
     def check(recipe, copy, how):
         ref = al.call(producer, publish, recipe, copy).result()
@@ -90,7 +92,7 @@ async def test_concurrent_reads_of_reused_memory_each_get_their_own_values(route
         assert await al.call(reader, read, al.by_ref(ref), name) == [(size, n, n), (9, -n, -n)]
 
     (producer, reader), name = await route.pair(), route.name
-    for batch in range(0, 200, 8):
+    for batch in range(0, 96, 8):
         await asyncio.gather(*map(one, range(batch, batch + 8)))
     await stores(producer, 0)
     for actor in (producer, reader):

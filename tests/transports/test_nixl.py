@@ -91,7 +91,8 @@ async def test_an_agent_keeps_to_loopback_leaves_no_setting_and_does_not_spin(ru
     await asyncio.sleep(1)
     assert await al.call(reader, lambda _: time.process_time()) - before < 0.2  # spinning is 1
     await asyncio.gather(al.stop(producer), al.stop(reader))
-    assert capsys.readouterr() == ("", "")
+    # NIXL remarks on GPUs that the host has and this actor has not.
+    assert [line for line in "".join(capsys.readouterr()).splitlines() if "GPU" not in line] == []
 
 
 @pytest.mark.parametrize("runtime", [{"transports": ["nixl", "tcp"]}], indirect=True)
@@ -160,17 +161,21 @@ async def test_many_threads_share_the_caches(runtime, tls):
                 }
                 producers[number].withdraw(region)
                 if choose.random() < 0.05:
-                    reader.agent.forget(str(number))
+                    reader.agent.forget(str(number), alive=True)
 
         with concurrent.futures.ThreadPoolExecutor(16) as pool:
             list(pool.map(churn, range(16)))
+        for _ in range(2):  # an idle agent has caught up with its bounds
+            read(reader, producers[0], "0", region := Region(shared.ctypes.data, 10))
+            producers[0].withdraw(region)
         peers = reader.agent._peers
-        sizes = [len(peers), max((len(peer.regions) for peer in peers.values()), default=0)]
+        sizes = [len(peers), max(len(peer.tags) for peer in peers.values())]
+        sizes.append(psutil.Process().num_fds())
         return [transport.agent.regions for transport in (reader, *producers)], sizes
 
     actor = await al.options(env={"UCX_TLS": tls}).spawn(Worker)
-    regions, (peers, regions_a_peer) = await al.call(actor, stress)
-    assert regions == [0] * 4 and peers <= 2 and regions_a_peer <= 6
+    regions, (peers, regions_a_peer, descriptors) = await al.call(actor, stress)
+    assert regions == [0] * 4 and peers <= 2 and regions_a_peer <= 6 and descriptors < 200
 
 
 @only_nixl
@@ -188,8 +193,9 @@ async def test_a_read_completes_while_another_region_is_deregistered_and_refresh
         reading = al.get(large, into=buffer)
         while not buffer[0]:
             await asyncio.sleep(0)
-        in_flight = not buffer[-1]
+        in_flight = not reading._pending.done
         del other
+        nixl_agent.MOST_REGIONS_A_PEER = 2  # so the next region means loading the peer afresh
         sums.append((await (await al.call(producer, publish, 2, 5000))).sum())  # the same address
         return in_flight, sums, bool(((await reading) == 7).all())
 

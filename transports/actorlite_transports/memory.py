@@ -1,14 +1,15 @@
 """Regions of memory, known by address, and Python's way into the host ones."""
 
+import _thread
 import ctypes
 import itertools
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from actorlite_transports.layout import round_up
 
-_BYTES_A_THREAD = 8 << 20
+_BYTES_A_THREAD = 4 << 20
 _MOST_THREADS = 8
 
 _ids = itertools.count(1)
@@ -53,28 +54,31 @@ def copy(moves: Sequence[tuple[int, int, int]]) -> None:
     if count == 1:
         _copy(moves)
         return
-    mine, *others = _split(moves, round_up(-(-total // count)))
-    threads = []
+    mine, *others = split(moves, round_up(-(-total // count)))
+    running = []
     try:
         for share in others:
-            thread = threading.Thread(target=_copy, args=[share], name="actorlite-copy")
+            busy = threading.Lock()
+            busy.acquire()
             try:
-                thread.start()
-                threads.append(thread)
+                # Thread.start() waits for each thread to be up, which takes as long as its share.
+                _thread.start_new_thread(_copy, (share, busy.release))
+                running.append(busy)
             except RuntimeError:  # the interpreter is exiting, or has all the threads it may
                 mine += share
         _copy(mine)
     finally:
-        for thread in threads:
-            thread.join()
+        for busy in running:
+            busy.acquire()
 
 
-def _copy(moves: Sequence[tuple[int, int, int]]) -> None:
+def _copy(moves: Sequence[tuple[int, int, int]], then: Callable[[], None] = lambda: None) -> None:
     for move in moves:
         ctypes.memmove(*move)
+    then()
 
 
-def _split(moves: Sequence[tuple[int, int, int]], size: int) -> list[list[tuple[int, int, int]]]:
+def split(moves: Sequence[tuple[int, int, int]], size: int) -> list[list[tuple[int, int, int]]]:
     """Cut moves into lists of at most `size` bytes."""
     shares: list[list[tuple[int, int, int]]] = []
     room = 0

@@ -1,115 +1,160 @@
 """The "nixl" route: one-sided reads of host or GPU memory, through UCX."""
 
 import contextlib
+import ctypes
+import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import msgspec
 
-from actorlite_transports import cuda
+from actorlite_transports import cuda, memory
 from actorlite_transports.interface import Copy, Offer, Stalled, Transport, Unavailable
-from actorlite_transports.layout import ALIGNMENT
 from actorlite_transports.memory import Region
-from actorlite_transports.nixl_agent import Agent, Memory, Remote, Ticket
+from actorlite_transports.nixl_agent import Agent, Memory, Move, Remote, Ticket
+
+BOUNCE_BYTES = 16 << 20
 
 _SLOWEST = 100e6  # bytes a second; NIXL reports no progress, so size extends the deadline
 _AFTER_LOSS = 1.0  # seconds for UCX to notice by itself that a peer has gone
+_STALE_ON_GPU = 64 << 20  # bytes that are worth a new connection to let go of
+
+
+class _PeerGpuMemory:
+    """UCX keeps a peer's GPU memory mapped, and so taken, for as long as we have its metadata."""
+
+    def __init__(self) -> None:
+        self._offered: dict[int, Memory] = {}
+        self._stale: set[Memory] = set()
+
+    def read(self, region: int, memory: Memory) -> None:
+        self._offered[region] = memory
+        self._stale.discard(memory)
+
+    def withdrawn(self, region: int) -> int:
+        """Returns the bytes that are now mapped for nothing."""
+        if memory := self._offered.pop(region, None):
+            self._stale.add(memory)
+        return sum(memory.size for memory in self._stale.copy())
 
 
 class Nixl(Transport):
+    """Threads share its sets and dictionaries through single operations."""
+
     slow_to_export = True
 
     def __init__(self, patience: float) -> None:
         self.agent = Agent()
         self._patience = patience
-        self._deadlines: dict[Ticket, float] = {}  # shared through single dictionary operations
+        self._deadlines: dict[Ticket, float] = {}
+        self._passive: set[str] = set()  # peers whose host memory is read without their help
+        self._on_gpus: dict[str, _PeerGpuMemory] = {}
+        self._stragglers: set[threading.Thread] = set()
 
     def export(self, region: Region) -> bytes:
-        with _as_unavailable("register memory"), _on(region.gpu):
+        with _on(region.gpu):
             return msgspec.msgpack.encode(self.agent.offer(_memory(region), region.id))
 
     def withdraw(self, region: Region) -> None:
         if self.agent.regions:
             with _on(region.gpu):
-                self.agent.release([_memory(region)], region.id)
+                self.agent.withdraw(_memory(region), region.id)
 
     def read(self, peer: str, offer: Offer, copies: Sequence[Copy], stream: int) -> None:
-        remote = msgspec.msgpack.decode(offer.handle, type=Remote)
-        device = None
-        if offer.lands_on is not None:
-            device = cuda.index_of(offer.lands_on)
+        remote, gpu = msgspec.msgpack.decode(offer.handle, type=Remote), offer.lands_on
+        if remote.memory.on_gpu:
+            self._on_gpus.setdefault(peer, _PeerGpuMemory()).read(offer.region, remote.memory)
+        if gpu is not None:
             # UCX writes on a stream of its own, and earlier kernels may still use this memory.
-            cuda.Fence(offer.lands_on, stream).wait()
-        moves = [(target, remote.memory.address + offset, n) for offset, target, n in copies]
-        targets, user = _targets(copies, device), object()
-        with _on(offer.lands_on):
-            try:
-                with _as_unavailable("register memory"):
-                    self.agent.register(targets, user)
-                self._transfer(peer, remote, device, moves)
-            except (Unavailable, Stalled):
-                raise
-            except Exception as error:
-                raise ConnectionError(f"the read failed: {error}") from None
-            finally:
-                self.agent.release(targets, user)
+            cuda.Fence(gpu, stream).wait()
+        try:
+            if gpu is None and peer not in self._passive:
+                self._read_by_bounce(peer, remote, copies)
+                return
+            moves = [
+                Move(Memory(at, n, gpu is not None), at, offset, n) for offset, at, n in copies
+            ]
+            with _on(gpu):
+                self._transfer(peer, remote, moves)
+        except (Unavailable, Stalled):
+            raise
+        except Exception as error:
+            raise ConnectionError(f"the read failed: {error}") from None
 
     def forget(self, peer: str, region: int | None = None) -> None:
-        """One region needs no action: stale metadata is replaced when its address is offered."""
-        if region is None:
+        if region is not None:
+            if (known := self._on_gpus.get(peer)) and known.withdrawn(region) >= _STALE_ON_GPU:
+                self._on_gpus[peer] = _PeerGpuMemory()
+                self.agent.forget(peer, alive=True)
+        else:
+            self._on_gpus.pop(peer, None)
             for ticket in list(self._deadlines):
-                if ticket.peer == peer:
+                if ticket.peer.name == peer:
                     self._deadlines[ticket] = time.monotonic() + _AFTER_LOSS
-            self.agent.forget(peer)
+            self._passive.discard(peer)
+            self.agent.forget(peer, alive=False)
 
     def close(self) -> None:
         self.agent.stop()
+        for thread in list(self._stragglers):
+            thread.join()
+
+    def _read_by_bounce(self, peer: str, remote: Remote, copies: Sequence[Copy]) -> None:
+        """Over TCP the peer sends the bytes, so a read stalls with it, and cannot be called off.
+
+        It lands in a buffer of ours, which a stalled read can keep for as long as it takes.
+        """
+        size = min(sum(copy.nbytes for copy in copies), BOUNCE_BYTES)
+        buffer = ctypes.create_string_buffer(size)
+        bounce = Memory(ctypes.addressof(buffer), size, on_gpu=False)
+        for share in memory.split([(at, offset, n) for offset, at, n in copies], size):
+            moves, onward, here = [], [], bounce.address
+            for target, offset, nbytes in share:
+                moves.append(Move(bounce, here, offset, nbytes))
+                onward.append((target, here, nbytes))
+                here += nbytes
+            if self._transfer(peer, remote, moves, expendable=buffer).ended_at_once:
+                self._passive.add(peer)
+            memory.copy(onward)
 
     def _transfer(
-        self, peer: str, remote: Remote, device: int | None, moves: list[tuple[int, int, int]]
-    ) -> None:
-        ticket = self.agent.begin(peer, remote, device, moves)
-        began = time.monotonic()
-        allowed = self._patience + sum(nbytes for _, _, nbytes in moves) / _SLOWEST
-        self._deadlines[ticket] = began + allowed
+        self, peer: str, remote: Remote, moves: list[Move], expendable: object = None
+    ) -> Ticket:
+        ticket, began = self.agent.begin(peer, remote, moves), time.monotonic()
+        self._deadlines[ticket] = began + self._patience + sum(m.nbytes for m in moves) / _SLOWEST
+        left_running = False
         try:
             while not self.agent.is_done(ticket):
                 now = time.monotonic()
                 if now > self._deadlines[ticket]:
-                    self.agent.stop(because_of=ticket)
+                    if left_running := expendable is not None:
+                        self._leave_running(ticket, expendable)
+                    else:
+                        self.agent.stop(because_of=ticket)
                     raise Stalled(now - began)
                 time.sleep(min((now - began) / 32, 0.002))  # late by 3% at most, and never spinning
         finally:
             del self._deadlines[ticket]
+            if not left_running:
+                self.agent.end(ticket)
+        return ticket
+
+    def _leave_running(self, ticket: Ticket, buffer: object) -> None:
+        def wait(buffer: object) -> None:
+            with contextlib.suppress(Exception):
+                while not self.agent.is_done(ticket):
+                    time.sleep(0.1)
             self.agent.end(ticket)
+            self._stragglers.discard(thread)
+
+        thread = threading.Thread(target=wait, args=[buffer], name="actorlite-nixl", daemon=True)
+        self._stragglers.add(thread)
+        thread.start()
 
 
 def _memory(region: Region) -> Memory:
-    device = None if region.gpu is None else cuda.index_of(region.gpu)
-    return Memory(region.address, region.size, device, region.serial)
-
-
-def _targets(copies: Sequence[Copy], device: int | None) -> list[Memory]:
-    """What to register. Neighbours on the host share one registration."""
-    merged: list[Memory] = []
-    for _, target, nbytes in sorted(copies, key=lambda copy: copy.target):
-        last = merged[-1] if merged and device is None else None
-        if last is not None and target - (last.address + last.size) < ALIGNMENT:
-            merged[-1] = last._replace(size=max(last.size, target + nbytes - last.address))
-        else:
-            merged.append(Memory(target, nbytes, device))
-    return merged
+    return Memory(region.address, region.size, region.gpu is not None, region.serial)
 
 
 def _on(gpu: str | None) -> contextlib.AbstractContextManager[object]:
     return contextlib.nullcontext() if gpu is None else cuda.on(gpu)
-
-
-@contextlib.contextmanager
-def _as_unavailable(action: str) -> Iterator[None]:
-    try:
-        yield
-    except Unavailable:
-        raise
-    except Exception as error:
-        raise Unavailable(f"NIXL cannot {action}: {error}") from None

@@ -7,6 +7,7 @@ import importlib.machinery
 import importlib.util
 import os
 import sys
+import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,6 +17,8 @@ from actorlite_transports.interface import Unavailable
 # The Python wrapper sets 0, and its progress thread then spins a core while idle. The thread is
 # woken by UCX's events, so this delays no read.
 _PROGRESS_SLEEP_US = 100_000
+
+_starting = threading.Lock()  # guards the import, and the environment
 
 
 @functools.cache
@@ -49,13 +52,14 @@ def bindings() -> Any:
 def start_agent(name: str) -> Any:
     """Takes half a second, most of it holding the GIL."""
     try:
-        nixl = bindings()
+        with _starting:
+            nixl = bindings()
         config = nixl.nixlAgentConfig()
         config.useProgThread = True
         config.useListenThread = False
         config.pthrDelay = _PROGRESS_SLEEP_US
         config.syncMode = nixl.NIXL_THREAD_SYNC_STRICT
-        with _ucx_defaults():
+        with _starting, _ucx_defaults():
             agent = nixl.nixlAgent(name, config)
             agent.createBackend("UCX", {})
     except Exception as error:
@@ -67,7 +71,7 @@ def start_agent(name: str) -> Any:
 def _ucx_defaults() -> Iterator[None]:
     """UCX reads these as the agent starts. They never replace the user's, and do not stay."""
     wanted = {"UCX_NET_DEVICES": "lo"}  # UCX listens outside our handshake
-    if cuda.driver() is not None:
+    if cuda.gpus():
         # Left to itself, UCX can choose to read GPU memory through the host, at 0.4 GB/s.
         wanted["UCX_CUDA_IPC_ENABLE_GET_ZCOPY"] = "on"
     added = {name: value for name, value in wanted.items() if name not in os.environ}
