@@ -80,10 +80,10 @@ class Server:
         answer = partial(
             self._answer, link, Grant(read.id, pieces, [], stored.contents.live), choices
         )
-        if any(self._transports[choice.route].slow_to_export for _, choice in choices):
-            self._off_thread(stored, answer)
-        else:
+        if all(c.staged or self._transports[c.route].exports_at_once(r) for r, c in choices):
             answer()
+        else:
+            self._off_thread(stored, answer)
 
     def _off_thread(self, stored: Stored, job: Callable[[], None]) -> None:
         """The job keeps the object, since its reader may give up, or die, before it has run."""

@@ -33,9 +33,10 @@ class Copy(NamedTuple):
 
 
 class Transport:
-    """Every method is safe on any thread, and all but `export` may block."""
+    """Every method is safe on any thread, and may block unless `exports_at_once` says not."""
 
-    slow_to_export = False  # that may block too
+    def exports_at_once(self, region: Region) -> bool:
+        return True
 
     def export(self, region: Region) -> bytes:
         """In the producer: the `handle` of an offer of this region."""

@@ -41,21 +41,27 @@ class _PeerGpuMemory:
 class Nixl(Transport):
     """Threads share its sets and dictionaries through single operations."""
 
-    slow_to_export = True
-
     def __init__(self, patience: float) -> None:
         self.agent = Agent()
         self._patience = patience
+        self._exported: dict[int, tuple[str, bytes]] = {}  # by region: the agent, and the handle
         self._deadlines: dict[Ticket, float] = {}
         self._passive: set[str] = set()  # peers whose host memory is read without their help
         self._on_gpus: dict[str, _PeerGpuMemory] = {}
         self._stragglers: set[threading.Thread] = set()
 
+    def exports_at_once(self, region: Region) -> bool:
+        return self._exported.get(region.id, (None,))[0] == self.agent.name
+
     def export(self, region: Region) -> bytes:
-        with _on(region.gpu):
-            return msgspec.msgpack.encode(self.agent.offer(_memory(region), region.id))
+        if not self.exports_at_once(region):
+            with _on(region.gpu):
+                remote = self.agent.offer(_memory(region), region.id)
+            self._exported[region.id] = remote.agent, msgspec.msgpack.encode(remote)
+        return self._exported[region.id][1]
 
     def withdraw(self, region: Region) -> None:
+        self._exported.pop(region.id, None)
         if self.agent.regions:
             with _on(region.gpu):
                 self.agent.withdraw(_memory(region), region.id)

@@ -83,7 +83,7 @@ class Agent:
         self.registrations = 0  # so far
         self._lock = threading.Condition(threading.Lock())
         self._nixl: Any = None
-        self._name = ""
+        self.name = ""  # a new one at each start
         self._cannot_start: str | None = None
         self._tags = itertools.count(1)
         self._disconnects = 0
@@ -99,7 +99,7 @@ class Agent:
         with self._lock:
             entry = self._register(memory, user)
             entry.metadata = entry.metadata or self._nixl.getLocalPartialMD(entry.descriptors, True)
-            return Remote(self._name, entry.tag, memory, entry.metadata)
+            return Remote(self.name, entry.tag, memory, entry.metadata)
 
     def withdraw(self, memory: Memory, user: Hashable) -> None:
         with self._lock:
@@ -109,7 +109,7 @@ class Agent:
         """Register the targets and start the read. `end` it once it is done or has failed."""
         with self._lock:
             state = self._load(peer, remote)
-            ticket = Ticket(state, {move.within for move in moves}, self._name)
+            ticket = Ticket(state, {move.within for move in moves}, self.name)
             state.reads += 1
             try:
                 self._post(ticket, remote, moves)
@@ -121,7 +121,7 @@ class Agent:
     def is_done(self, ticket: Ticket) -> bool:
         """Raises if the read has failed."""
         with self._lock:
-            if ticket.agent != self._name:
+            if ticket.agent != self.name:
                 raise ConnectionAbortedError("the agent has been stopped")
             try:
                 status = self._nixl.getXferStatus(ticket.request)
@@ -132,7 +132,7 @@ class Agent:
 
     def end(self, ticket: Ticket) -> None:
         with self._lock:
-            if ticket.agent == self._name:
+            if ticket.agent == self.name:
                 self._end(ticket)
 
     def forget(self, peer: str, alive: bool) -> None:
@@ -149,7 +149,7 @@ class Agent:
         writes to its target when the peer resumes.
         """
         with self._lock:
-            if because_of is None or because_of.agent == self._name:
+            if because_of is None or because_of.agent == self.name:
                 self._stop()
 
     def _start(self) -> None:
@@ -158,7 +158,7 @@ class Agent:
         if self._nixl is None:
             name = f"actorlite-{os.urandom(8).hex()}"
             try:
-                self._nixl, self._name = nixl_setup.start_agent(name), name
+                self._nixl, self.name = nixl_setup.start_agent(name), name
             except Unavailable as error:
                 self._cannot_start = str(error)
                 raise
@@ -166,7 +166,7 @@ class Agent:
     def _stop(self) -> None:
         self._registered.clear()
         self._peers.clear()
-        self._nixl, self._name, self._disconnects = None, "", 0
+        self._nixl, self.name, self._disconnects = None, "", 0
         self._lock.notify_all()
 
     def _register(self, memory: Memory, user: Hashable) -> _Registration:
