@@ -20,6 +20,7 @@ from actorlite._wire import forks
 from actorlite._wire.messages import Boot, Spawn
 from actorlite._wire.pending import Pending
 from actorlite._wire.threads import Helpers
+from actorlite_transports.host import memory_file
 
 # The worker takes the spawner's sys.path before it imports anything, and never runs the script.
 _BOOTSTRAP = (
@@ -55,7 +56,7 @@ class Child:
             stdout, its_stdout = pipe(worker_reads=False)
             stderr, its_stderr = pipe(worker_reads=False)
             boot.lifeline = lifeline.fileno()
-            stdin = theirs.enter_context(open(os.memfd_create("actorlite-boot"), "r+b"))
+            stdin = theirs.enter_context(memory_file("actorlite-boot"))
             path = [*map(os.fsdecode, spawn.path), *_PACKAGE_ROOTS]
             marshal.dump((list(dict.fromkeys(path)), msgspec.msgpack.encode(boot)), stdin)
             stdin.seek(0)

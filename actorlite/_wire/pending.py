@@ -98,6 +98,7 @@ class _Wakeup(asyncio.Future[None]):
             if self._resume is not None:
                 (fn, context), self._resume = self._resume, None
                 context.run(fn, self)
+                del fn  # on Python 3.12, the traceback of the task's exception keeps this frame
 
 
 class Pending(Generic[T]):

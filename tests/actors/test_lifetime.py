@@ -335,6 +335,6 @@ async def test_a_forked_child_cannot_use_or_disturb_the_runtime():
 
 
 async def test_exits_are_noticed_without_pidfds(monkeypatch):
-    monkeypatch.delattr(os, "pidfd_open")
+    monkeypatch.delattr(os, "pidfd_open", raising=False)
     with pytest.raises(al.ActorDiedError, match="exited with code 4"):
         await al.call(await al.spawn(Worker), lambda _: os._exit(4))

@@ -268,3 +268,16 @@ async def test_an_idle_runtime_does_not_wake_up(runtime):
 
 def test_the_public_names_are_exactly_those_listed():
     assert sorted(name for name in vars(al) if not name.startswith("_")) == sorted(al.__all__)
+
+
+def test_it_runs_on_a_python_that_was_built_for_an_old_glibc(tmp_path):
+    source = """
+        import mmap, os
+        for name in ("memfd_create", "pidfd_open", "O_PATH", "MADV_HUGEPAGE"):
+            vars(os).pop(name, None), vars(mmap).pop(name, None)
+        import actorlite as al
+
+        with al.start():
+            print(len(al.spawn(list, [bytes(2 << 20)]).result().pop().result()))
+    """
+    assert run_script(tmp_path, source) == f"{2 << 20}\n"

@@ -211,3 +211,17 @@ def test_misuse_is_refused_at_the_call():
     ]:
         with pytest.raises(error, match=text):
             misuse()
+
+
+async def test_a_task_that_fails_on_a_read_leaves_no_cycle_around_its_ref():
+    async def read_in_a_task(_, other):
+        gc.disable()
+        ref = other.fail(KeyError())
+        alive = weakref.ref(ref)
+        await asyncio.gather(al.get(ref), return_exceptions=True)
+        del ref
+        await other.echo(0)
+        return alive()
+
+    reader, other = await workers(2)
+    assert await al.call(reader, read_in_a_task, other) is None

@@ -161,7 +161,7 @@ async def test_many_threads_share_the_caches(runtime, tls):
                 }
                 producers[number].withdraw(region)
                 if choose.random() < 0.05:
-                    reader.agent.forget(str(number), alive=True)
+                    reader.agent.forget(str(number))
 
         with concurrent.futures.ThreadPoolExecutor(16) as pool:
             list(pool.map(churn, range(16)))

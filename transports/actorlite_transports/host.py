@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import errno
+import io
 import math
 import mmap
 import os
@@ -19,6 +20,17 @@ _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 _READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
 _HANDLE = struct.Struct("<IIQQ")  # pid, descriptor, device, inode
+# A Python that was built for an old glibc, as conda's is, lacks these and os.memfd_create.
+_CLOSE_ON_EXEC = 1  # MFD_CLOEXEC
+_HUGE_PAGES = 14  # MADV_HUGEPAGE
+_PATH_ONLY = 0o10000000  # O_PATH
+
+
+def memory_file(name: str) -> io.FileIO:
+    fd = _libc.memfd_create(name.encode(), _CLOSE_ON_EXEC)
+    if fd < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return io.FileIO(fd, "r+")
 
 
 class _Mapping(Region):
@@ -42,7 +54,7 @@ class PrivateSlab(_Mapping):
     def __init__(self, size: int) -> None:
         _check_room(size)
         super().__init__(size, _READ_WRITE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-        _libc.madvise(self.address, size, mmap.MADV_HUGEPAGE)
+        _libc.madvise(self.address, size, _HUGE_PAGES)
 
 
 class SharedSlab(_Mapping):
@@ -51,7 +63,7 @@ class SharedSlab(_Mapping):
     def __init__(self, size: int) -> None:
         _check_room(size)
         try:
-            self._file = open(os.memfd_create("actorlite"), "r+b", buffering=0)  # noqa: SIM115
+            self._file = memory_file("actorlite")
             fd = self._file.fileno()
             # Taking the pages now turns a shortage into an error here, not SIGBUS at first touch.
             os.posix_fallocate(fd, 0, size)
@@ -74,7 +86,7 @@ class PeerSlab(_Mapping):
         pid, fd, device, inode = _HANDLE.unpack(handle)
         path = f"/proc/{pid}/fd/{fd}"
         # In another pid namespace the path can name anything, so look before opening it.
-        found = os.open(path, os.O_PATH)
+        found = os.open(path, _PATH_ONLY)
         try:
             status = os.fstat(found)
             if (status.st_dev, status.st_ino) != (device, inode):

@@ -9,6 +9,8 @@ from collections.abc import Sequence
 import msgspec
 
 from actorlite_transports import cuda, memory
+from actorlite_transports.device import PeerDeviceSlab
+from actorlite_transports.host import host_id
 from actorlite_transports.interface import Copy, Offer, Stalled, Transport, Unavailable
 from actorlite_transports.memory import Region
 from actorlite_transports.nixl_agent import Agent, Memory, Move, Remote, Ticket
@@ -17,25 +19,12 @@ BOUNCE_BYTES = 16 << 20
 
 _SLOWEST = 100e6  # bytes a second; NIXL reports no progress, so size extends the deadline
 _AFTER_LOSS = 1.0  # seconds for UCX to notice by itself that a peer has gone
-_STALE_ON_GPU = 64 << 20  # bytes that are worth a new connection to let go of
 
 
-class _PeerGpuMemory:
-    """UCX keeps a peer's GPU memory mapped, and so taken, for as long as we have its metadata."""
-
-    def __init__(self) -> None:
-        self._offered: dict[int, Memory] = {}
-        self._stale: set[Memory] = set()
-
-    def read(self, region: int, memory: Memory) -> None:
-        self._offered[region] = memory
-        self._stale.discard(memory)
-
-    def withdrawn(self, region: int) -> int:
-        """Returns the bytes that are now mapped for nothing."""
-        if memory := self._offered.pop(region, None):
-            self._stale.add(memory)
-        return sum(memory.size for memory in self._stale.copy())
+class _Handle(msgspec.Struct, array_like=True, frozen=True, gc=False):
+    remote: Remote
+    host: str
+    ipc: bytes | None  # CUDA's handle, for memory on a GPU
 
 
 class Nixl(Transport):
@@ -47,7 +36,8 @@ class Nixl(Transport):
         self._exported: dict[int, tuple[str, bytes]] = {}  # by region: the agent, and the handle
         self._deadlines: dict[Ticket, float] = {}
         self._passive: set[str] = set()  # peers whose host memory is read without their help
-        self._on_gpus: dict[str, _PeerGpuMemory] = {}
+        self._host = host_id()
+        self._mapped: dict[str, dict[int, Region | None]] = {}  # see `_keep_mapped`
         self._stragglers: set[threading.Thread] = set()
 
     def exports_at_once(self, region: Region) -> bool:
@@ -57,7 +47,8 @@ class Nixl(Transport):
         if not self.exports_at_once(region):
             with _on(region.gpu):
                 remote = self.agent.offer(_memory(region), region.id)
-            self._exported[region.id] = remote.agent, msgspec.msgpack.encode(remote)
+            handle = _Handle(remote, self._host, region.handle if region.gpu else None)
+            self._exported[region.id] = remote.agent, msgspec.msgpack.encode(handle)
         return self._exported[region.id][1]
 
     def withdraw(self, region: Region) -> None:
@@ -67,10 +58,11 @@ class Nixl(Transport):
                 self.agent.withdraw(_memory(region), region.id)
 
     def read(self, peer: str, offer: Offer, copies: Sequence[Copy], stream: int) -> None:
-        remote, gpu = msgspec.msgpack.decode(offer.handle, type=Remote), offer.lands_on
-        if remote.memory.on_gpu:
-            self._on_gpus.setdefault(peer, _PeerGpuMemory()).read(offer.region, remote.memory)
+        handle, gpu = msgspec.msgpack.decode(offer.handle, type=_Handle), offer.lands_on
+        remote = handle.remote
         if gpu is not None:
+            if handle.ipc is not None and handle.host == self._host:
+                self._keep_mapped(peer, offer, gpu, handle.ipc)
             # UCX writes on a stream of its own, and earlier kernels may still use this memory.
             cuda.Fence(gpu, stream).wait()
         try:
@@ -89,21 +81,32 @@ class Nixl(Transport):
 
     def forget(self, peer: str, region: int | None = None) -> None:
         if region is not None:
-            if (known := self._on_gpus.get(peer)) and known.withdrawn(region) >= _STALE_ON_GPU:
-                self._on_gpus[peer] = _PeerGpuMemory()
-                self.agent.forget(peer, alive=True)
+            self._mapped.get(peer, {}).pop(region, None)
         else:
-            self._on_gpus.pop(peer, None)
+            self._mapped.pop(peer, None)
             for ticket in list(self._deadlines):
                 if ticket.peer.name == peer:
                     self._deadlines[ticket] = time.monotonic() + _AFTER_LOSS
             self._passive.discard(peer)
-            self.agent.forget(peer, alive=False)
+            self.agent.forget(peer)
 
     def close(self) -> None:
         self.agent.stop()
         for thread in list(self._stragglers):
             thread.join()
+        self._mapped.clear()
+
+    def _keep_mapped(self, peer: str, offer: Offer, gpu: str, handle: bytes) -> None:
+        """UCX's own cache of mappings never lets go of a peer's GPU memory, so it is turned off.
+
+        CUDA counts the opens of a handle. While we hold one, UCX's for each read cost nothing.
+        """
+        mapped = self._mapped.setdefault(peer, {})
+        if offer.region not in mapped:
+            try:
+                mapped[offer.region] = PeerDeviceSlab(gpu, handle, offer.size)
+            except Unavailable:
+                mapped[offer.region] = None  # UCX has other ways between two GPUs
 
     def _read_by_bounce(self, peer: str, remote: Remote, copies: Sequence[Copy]) -> None:
         """Over TCP the peer sends the bytes, so a read stalls with it, and cannot be called off.

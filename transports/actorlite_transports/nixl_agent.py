@@ -135,11 +135,10 @@ class Agent:
             if ticket.agent == self.name:
                 self._end(ticket)
 
-    def forget(self, peer: str, alive: bool) -> None:
+    def forget(self, peer: str) -> None:
         """Drop a peer's metadata and connection, once its reads in flight have ended."""
         with self._lock:
             if (state := self._peers.get(peer)) is not None:
-                self._disconnects += alive
                 self._expire(state)
 
     def stop(self, because_of: Ticket | None = None) -> None:

@@ -74,6 +74,7 @@ def _ucx_defaults() -> Iterator[None]:
     if cuda.gpus():
         # Left to itself, UCX can choose to read GPU memory through the host, at 0.4 GB/s.
         wanted["UCX_CUDA_IPC_ENABLE_GET_ZCOPY"] = "on"
+        wanted["UCX_CUDA_IPC_CACHE"] = "n"  # it would keep memory that its owner has freed
     added = {name: value for name, value in wanted.items() if name not in os.environ}
     os.environ.update(added)
     try:
