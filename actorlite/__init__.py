@@ -1,48 +1,35 @@
 """asyncio actors for GPU work, with tensors that go straight from producer to reader."""
 
 from actorlite._actors.context import context
-from actorlite._actors.handles import Handle, call, kill, stop
-from actorlite._actors.runtime import shutdown, start
-from actorlite._actors.spawning import options, spawn
+from actorlite._actors.groups import Group, balance, scatter
+from actorlite._actors.handles import Handle
+from actorlite._actors.methods import urgent
+from actorlite._actors.options import options, spawn, spawn_group
+from actorlite._actors.reserving import PlacementGroup, cluster, placement_group
+from actorlite._actors.runtime import connect, shutdown, start
+from actorlite._actors.streams import Stream
 from actorlite._actors.values import by_ref, get, put, revoke, stats, trim, wait
+from actorlite._actors.verbs import ActorExit, call, cancel, kill, lookup, stop, watch
 from actorlite._errors import (
     ActorDiedError,
     ActorliteError,
+    CallCancelledError,
     ObjectLostError,
     PlacementError,
+    QueueFullError,
     RemoteError,
     SerializationError,
     StoreFullError,
     TransferError,
 )
 from actorlite._objects.refs import Ref
-from actorlite._wire.messages import Gpu
+from actorlite._wire.messages import Bundle, Gpu
 
 __all__ = [
-    "ActorDiedError",
-    "ActorliteError",
-    "Gpu",
-    "Handle",
-    "ObjectLostError",
-    "PlacementError",
-    "Ref",
-    "RemoteError",
-    "SerializationError",
-    "StoreFullError",
-    "TransferError",
-    "by_ref",
-    "call",
-    "context",
-    "get",
-    "kill",
-    "options",
-    "put",
-    "revoke",
-    "shutdown",
-    "spawn",
-    "start",
-    "stats",
-    "stop",
-    "trim",
-    "wait",
-]
+    "ActorDiedError", "ActorExit", "ActorliteError", "Bundle", "CallCancelledError", "Gpu", "Group",
+    "Handle", "ObjectLostError", "PlacementError", "PlacementGroup", "QueueFullError", "Ref",
+    "RemoteError", "SerializationError", "StoreFullError", "Stream", "TransferError",
+    "balance", "by_ref", "call", "cancel", "cluster", "connect", "context", "get", "kill", "lookup",
+    "options", "placement_group", "put", "revoke", "scatter", "shutdown", "spawn", "spawn_group",
+    "start", "stats", "stop", "trim", "urgent", "wait", "watch",
+]  # fmt: skip

@@ -30,11 +30,23 @@ class StoreFullError(ActorliteError):
 
 
 class PlacementError(ActorliteError):
-    """An actor asks for resources that it can never get."""
+    """An actor or a placement group cannot get what it asks for. The message says what is short."""
 
 
-_KINDS: list[type[ActorliteError]] = [ActorliteError, *ActorliteError.__subclasses__()]
-BY_NAME = {kind.__name__: kind for kind in _KINDS}
+class PlacementTimeoutError(PlacementError, TimeoutError):
+    """It did not get it in time. Users catch either base."""
 
-for _kind in _KINDS:
+
+class CallCancelledError(ActorliteError):
+    """The call was cancelled by `al.cancel`, or by leaving its `with` block."""
+
+
+class QueueFullError(ActorliteError):
+    """The actor has as many unfinished calls as it may. This one was not run."""
+
+
+_PUBLIC: list[type[ActorliteError]] = [ActorliteError, *ActorliteError.__subclasses__()]
+BY_NAME = {kind.__name__: kind for kind in (*_PUBLIC, PlacementTimeoutError)}
+
+for _kind in _PUBLIC:
     _kind.__module__ = "actorlite"  # as users spell it, in tracebacks and in pickles

@@ -63,6 +63,25 @@ class Worker:
         while time.monotonic() < deadline and not (release and release.exists()):
             time.sleep(0.005)
 
+    async def hang(self, entry="hang", *_):
+        """Until it is cancelled."""
+        self.log.append(f"{entry} began")
+        try:
+            await asyncio.Event().wait()
+        finally:
+            self.log.append(f"{entry} ended")
+
+    @al.urgent
+    def urgent_notes(self):
+        return self.log
+
+    def about(self, *names):
+        """Fields of its context, and environment variables."""
+        return [os.environ.get(n) if n.isupper() else getattr(al.context(), n) for n in names]
+
+    def crash(self):
+        os._exit(3)
+
     def array(self, fill=1.0, size=LARGE):
         import numpy
 

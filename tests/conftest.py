@@ -4,7 +4,9 @@ import asyncio
 import contextlib
 import functools
 import gc
+import importlib.util
 import os
+import sys
 import threading
 
 import hypothesis
@@ -13,9 +15,9 @@ import pytest
 
 import actorlite as al
 from actorlite._actors.process import Process
-from actorlite._actors.runtime import _Driver
+from actorlite._actors.runtime import _Session
 from actorlite._wire.messages import AskStats
-from support import eventually
+from support import ROOT, eventually
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -97,11 +99,23 @@ async def runtime(request, nothing_is_left_over):
     assert asyncio.all_tasks() - tasks - {asyncio.current_task()} == set()
 
 
+@pytest.fixture
+def nvml(monkeypatch):
+    """Eight GPUs on two sockets. Ask for it before `runtime`, and change it before its first use."""
+    spec = importlib.util.spec_from_file_location("pynvml", ROOT / "tests/standins/pynvml.py")
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    monkeypatch.setitem(sys.modules, "pynvml", module)
+    for name in ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "OMP_NUM_THREADS"):
+        monkeypatch.delenv(name, raising=False)
+    return module
+
+
 async def nothing_is_stored():
     gc.collect()  # pytest.raises ties the test's frame, and so its refs, into a cycle
     process = Process.current
     links = process.links
-    for peer in [links.me, *_Driver.running._supervisor._by_peer]:
+    for peer in [links.me, *_Session.running.role.supervisor._watchers]:
         report = links.to(peer).ask(AskStats(links.next_id()))
         await report
         assert report.failure or report.value.objects == report.value.nbytes == 0, peer

@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import functools
 import inspect
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -10,6 +12,7 @@ import time
 from pathlib import Path
 
 import psutil
+import pytest
 
 import actorlite as al
 
@@ -39,11 +42,36 @@ async def stores(actor, objects):
     await eventually(check)
 
 
+async def has_noted(actor, *entries):
+    async def check():
+        assert set(entries) <= set(await actor.urgent_notes())
+        return True
+
+    await eventually(check)
+
+
 def is_gone(pid):
     try:
         return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
+
+
+@functools.cache
+def offline():
+    """A command prefix for a network that has only loopback, where one can be made."""
+    for flags in ("-n", "-rn"):
+        prefix = ["unshare", flags, sys.executable, "-ISc", _LOOPBACK_UP]
+        if shutil.which("unshare") and not subprocess.run([*prefix, "true"]).returncode:
+            return prefix
+    pytest.skip("cannot make a network namespace, and torch.distributed listens on every interface")
+
+
+_LOOPBACK_UP = (
+    "import fcntl, os, socket, struct, sys; "
+    "fcntl.ioctl(socket.socket(), 0x8914, struct.pack('16sH22x', b'lo', 1)); "
+    "os.execvp(sys.argv[1], sys.argv[1:])"
+)
 
 
 @contextlib.contextmanager

@@ -1,1 +1,1 @@
-"""The runtime, handles, and the worker process with its mailbox."""
+"""Handles, groups and streams; the worker process and its mailbox; the runtime's two ends."""

@@ -1,17 +1,22 @@
 """The caller's side of a call: snapshot the arguments, send them, and return a ref."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from actorlite._actors.process import Process
+from actorlite._actors.routing import check_room
+from actorlite._actors.streams import Feed, Stream
 from actorlite._objects.objects import Objects, pack_scalars
 from actorlite._objects.refs import Cell, Packed, Ref
-from actorlite._wire.messages import Call, Payload, Target
+from actorlite._wire.link import Link
+from actorlite._wire.messages import Actor, Call, Payload, Target
 
 
 class Arguments(NamedTuple):
     packed: Packed
     awaited: tuple[tuple[int | str, int], ...]  # see `Call.awaited`
+    in_order: bool = False  # no later call may overtake it while it waits for those
 
 
 class Signature(NamedTuple):
@@ -21,6 +26,8 @@ class Signature(NamedTuple):
     name: str
     label: str  # "Learner.train", for messages
     parameters: Sequence[str]  # of the positional arguments, for messages
+    streams: bool = False
+    urgent: bool = False
 
 
 def pack_arguments(
@@ -56,26 +63,62 @@ def pack_arguments(
 _NO_ARGUMENTS = Payload(b"")
 
 
-def send(
-    process: Process, peer: str, signature: Signature, arguments: Arguments | None
-) -> Ref[Any]:
+def send(process: Process, actor: Actor, signature: Signature, arguments: Arguments | None) -> Any:
+    """Returns a Ref, or a Stream for a generator."""
     links, objects = process.links, process.objects
-    number, link, cell = links.next_id(), links.to(peer), Cell(signature.label)
-    if arguments is None:
-        call = Call(number, signature.name, _NO_ARGUMENTS, signature.target)
+    number = links.next_id()
+    cell = Feed(signature.label) if signature.streams else Cell(signature.label)
+    if actor.restartable:
+        job = partial(transmit, objects, number, cell, signature, arguments)
+        process.router.route(actor.peer).submit(number, cell, job, arguments and arguments.packed)
     else:
-        payload = objects.table.export(arguments.packed, peer)
-        call = Call(number, signature.name, payload, signature.target, arguments.awaited)
-        if arguments.awaited:
-            refs = arguments.packed.refs
-            call.unfinished = not all(refs[index]._cell.done for _, index in arguments.awaited)
-    ref_id = (links.me, number)
-    if peer == links.me:
-        objects.self_waits.calls.add(ref_id)
-    link.ask(call, cell)
-    return Ref(objects, ref_id, cell)
+        transmit(objects, number, cell, signature, arguments, links.to(actor.peer))
+    ref: Ref[Any] = Ref(objects, (links.me, number), cell)
+    return Stream(ref) if signature.streams else ref
 
 
-def parameter_names(function: Any, skip: int = 0) -> tuple[str, ...]:
-    code = getattr(getattr(function, "__wrapped__", function), "__code__", None)
-    return tuple(code.co_varnames[skip : code.co_argcount]) if code else ()
+def transmit(
+    objects: Objects,
+    number: int,
+    cell: Cell,
+    signature: Signature,
+    arguments: Arguments | None,
+    link: Link,
+) -> None:
+    cell.carrier = link
+    if not signature.urgent and (refusal := check_room(len(link.requests), link.outbox.backlog)):
+        cell.fail(refusal)
+        return
+    if link.peer == objects.links.me:
+        objects.self_waits.calls[link.peer, number] = signature.urgent
+    link.ask(to_message(objects, number, signature, arguments, link.peer), cell)
+
+
+def to_message(
+    objects: Objects, number: int, signature: Signature, arguments: Arguments | None, peer: str
+) -> Call:
+    """Keep the arguments until it has been sent."""
+    target, name, _, _, streams, urgent = signature
+    if arguments is None:
+        return Call(number, name, _NO_ARGUMENTS, target, (), False, urgent, streams)
+    packed, awaited, in_order = arguments
+    unfinished = False
+    if awaited and not in_order:
+        unfinished = not all(packed.refs[index]._cell.done for _, index in awaited)
+    payload = objects.table.export(packed, peer)
+    return Call(number, name, payload, target, awaited, unfinished, urgent, streams)
+
+
+def send_init(objects: Objects, peer: str, signature: Signature, arguments: Arguments) -> Ref[Any]:
+    links, cell = objects.links, Cell(signature.label)
+    cell.mark_seen()  # its failure is the spawn's, and is not logged
+    number = links.next_id()
+    transmit(objects, number, cell, signature, arguments, links.to(peer))
+    return Ref(objects, (links.me, number), cell)
+
+
+def keep_init(objects: Objects, link: Link, call: Call) -> Callable[[str], Cell]:
+    """In the driver: holds an actor's first arguments, and gives a way to send them again."""
+    arguments = Arguments(objects.table.accept(link.peer, call.arguments)[0], call.awaited)
+    signature = Signature(Target.INIT, call.name, call.name, ())
+    return lambda peer: send_init(objects, peer, signature, arguments)._cell

@@ -1,83 +1,45 @@
-"""Handles, and the verbs that take one: `call`, `stop`, `kill`."""
+"""Handles: an actor's methods as attributes."""
 
-import functools
 import inspect
 import sys
-import types
-from collections.abc import Callable, Coroutine
-from typing import Any, Generic, NamedTuple, TypeVar, overload
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
 
-from actorlite._actors import calls, settings
+from actorlite._actors import calls, methods, settings
 from actorlite._actors.calls import Signature
 from actorlite._actors.process import Process
 from actorlite._errors import ActorDiedError
-from actorlite._objects.refs import Ref
-from actorlite._wire.link import Request
-from actorlite._wire.messages import Cause, LastCall, Stop, Target
-from actorlite._wire.operation import Operation, nothing
-from actorlite._wire.pending import settled
+from actorlite._wire.messages import Actor, Target
+from actorlite._wire.operation import Operation
 
-T = TypeVar("T")
 A_co = TypeVar("A_co", covariant=True)
 
-Methods = dict[str, tuple[str, ...]]  # each method's positional parameters
 
-
-class Actor(NamedTuple):
-    """What a handle knows."""
-
-    peer: str
-    name: str
-    pid: int
-    methods: Methods
-    classes: list[str]  # the qualified names of its class and the bases
-
-
-def methods_of(cls: type, instance: object = None) -> Methods:
-    """Found without running a property or a __getattr__ of the user's."""
-    methods: Methods = {}
-    for base in reversed(cls.__mro__[:-1]):
-        for name, member in vars(base).items():
-            static = isinstance(member, staticmethod)
-            if isinstance(member, classmethod | staticmethod):
-                methods[name] = calls.parameter_names(member.__func__, skip=not static)
-            elif isinstance(member, types.FunctionType):
-                methods[name] = calls.parameter_names(member, skip=1)
-            elif _is_method(member):
-                methods[name] = ()
-            else:
-                methods.pop(name, None)
-    for name, member in getattr(instance, "__dict__", {}).items():
-        if _is_method(member) and isinstance(name, str):
-            methods[name] = ()
-    return methods
-
-
-def _is_method(member: object) -> bool:
-    wrappers = (functools.partialmethod, functools.singledispatchmethod)
-    return isinstance(member, wrappers) or (callable(member) and not isinstance(member, type))
+def calling_process(signature: Signature) -> Process:
+    if Process.current is None:
+        raise ActorDiedError(
+            f"Cannot call {signature.label}(): its runtime has been shut down, or is not that "
+            "of this process. Spawn and call actors inside `async with al.start():`."
+        )
+    return Process.current
 
 
 class Method:
-    """`actor.method`. Calling it sends the call, and returns a Ref at once."""
+    """`actor.method`. Calling it sends the call, and returns a Ref or a Stream at once."""
 
-    __slots__ = ("_peer", "_signature")
+    __slots__ = ("_actor", "_signature")
 
-    def __init__(self, peer: str, signature: Signature) -> None:
-        self._peer = peer
+    def __init__(self, actor: Actor, signature: Signature) -> None:
+        self._actor = actor
         self._signature = signature
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Ref[Any]:
-        process, signature = Process.current, self._signature
-        if process is None:
-            raise ActorDiedError(
-                f"Cannot call {signature.label}(): its runtime has been shut down, or is not that "
-                "of this process. Spawn and call actors inside `async with al.start():`."
-            )
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        signature = self._signature
+        process = Process.current or calling_process(signature)
         arguments = None
         if args or kwargs:
             arguments = calls.pack_arguments(process.objects, signature, args, kwargs)
-        return calls.send(process, self._peer, signature, arguments)
+        return calls.send(process, self._actor, signature, arguments)
 
     def __repr__(self) -> str:
         return f"<method {self._signature.label} of an actor>"
@@ -91,66 +53,57 @@ class Handle(Generic[A_co]):
     def __init__(self, actor: Actor) -> None:
         self._actorlite = actor
 
-    def __getattr__(self, name: str) -> Method:
-        if name.startswith("__") or name == "_actorlite":
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        if name.startswith(("__", "_actorlite")):
             raise AttributeError(name)  # Python is probing for a protocol
-        method = self.__dict__[name] = _method(self._actorlite, name)
+        method = self.__dict__[name] = Method(self._actorlite, signature_of(self._actorlite, name))
         return method
 
     def __dir__(self) -> list[str]:
         return [name for name in self._actorlite.methods if not name.startswith("_")]
 
     def __eq__(self, other: object) -> bool:
-        if not isinstance(other, Handle):
-            return NotImplemented
+        if type(other) is not Handle or type(self) is not Handle:
+            return self is other
         return self._actorlite.peer == other._actorlite.peer
 
     def __hash__(self) -> int:
         return hash(self._actorlite.peer)
 
     def __repr__(self) -> str:
-        return f"<Handle to {self._actorlite.name} (pid {self._actorlite.pid})>"
+        actor = self._actorlite
+        return f"<Handle to {actor.name}{'' if actor.restartable else f' (pid {actor.pid})'}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Handle, (self._actorlite,)
 
 
-def _method(actor: Actor, name: str) -> Method:
-    if name not in actor.methods:
-        public = (known for known in actor.methods if not known.startswith("_"))
-        hint = settings.suggest(name, public)
-        if name in ("stop", "kill", "stats"):
-            hint = f"actorlite's verbs are functions: al.{name}(actor)."
-        raise AttributeError(f"{actor.name} has no method {name!r}. {hint}")
-    label = f"{actor.name}.{name}"
-    return Method(actor.peer, Signature(Target.METHOD, name, label, actor.methods[name]))
-
-
 def actor_of(verb: str, handle: object) -> Actor:
-    if isinstance(handle, Handle):
+    if type(handle) is Handle:
         return handle._actorlite
     hint = " Await the spawn to get one." if isinstance(handle, Operation) else ""
     raise TypeError(f"al.{verb}() takes an actor's handle, not {type(handle).__name__}.{hint}")
 
 
-@overload
-def call(
-    actor: Handle[Any], fn: Callable[..., Coroutine[Any, Any, T]], /, *args: Any, **kwargs: Any
-) -> Ref[T]: ...
-@overload
-def call(actor: Handle[Any], fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Ref[T]: ...
-def call(actor: Handle[Any], fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Ref[Any]:
-    """Call `Cls.method` by name, or run any other function as `fn(instance, ...)` in the actor."""
-    known = actor_of("call", actor)
-    if not callable(fn) or isinstance(fn, Method):
-        raise TypeError(f"al.call() takes Cls.method or a function of the instance, not {fn!r}.")
+def signature_of(actor: Actor, name: str) -> Signature:
+    if (method := actor.methods.get(name)) is None:
+        public = (known for known in actor.methods if not known.startswith("_"))
+        hint = settings.suggest(name, public)
+        if name in ("stop", "kill", "stats", "watch"):
+            hint = f"actorlite's verbs are functions: al.{name}(actor)."
+        raise AttributeError(f"{actor.name} has no method {name!r}. {hint}")
+    label = f"{actor.name}.{name}"
+    return Signature(Target.METHOD, name, label, method.parameters, method.streams, method.urgent)
+
+
+def signature_for(actor: Actor, fn: Any) -> Signature:
+    """For `al.call`. Unless the target is a method, `fn` goes along as the first argument."""
     scope, _, name = getattr(fn, "__qualname__", type(fn).__name__).rpartition(".")
-    if name in known.methods and _names_a_method(fn, scope, name, known):
-        return _method(known, name)(*args, **kwargs)
+    if name in actor.methods and _names_a_method(fn, scope, name, actor):
+        return signature_of(actor, name)
     target = Target.ASYNC_FUNCTION if inspect.iscoroutinefunction(fn) else Target.FUNCTION
-    parameters = (name, *calls.parameter_names(fn, skip=1))
-    signature = Signature(target, name, f"{known.name}.{name}", parameters)
-    return Method(known.peer, signature)(fn, *args, **kwargs)
+    method, label = methods.describe(fn, skip=1), f"{actor.name}.{name}"
+    return Signature(target, name, label, (name, *method.parameters), method.streams, method.urgent)
 
 
 def _names_a_method(fn: Any, scope: str, name: str, actor: Actor) -> bool:
@@ -163,36 +116,3 @@ def _names_a_method(fn: Any, scope: str, name: str, actor: Actor) -> bool:
     if hasattr(fn, "__wrapped__") and cls is not None and getattr(cls, name, fn) != fn:
         return False  # a method that has been wrapped since, and has taken its name
     return scope in actor.classes or getattr(cls, "_is_protocol", False)
-
-
-def stop(actor: Handle[Any], grace: float = 10) -> Operation[None]:
-    """Finish the calls sent so far, leave the actor's context manager, and end its process.
-
-    It is killed after `grace` seconds. The wait ends when it and its subprocesses are gone.
-    """
-    return _end("stop", actor, settings.duration("grace", grace))
-
-
-def kill(actor: Handle[Any]) -> Operation[None]:
-    """End the actor at once. The wait ends when it and its subprocesses are gone."""
-    return _end("kill", actor, None)
-
-
-class _Ending(Request[Any]):
-    __slots__ = ()
-
-    def lose(self, cause: Cause) -> None:
-        self.settle(None)  # the driver has gone, and every actor with it
-
-
-def _end(verb: str, handle: Handle[Any], grace: float | None) -> Operation[None]:
-    peer, process = actor_of(verb, handle).peer, Process.current
-    if process is None:
-        return Operation(f"al.{verb}()", settled(None))
-    links = process.links
-    if grace is not None:
-        links.to(peer).send(LastCall())
-    request = links.to(links.driver).ask(Stop(links.next_id(), peer, grace), _Ending())
-    if peer == links.me and grace is not None:
-        return Operation("al.stop()", settled(None))  # the stop waits for the call that made it
-    return Operation(f"al.{verb}()", request, nothing)

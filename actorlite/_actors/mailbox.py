@@ -3,19 +3,23 @@
 Each caller has a *lane*, which exists only while one of its calls has to wait: for its arguments,
 for a concurrency slot, or for __init__. Otherwise a call starts as it arrives. Lanes are apart so
 that a call that waits for a ref does not hold up the other caller whose call would produce it.
+An urgent call takes no lane and no slot.
 """
 
 import asyncio
 import contextlib
-from collections import deque
+from collections import OrderedDict
 from collections.abc import Coroutine
 from typing import Any
 
-from actorlite._actors.jobs import Job, Runner
+from actorlite._actors import routing
+from actorlite._actors.jobs import Job
 from actorlite._actors.process import Process
+from actorlite._actors.runner import Runner
+from actorlite._wire import messages
 from actorlite._wire.link import Link
-from actorlite._wire.messages import Call, Drain, Failure, LastCall, Ping, Refused, Target
-from actorlite._wire.pending import post
+from actorlite._wire.messages import Call, Drain, Failure, Ping, RefId, Refused, Target
+from actorlite._wire.pending import Pending, post
 
 _STRAGGLERS = 1.0  # seconds that a stop waits for calls that other processes have already made
 
@@ -23,7 +27,7 @@ _STRAGGLERS = 1.0  # seconds that a stop waits for calls that other processes ha
 class Mailbox:
     """The `_on_` handlers and `_close` run on the I/O thread. All else is the actor's loop's."""
 
-    def __init__(self, process: Process, name: str, max_concurrency: int | None) -> None:
+    def __init__(self, process: Process, name: str, max_concurrency: int | None, max_pending: int):
         self._loop = asyncio.get_running_loop()
         self.init: asyncio.Future[Job] = self._loop.create_future()
         self.life: asyncio.Task[None] | None = None  # runs __init__, and waits for `drained`
@@ -33,15 +37,21 @@ class Mailbox:
         self._name = name
         self._slots = asyncio.Semaphore(max_concurrency) if max_concurrency else None
         self._opened = asyncio.Event()
-        self._lanes: dict[str, deque[Job]] = {}
+        self._lanes: dict[str, OrderedDict[Job, None]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._unfinished = 0
-        self._refusing = False  # this and the next belong to the I/O thread
+        self._jobs: dict[RefId, Job] = {}  # the I/O thread adds, and the loop removes
+        self._max_pending = max_pending
+        self._bytes_out = 0
+        self._bytes_in = 0  # this and the next two belong to the I/O thread
+        self._refusing = False
         self._stoppers: set[str] = set()
         self._draining = False
-        self._links = process.links
-        self._links.handlers.update({Call: self._on_call, Drain: self._on_drain})
-        self._links.handlers[LastCall] = lambda link, _: self._stoppers.add(link.peer)
+        self._links = links = process.links
+        links.handlers.update({Call: self._on_call, Drain: self._on_drain})
+        links.handlers.update({messages.Cancel: self._on_cancel, messages.Credit: self._on_credit})
+        links.handlers[messages.LastCall] = lambda link, _: self._stoppers.add(link.peer)
+        links.on_lost.append(self._on_lost)
 
     @property
     def busy(self) -> bool:
@@ -54,13 +64,48 @@ class Mailbox:
     def _on_call(self, link: Link, call: Call) -> None:
         packed, admitted = self._objects.table.accept(link.peer, call.arguments)
         job = Job(link, call, packed, admitted)
+        pending, nbytes = len(self._jobs), self._bytes_in - self._bytes_out
         if self._refusing or link.peer in self._stoppers:
-            self._objects.self_waits.calls.discard(job.id)
             text = f"{self._name} has been stopped, and refused {call.name}(). Spawn a new actor."
-            link.send(Refused(call.id, Failure("ActorDiedError", text)))
+            self._refuse(job, Failure("ActorDiedError", text), stopping=True)
+        elif (pending >= self._max_pending or nbytes >= routing.MOST_BYTES) and not call.urgent:
+            text = (
+                f"{self._name} refused {call.name}(): it has {pending:,} unfinished calls with "
+                f"{nbytes:,} bytes of arguments, and takes {self._max_pending:,} (max_pending) and "
+                f"{routing.MOST_BYTES:,}. Call again when some have ended, or add actors."
+            )
+            self._refuse(job, Failure("QueueFullError", text))
         else:
-            self._objects.self_waits.calls.add(job.id)
+            self._jobs[job.id] = job
+            self._bytes_in += len(packed.pickle)
+            self._objects.self_waits.calls[job.id] = call.urgent
             post(self._loop, self._take, job)
+
+    def _refuse(self, job: Job, failure: Failure, stopping: bool = False) -> None:
+        self._objects.self_waits.calls.pop(job.id, None)
+        job.link.send(Refused(job.call.id, failure, stopping))
+
+    def _on_credit(self, link: Link, credit: messages.Credit) -> None:
+        if (job := self._jobs.get((link.peer, credit.call))) and (pump := job.pump):
+            pump.credit(credit.items)
+
+    def _on_cancel(self, link: Link, cancel: messages.Cancel) -> None:
+        if job := self._jobs.get((link.peer, cancel.call)):
+            link.confirm(cancel.id, self._mark_cancelled(job))
+        else:
+            link.send(messages.Ok(cancel.id))
+
+    def _on_lost(self, peer: str) -> None:
+        """A dead caller's calls still run, but nobody will read its streams."""
+        for job in list(self._jobs.values()):
+            if job.call.streams and job.link.peer == peer and not job.cancelled:
+                self._mark_cancelled(job)
+
+    def _mark_cancelled(self, job: Job) -> Pending[None]:
+        """It is marked from here, so that it never starts, even behind a long plain method."""
+        job.cancelled = ended = Pending[None]()
+        post(self._loop, self._cancel, job)
+        return ended
 
     def _on_drain(self, link: Link, drain: Drain) -> None:
         if drain.cancel:
@@ -82,22 +127,24 @@ class Mailbox:
 
     def _take(self, job: Job) -> None:
         self._unfinished += 1
-        caller = job.link.peer
-        if job.call.target is Target.INIT:
+        caller, call = job.link.peer, job.call
+        if call.target is Target.INIT:
             self.init.set_result(job)
-        elif caller in self._lanes:
-            self._lanes[caller].append(job)
-        elif job.ready and self._slots is None and self._opened.is_set():
+        elif caller in self._lanes and not call.urgent:
+            self._lanes[caller][job] = None
+        elif job.ready and (self._slots is None or call.urgent) and self._opened.is_set():
             self.runner.start(job)
+        elif call.urgent:
+            self._spawn(self._prepare_and_start(job))
         else:
-            self._lanes[caller] = deque([job])
+            self._lanes[caller] = OrderedDict({job: None})
             self._spawn(self._work_off(caller))
 
     async def _work_off(self, caller: str) -> None:
         lane = self._lanes[caller]
         await self._opened.wait()
         while lane:
-            job = lane.popleft()
+            job, _ = lane.popitem(last=False)
             if job.call.unfinished and not self.runner.serial and self.runner.is_async(job):
                 self._spawn(self._prepare_and_start(job))  # later calls may overtake it
             else:
@@ -105,16 +152,49 @@ class Mailbox:
         del self._lanes[caller]
 
     async def _prepare_and_start(self, job: Job) -> None:
-        if self._slots is not None:
+        task = job.task = asyncio.current_task()
+        try:
+            if not job.cancelled:
+                await self._prepare(job)
+        except asyncio.CancelledError:
+            if not job.cancelled or self.runner.abandoned or task is None:
+                raise
+            task.uncancel()  # it was meant for this job, and the lane goes on
+        finally:
+            job.task = None
+        if job.cancelled:
+            self._count_finished(job)
+        else:
+            self.runner.start(job)
+
+    async def _prepare(self, job: Job) -> None:
+        await self._opened.wait()
+        if self._slots is not None and not job.call.urgent:
             # No slot is taken while a ref is unfinished, and no tensor is read without a slot.
-            await self.runner.await_refs(job)
-            await self._slots.acquire()
-        await self.runner.read_arguments(job)
-        self.runner.start(job)
+            await job.await_refs(self._objects)
+            job.has_slot = await self._slots.acquire()
+        await job.read_arguments(self._objects)
+
+    def _cancel(self, job: Job) -> None:
+        lane = self._lanes.get(job.link.peer)
+        if job.id not in self._jobs:
+            assert job.cancelled is not None
+            job.cancelled.settle(None)
+        elif job.task is not None:
+            job.task.cancel()
+        elif lane is not None and job in lane:
+            del lane[job]
+            self._count_finished(job)
 
     def _count_finished(self, job: Job) -> None:
-        if self._slots is not None and job.call.target is not Target.INIT:
+        if job.has_slot and self._slots is not None:
             self._slots.release()
+        del self._jobs[job.id]
+        self._bytes_out += len(job.call.arguments.pickle)
+        job.task = job.pump = job.packed = job.reads = None
+        self._objects.self_waits.calls.pop(job.id, None)
+        if job.cancelled:
+            job.cancelled.settle(None)
         self._unfinished -= 1
         if self._draining and not self._unfinished:
             self.drained.set()

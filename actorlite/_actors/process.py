@@ -1,11 +1,14 @@
-"""This process's part in a runtime, be it the driver or an actor."""
+"""This process's part in a runtime, be it the driver, an actor or a client."""
 
 import os
 import socket
 
+from actorlite._actors import streams
+from actorlite._actors.routing import Router
 from actorlite._objects.objects import Objects
+from actorlite._wire import silence
 from actorlite._wire.links import Links
-from actorlite._wire.messages import StoreSettings
+from actorlite._wire.messages import Item, Settings
 from actorlite._wire.threads import IoThread
 
 
@@ -14,17 +17,21 @@ class Process:
 
     def __init__(
         self,
+        io: IoThread,
         me: str,
         driver: str,
         secret: bytes,
         listener: socket.socket,
         name: str,
         gpus: tuple[str, ...],
-        settings: StoreSettings,
+        settings: Settings,
     ) -> None:
-        self.io = IoThread()
-        self.links = Links(self.io, me, driver, secret, listener)
+        self.io = io
+        self.actor: str | None = None  # the one that it is, if any
+        self.links = Links(io, me, driver, secret, listener, settings.host_timeout * silence.SHARE)
         self.objects = Objects(self.links, name, gpus, settings)
+        self.router = Router(self.links)
+        self.links.handlers[Item] = lambda link, item: streams.on_item(self.objects, link, item)
 
     def open(self) -> None:
         """Once every message has its handler."""

@@ -1,15 +1,18 @@
-"""Checks the settings that users give to `start`, `options` and `get`."""
+"""Checks the settings that users give to the public functions."""
 
 import math
 import numbers
 import os
 import re
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
+from actorlite._wire.messages import clean_text
+from actorlite._wire.operation import check_seconds
 from actorlite_transports import cuda, routes
 
 ALWAYS_ON = ("inline", "local")
+LONGEST_NAME = 256
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
@@ -59,6 +62,59 @@ def whole(name: str, value: object, least: int = 0) -> int:
 
 def limit(name: str, value: object, least: int = 0) -> int | None:
     return None if value is None else whole(name, value, least)
+
+
+def seconds(name: str, value: object) -> float | None:
+    """A time limit, or None. A negative one has already passed."""
+    check_seconds(name, value)
+    return None if value is None else min(max(float(value), 0), 1e9)  # type: ignore[arg-type]
+
+
+def restarts(name: str, value: object) -> float:
+    return math.inf if value in (-1, math.inf) else whole(name, value)
+
+
+def choice(name: str, value: object, known: Collection[str]) -> str:
+    text = re.sub(r"[\s-]+", "_", str(value).strip().lower())
+    if not isinstance(value, str) or text not in known:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, known))}, not {value!r}.")
+    return text
+
+
+def label(name: str, value: object) -> str | None:
+    """The name of an actor or a host. Space around it does not count."""
+    if value is None:
+        return None
+    if not isinstance(value, str):
+        raise TypeError(f"{name} must be a string, not {value!r}.")
+    text = value.strip()
+    if not 0 < len(text) <= LONGEST_NAME or clean_text(text) != text:
+        raise ValueError(
+            f"{name} must be 1 to {LONGEST_NAME} characters of valid text, not {value[:300]!r}."
+        )
+    return text
+
+
+def command(name: str, value: object) -> list[bytes]:
+    if isinstance(value, str | bytes) or not isinstance(value, Iterable):
+        raise TypeError(f"{name} must be a list, such as ['nsys', 'profile'], not {value!r}.")
+    return [_word(name, word) for word in value]
+
+
+def program(name: str, value: object) -> bytes | None:
+    if value is None:
+        return None
+    if not (path := os.path.expanduser(_word(name, value).strip())):
+        raise ValueError(f"{name} is empty. Give the path of an interpreter, or leave it out.")
+    return path
+
+
+def _word(name: str, value: object) -> bytes:
+    if not isinstance(value, str | os.PathLike):
+        raise TypeError(f"{name} takes strings and paths, not {value!r}. Use str().")
+    if b"\0" in (word := os.fsencode(value)):
+        raise ValueError(f"{name} cannot hold a NUL, and {value!r} does.")
+    return word
 
 
 def env(name: str, value: object) -> dict[str, str]:

@@ -1,175 +1,157 @@
-"""`al.options` and `al.spawn`."""
+"""The spawner's side of starting actors: has the driver start them, and calls their __init__."""
 
-import functools
-import logging
 import os
+import site
 import sys
-from collections.abc import Callable, Generator, Mapping
-from typing import Any, TypedDict, TypeVar, Unpack
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
-from actorlite._actors import calls, settings
+from actorlite._actors import calls, groups, methods, reserving
 from actorlite._actors.calls import Arguments, Signature
+from actorlite._actors.context import own_placement_group
 from actorlite._actors.handles import Handle
 from actorlite._actors.process import Process, current
+from actorlite._actors.results import name_rank
 from actorlite._objects.reads import Read
+from actorlite._wire import races
 from actorlite._wire.link import Request
-from actorlite._wire.messages import Spawn, Spawned, Target, Unspawn
-from actorlite._wire.operation import Operation
+from actorlite._wire.messages import Actor, Found, Recipe, Spawn, Target, Where, clean_text
+from actorlite._wire.operation import Undoable
 
-A = TypeVar("A")
+MAX_PENDING = 500_000
 
-log = logging.getLogger("actorlite")
-
-
-class Settings(TypedDict, total=False):
-    gpus: float
-    cpus: float
-    env: Mapping[str, str]
-    max_concurrency: int | None
-    store_limit: int | None
+_Outcome = Actor | dict[int, Read[Handle[Any]]]  # by rank: all of them, or the first to fail
 
 
-_CHECKS: dict[str, Callable[[str, object], object]] = {
-    "gpus": settings.gpus,
-    "cpus": settings.amount,
-    "env": settings.env,
-    "max_concurrency": functools.partial(settings.limit, least=1),
-    "store_limit": settings.limit,
-}
+def spawn(
+    given: Mapping[str, Any],
+    cls: type,
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    size: int | None = None,
+    shared: bool = False,
+) -> Undoable[Any]:
+    if not isinstance(cls, type):
+        raise TypeError(f"spawn() takes a class and then its arguments, not {cls!r}.")
+    process, title, where = current(), clean_text(cls.__name__), _where(given, size, shared)
+    links, objects = process.links, process.objects
+    parameters = (title, *methods.describe(cls.__init__, skip=1).parameters)  # type: ignore[misc]
+    signature = Signature(Target.INIT, "__init__", f"{title}.__init__", parameters)
+    if size is None:
+        arguments = [calls.pack_arguments(objects, signature, (cls, *args), kwargs)]
+    else:
+        arguments = groups.pack_for_ranks(objects, signature, size, (cls, *args), kwargs)
+    restarts, recipe = given.get("max_restarts", 0), _recipe(given, links.me == links.driver)
+    distinct = arguments[:1] if arguments[0] is arguments[-1] else arguments
+    request = Spawn(
+        id=links.next_id(),
+        title=title,
+        size=size,
+        cpus=given.get("cpus", 0),
+        gpus=given.get("gpus", 0),
+        where=where,
+        recipe=recipe,
+        name=given.get("name"),
+        shared=shared,
+        max_restarts=restarts,
+        inits=[
+            calls.to_message(objects, 0, signature, each, links.driver)
+            for each in (distinct if restarts else ())
+        ],
+    )
+    started, order = links.to(links.driver).ask(request), (links.me, request.id)
+    outcome = process.io.run(_construct, process, started, signature, arguments, order)
+    return Undoable(
+        f"Spawning {title}",
+        outcome,
+        _finisher(cls, size),
+        process.io,
+        lambda: reserving.undo(order),
+    )
 
 
-class Options:
-    """An immutable set of options for actors."""
-
-    __slots__ = ("_given",)
-
-    def __init__(self, given: Mapping[str, Any]) -> None:
-        self._given = given
-
-    def options(self, **changes: Unpack[Settings]) -> "Options":
-        """These options with further ones. `env` is merged; the others are replaced."""
-        given = dict(self._given)
-        for name, value in changes.items():
-            if name not in _CHECKS:
-                raise TypeError(f"There is no option {name!r}. {settings.suggest(name, _CHECKS)}")
-            given[name] = _CHECKS[name](name, value)
-        if "env" in changes:
-            given["env"] = {**self._given.get("env", {}), **given["env"]}
-        if given.get("gpus") and {"CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"} & {
-            *given.get("env", ())
-        }:
+def _where(given: Mapping[str, Any], size: int | None, shared: bool) -> Where:
+    where = Where(host=given.get("host"), timeout=given.get("placement_timeout"))
+    placement = given.get("placement")
+    if "placement" not in given and not shared:  # a shared actor must outlive its spawner's group
+        placement = own_placement_group()
+        where.inherited = placement is not None
+    if placement is not None:
+        where.group = placement[0].group
+    if isinstance(placement, tuple):
+        where.bundles = [bundle.index for bundle in placement]
+        if size is not None and 1 < len(placement) < size:
             raise ValueError(
-                "gpus= sets CUDA_VISIBLE_DEVICES and CUDA_DEVICE_ORDER, so env= cannot. "
-                "To choose among the GPUs, set CUDA_VISIBLE_DEVICES for the driver."
+                f"placement= has {len(placement)} bundles for {size} ranks. Give one for each "
+                "rank, or a single bundle or the whole group for them to share."
             )
-        return Options(given)
-
-    def spawn(self, cls: type[A], /, *args: Any, **kwargs: Any) -> Operation[Handle[A]]:
-        """Start `cls(*args, **kwargs)` in a new process. Gives a handle once __init__ has ended."""
-        if not isinstance(cls, type):
-            raise TypeError(f"spawn() takes a class and then its arguments, not {cls!r}.")
-        process, name, given = current(), cls.__name__, self._given
-        parameters = (name, *calls.parameter_names(cls.__init__, skip=1))
-        signature = Signature(Target.INIT, "__init__", f"{name}.__init__", parameters)
-        arguments = calls.pack_arguments(process.objects, signature, (cls, *args), kwargs)
-        env = given.get("env", {})
-        path = [*filter(None, env.get("PYTHONPATH", "").split(os.pathsep)), *sys.path]
-        request = Spawn(
-            id=process.links.next_id(),
-            name=name,
-            gpus=given.get("gpus", 0),
-            cpus=given.get("cpus", 0),
-            env={os.fsencode(key): os.fsencode(value) for key, value in env.items()},
-            inherited_env=dict(os.environb) if process.links.me == process.links.driver else None,
-            path=[os.fsencode(entry) for entry in path if isinstance(entry, str)],
-            cwd=os.getcwdb(),
-            max_concurrency=given.get("max_concurrency"),
-            store_limit=given.get("store_limit"),
-        )
-        return _Spawning(process, request, signature, arguments)
-
-    def __eq__(self, other: object) -> bool:
-        return self._given == other._given if isinstance(other, Options) else NotImplemented
-
-    def __hash__(self) -> int:
-        return hash(frozenset(self._given))
-
-    def __repr__(self) -> str:
-        return f"al.options({', '.join(f'{k}={v!r}' for k, v in self._given.items())})"
+        if size == 1:
+            del where.bundles[1:]
+    return where
 
 
-def options(**given: Unpack[Settings]) -> Options:
-    """Options for actors: `await al.options(gpus=0.5).spawn(Cls, ...)`.
-
-    gpus: a fraction of one GPU, or a whole number. 0, the default, hides every GPU.
-    cpus: a share of the host's CPUs, for scheduling only.
-    env: variables to set before the actor's interpreter starts.
-    max_concurrency: how many calls may be running at once.
-    store_limit: the most bytes that the actor stores.
-    """
-    return Options({}).options(**given)
-
-
-def spawn(cls: type[A], /, *args: Any, **kwargs: Any) -> Operation[Handle[A]]:
-    """Start `cls(*args, **kwargs)` in a new process. Gives a handle once __init__ has ended."""
-    return Options({}).spawn(cls, *args, **kwargs)
-
-
-class _Spawning(Operation[Handle[Any]]):
-    """Undone if its wait is cancelled, or if it is dropped with the handle never taken."""
-
-    _open = False  # nobody has had the outcome, and it has not been undone
-    _waited = False
-
-    def __init__(
-        self, process: Process, spawn: Spawn, signature: Signature, arguments: Arguments
-    ) -> None:
-        links = process.links
-        self._io = process.io
-        self._unspawn = lambda: links.to(links.driver).ask(Unspawn(links.next_id(), spawn.id))
-        started = links.to(links.driver).ask(spawn)
-        outcome = self._io.run(_construct, process, started, signature, arguments, self._unspawn)
-        super().__init__(f"Spawning {spawn.name}", outcome, Read.result)
-        self._open = True
-
-    def __await__(self) -> Generator[Any, None, Handle[Any]]:
-        self._waited = True
-        try:
-            return (yield from super().__await__())
-        finally:
-            self._undo()
-
-    def __del__(self) -> None:
-        if self._open and not self._waited and not self._io.closed:
-            log.warning("%s was undone, because it was dropped and never awaited.", self._what)
-        self._undo()
-
-    def _block(self, timeout: float | None) -> bool:
-        self._waited = True
-        return super()._block(timeout)
-
-    def _finish(self) -> Handle[Any]:
-        self._open = False
-        return super()._finish()
-
-    def _undo(self) -> None:
-        if self._open:
-            self._open = False
-            self._io.call(self._unspawn)
+def _recipe(given: Mapping[str, Any], in_driver: bool) -> Recipe:
+    env, path = given.get("env", {}), [entry for entry in sys.path if isinstance(entry, str)]
+    if given.get("python") is not None:  # it has a library and packages of its own
+        homes = {sys.prefix, sys.base_prefix}
+        ours = (*(os.path.join(home, "lib") for home in homes), site.getusersitepackages())
+        path = [entry for entry in path if not entry.startswith(ours)]
+    path = [*filter(None, env.get("PYTHONPATH", "").split(os.pathsep)), *path]
+    return Recipe(
+        env={os.fsencode(key): os.fsencode(value) for key, value in env.items()},
+        inherited_env=dict(os.environb) if in_driver else None,
+        path=list(map(os.fsencode, path)),
+        cwd=os.getcwdb(),
+        python=given.get("python"),
+        prefix=given.get("prefix", []),
+        mask_gpus=given.get("mask_gpus", True),
+        numa=given.get("numa", True),
+        logs=given.get("logs", "forward"),
+        max_concurrency=given.get("max_concurrency"),
+        max_pending=given.get("max_pending", MAX_PENDING),
+        store_limit=given.get("store_limit"),
+    )
 
 
 async def _construct(
     process: Process,
-    started: Request[Spawned],
+    started: Request[Any],
     signature: Signature,
-    arguments: Arguments,
-    unspawn: Callable[[], Request[Any]],
-) -> Read[Handle[Any]]:
+    arguments: list[Arguments],
+    order: tuple[str, int],
+) -> _Outcome:
     await started
-    ref = calls.send(process, started.take().peer, signature, arguments)
-    ref._cell.mark_seen()  # its failure is the spawn's, and is not logged
-    read = process.objects.reader.read(ref)
-    await read.landed
-    if read.failed:
-        await unspawn()  # so its process and its share are free by the time the error is raised
-    return read
+    answer, objects = started.take(), process.objects
+    if isinstance(answer, Found):
+        return answer.actor
+    pairs = zip(answer.peers, arguments, strict=True)
+    reads = [objects.reader.read(calls.send_init(objects, p, signature, a)) for p, a in pairs]
+    ranks = {read.landed: rank for rank, read in enumerate(reads)}
+    failed = await races.wait_until(ranks, lambda landed: reads[ranks[landed]].failed)
+    if failed is None:
+        return dict(enumerate(reads))
+    await reserving.undo(order)  # so its processes and shares are free when the error is raised
+    return {ranks[failed]: reads[ranks[failed]]}
+
+
+def _finisher(cls: type, size: int | None) -> Callable[[_Outcome], Any]:
+    def finish(outcome: _Outcome) -> Any:
+        if isinstance(outcome, Actor):
+            if cls.__qualname__ not in outcome.classes:
+                raise TypeError(
+                    f"The actor named {outcome.name!r} is a {outcome.classes[0]}, not a "
+                    f"{cls.__qualname__}. Choose another name."
+                )
+            return Handle(outcome)
+        if size is None:
+            return outcome[0].result()
+        handles = []
+        for rank, read in outcome.items():
+            try:
+                handles.append(read.result())
+            except Exception as error:
+                name_rank(error, rank, size)
+                raise
+        return groups.Group(handles)
+
+    return finish

@@ -129,11 +129,14 @@ def trim(actor: Handle[Any] | None = None) -> Operation[None]:
 
 
 def _ask(verb: str, actor: Handle[Any] | None, kind: type[AskStats | Trim]) -> Pending[Any]:
-    peer = None if actor is None else actor_of(verb, actor).peer
+    known = None if actor is None else actor_of(verb, actor)
     process = current()
     links = process.links
     process.objects.table.collect()  # so that it allows for refs that we have just dropped
-    return links.to(peer or links.me).ask(kind(links.next_id()))
+    message = kind(links.next_id())
+    if known is None:
+        return links.to(links.me).ask(message)
+    return process.router.ask(known, message)
 
 
 def _to_stats(report: StatsReport) -> Stats:

@@ -14,29 +14,33 @@ from typing import Any
 import msgspec
 import uvloop
 
-from actorlite._actors.context import Context, set_context
-from actorlite._actors.handles import Actor, Handle, methods_of
+from actorlite._actors.context import set_context
+from actorlite._actors.handles import Handle
 from actorlite._actors.mailbox import Mailbox
+from actorlite._actors.methods import methods_of
 from actorlite._actors.process import Process
 from actorlite._objects import script_code
 from actorlite._wire import forks
 from actorlite._wire.links import SHUT_DOWN
-from actorlite._wire.messages import Boot, Cause
+from actorlite._wire.messages import Actor, Boot, Cause, Ready
+from actorlite._wire.threads import IoThread
 
 _LINGER = 1.0  # seconds for peers to read our last answers and hang up
 
 
-def main(encoded_boot: bytes) -> None:
+def main(encoded_boot: bytes, listener_fd: int, lifeline: int) -> None:
     boot = msgspec.msgpack.decode(encoded_boot, type=Boot)
     with open(os.devnull, "rb") as nothing:
-        os.dup2(nothing.fileno(), 0)  # it held the secret
-    listener = forks.private(socket.socket(fileno=boot.listener))
+        os.dup2(nothing.fileno(), 0)
+    listener = forks.private(socket.socket(fileno=listener_fd))
     listener.set_inheritable(False)
-    gpus = tuple(gpu.uuid for gpu in boot.gpus)
-    process = Process(boot.peer, boot.driver, boot.secret, listener, boot.name, gpus, boot.settings)
-    _die_with_driver(process, boot)
+    name, gpus = boot.seat.name, tuple(gpu.uuid for gpu in boot.seat.gpus)
+    process = Process(
+        IoThread(), boot.peer, boot.driver, boot.secret, listener, name, gpus, boot.settings
+    )
+    _die_with_keeper(process, lifeline)
     script_code.adopt_main()
-    ending = Cause(f"{boot.name} (pid {os.getpid()}) has failed", "\nSee its output.")
+    ending = Cause(f"{name} (pid {os.getpid()}) has failed", "\nSee its output.")
     try:
         with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
             ending = _run(runner, process, boot)
@@ -49,7 +53,7 @@ def main(encoded_boot: bytes) -> None:
 
 def _run(runner: asyncio.Runner, process: Process, boot: Boot) -> Cause:
     async def begin() -> tuple[Mailbox, asyncio.Task[None]]:
-        mailbox = Mailbox(process, boot.name, boot.max_concurrency)
+        mailbox = Mailbox(process, boot.seat.name, boot.max_concurrency, boot.max_pending)
         mailbox.life = asyncio.create_task(_live(process, boot, mailbox))
         return mailbox, mailbox.life
 
@@ -67,21 +71,20 @@ def _run(runner: asyncio.Runner, process: Process, boot: Boot) -> Cause:
                     raise RuntimeError("The actor's own main task was cancelled.") from None
         if mailbox.runner.abandoned:
             return SHUT_DOWN
-        return Cause(f"{boot.name} (pid {os.getpid()}) was stopped by al.stop()")
+        return Cause(f"{boot.seat.name} (pid {os.getpid()}) was stopped by al.stop()")
     finally:
         mailbox.runner.abandoned = True  # callers hear why the process ended, not "cancelled"
 
 
-def _die_with_driver(process: Process, boot: Boot) -> None:
+def _die_with_keeper(process: Process, fd: int) -> None:
     """Have the kernel kill our process group when the lifeline closes. That needs no GIL."""
-    fd = boot.lifeline
     os.set_inheritable(fd, False)
     _lifelines.append(forks.private(io.FileIO(fd)))
     with contextlib.suppress(OSError):
-        fcntl.fcntl(fd, fcntl.F_SETOWN, -os.getpid())
+        fcntl.fcntl(fd, fcntl.F_SETOWN, -os.getpgrp())
         fcntl.fcntl(fd, fcntl.F_SETSIG, signal.SIGKILL)
         fcntl.fcntl(fd, fcntl.F_SETFL, os.O_ASYNC)
-    # For a driver that died before we got here, and for kernels that lack the above.
+    # For a keeper that died before we got here, and for kernels that lack the above.
     process.io.call(process.io.loop.add_reader, fd, os.killpg, 0, signal.SIGKILL)
 
 
@@ -91,19 +94,20 @@ _lifelines: list[io.FileIO] = []  # open until the process is gone, atexit hooks
 async def _live(process: Process, boot: Boot, mailbox: Mailbox) -> None:
     runner, self_waits = mailbox.runner, process.objects.self_waits
     self_waits.thread, self_waits.task = threading.get_ident(), asyncio.current_task()
-    actor = Actor(boot.peer, boot.name, os.getpid(), {}, [])
+    seat = boot.seat
+    actor = Actor(seat.actor or boot.peer, seat.name, os.getpid(), seat.restartable, {}, [])
     handle = Handle[Any](actor)
-    device = "cuda:0" if boot.gpus else "cpu"
-    set_context(Context(handle, boot.name, socket.gethostname(), actor.pid, boot.gpus, device))
+    set_context(handle, boot)
+    process.actor = actor.peer
     process.open()
 
     job = await mailbox.init
-    await runner.read_arguments(job)
+    await job.read_arguments(process.objects)
     # One task enters and leaves the actor's context, as task groups and cancel scopes require.
     async with contextlib.AsyncExitStack() as stack:
         relayed = True
         try:
-            (cls, *args), kwargs = runner.take_arguments(job)
+            (cls, *args), kwargs = job.take_arguments(process.objects)
             relayed = False
             actor.methods.update(methods_of(cls))
             actor.classes.extend(base.__qualname__ for base in cls.__mro__)
@@ -124,7 +128,10 @@ async def _live(process: Process, boot: Boot, mailbox: Mailbox) -> None:
                 raise
             runner.fail(job, error, relayed)  # the spawner reads the error, then has us killed
         else:
-            self_waits.task = None
+            if seat.named or seat.restartable:  # the driver must know before anyone else does
+                links = process.links
+                await links.to(links.driver).ask(Ready(links.next_id(), actor))
+            self_waits.task, self_waits.opened = None, True
             runner.open(instance)
             runner.succeed(job, handle)
             mailbox.open()

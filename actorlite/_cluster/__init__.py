@@ -1,1 +1,1 @@
-"""Starting and reaping processes, placement, and GPU identity."""
+"""Hosts and their processes: placement, GPU identity, NUMA, starting, reaping and joining."""

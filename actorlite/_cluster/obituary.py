@@ -1,37 +1,44 @@
 """Says in words how a worker ended."""
 
 import signal
-import socket
-from collections.abc import Iterable
 
 from actorlite._wire.messages import Cause, clean_text
 
 SHUT_DOWN = "ended with the runtime"
 
-_CRASH = "Native code crashed in it; fix that and spawn it again."
-_ADVICE = {
-    -signal.SIGKILL: "The kernel's out-of-memory killer is the usual cause; see dmesg.",
+_CRASH = "Native code crashed in it. "
+_REASONS = {
+    -signal.SIGKILL: "The kernel's out-of-memory killer is the usual cause; see dmesg. ",
     -signal.SIGSEGV: _CRASH,
     -signal.SIGBUS: _CRASH,
     -signal.SIGABRT: _CRASH,
 }
 
 
-def describe(name: str, pid: int, code: int, intent: str | None, tail: Iterable[str]) -> Cause:
-    """`intent` says why we ended it, if we did."""
+def of_exit(code: int, tail: list[str]) -> Cause:
+    """What its host knows. The event lacks its subject."""
     if code >= 0:
         how = f"exited with code {code}"
     elif -code in set(signal.Signals):
         how = f"was killed by {signal.Signals(-code).name}"
     else:
         how = f"was killed by signal {-code}"
-    advice = "Spawn a new actor to go on."
-    if intent is None:
-        advice = _ADVICE.get(code, advice)
-    else:
+    output = "".join(f"\n  {line}" for line in tail)
+    return Cause(how, output and f"\nIts last output:{output}", exit_code=code)
+
+
+def describe(who: str, facts: Cause, intent: str | None, restarts: int, again: bool) -> Cause:
+    """`intent` says why we ended it, if we did. `again`: it is to be restarted."""
+    how, advice = facts.event, "Spawn a new actor to go on."
+    if intent is not None:
         how = f"{intent} ({how.removeprefix('was killed by ')})"
-    details = f"\n{advice}"
-    if output := "".join(f"\n  {line}" for line in tail):
-        details += f"\nIts last output:{output}"
-    event = f"{name} (pid {pid} on {socket.gethostname()}) {how}"
-    return Cause(clean_text(event), details, shutdown=intent == SHUT_DOWN)
+    else:
+        if again:
+            advice = "It is being restarted. Call again, if that is safe to repeat."
+        elif restarts:
+            advice = f"It has used up its max_restarts={restarts}."
+        else:
+            advice = "Spawn it again, or pass max_restarts= to have it restarted."
+        advice = _REASONS.get(facts.exit_code or 0, "") + advice
+    details = f"\n{advice}{facts.details}"
+    return Cause(clean_text(f"{who} {how}"), details, intent == SHUT_DOWN, facts.exit_code)

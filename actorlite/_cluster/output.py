@@ -1,84 +1,78 @@
-"""Forwards actors' output to the driver's, a line at a time, with a prefix."""
+"""A worker's output: forwarded a line at a time with a prefix, or written to a file."""
 
 import asyncio
-import contextlib
 import io
-import sys
-import threading
-from collections import deque
+import os
+import re
+from collections.abc import Mapping
+from typing import Protocol
 
-from actorlite._wire.threads import Helpers
-
-BACKLOG = 16 << 20  # characters; past this, output is dropped and counted
 _LONGEST_LINE = 64 << 10
+_TAIL_BYTES = 8 << 10
 _TAIL_LINES = 12
 _TAIL_WIDTH = 300
 
 
-class Printer:
-    """Writes on its own thread, as the driver's stdout can block. `_lock` guards the counts."""
-
-    def __init__(self) -> None:
-        self._thread = Helpers("print", most=1)
-        self._lock = threading.Lock()
-        self._backlog = 0
-        self._dropped = 0
-
+class Sink(Protocol):
     def print(self, stream: str, text: str) -> None:
-        with self._lock:
-            if self._backlog > BACKLOG:
-                self._dropped += text.count("\n")
-                return
-            self._backlog += len(text)
-        self._thread.submit(self._write, stream, text)
+        """Take whole lines, without blocking."""
 
     async def flush(self) -> None:
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(1):
-                await self._thread.run(lambda: None)
+        """Wait, briefly, until they have been written."""
+
+
+def printable(name: str) -> str:
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in name)
+
+
+def _last_lines(data: bytes) -> list[str]:
+    lines = [line.decode(errors="replace")[:_TAIL_WIDTH] for line in data.splitlines()]
+    return [line for line in lines if line.strip()][-_TAIL_LINES:]
+
+
+class LogFile:
+    """The worker writes to it directly."""
+
+    def __init__(self, cwd: bytes, env: Mapping[bytes, bytes], name: str, marker: str) -> None:
+        folder = os.path.expanduser(env.get(b"ACTORLITE_LOG_DIR", b"").strip())
+        folder = os.path.join(cwd, folder or b"actorlite-logs")
+        os.makedirs(folder, exist_ok=True)
+        stem = re.sub(r"[^A-Za-z0-9_]+", "-", f"{name[:80]}-{marker}").strip("-")
+        self.file = io.FileIO(os.path.join(folder, f"{stem}.log".encode()), "a+")
+
+    def last_lines(self) -> list[str]:
+        fd = self.file.fileno()
+        return _last_lines(os.pread(fd, _TAIL_BYTES, max(os.fstat(fd).st_size - _TAIL_BYTES, 0)))
 
     def close(self) -> None:
-        self._thread.close(patience=1)
-
-    def _write(self, stream: str, text: str) -> None:
-        _write(stream, text)
-        with self._lock:
-            self._backlog -= len(text)
-            dropped = 0 if self._backlog else self._dropped
-            self._dropped -= dropped
-        if dropped:
-            _write("stderr", f"(actorlite) {dropped:,} lines came too fast and were dropped\n")
-
-
-def _write(stream: str, text: str) -> None:
-    file = getattr(sys, stream)  # looked up each time: notebooks and tests replace it
-    with contextlib.suppress(OSError, ValueError, AttributeError):  # closed, or None
-        try:
-            file.write(text)
-        except UnicodeEncodeError:
-            file.write(text.encode("ascii", "backslashreplace").decode())
-        file.flush()
+        self.file.close()
 
 
 class Output:
-    """One worker's stdout and stderr. Belongs to the I/O thread."""
+    """Reads one worker's stdout and stderr, whether or not anyone wants them. On the I/O thread."""
 
-    def __init__(self, printer: Printer, prefix: str, pipes: dict[str, io.FileIO]) -> None:
+    def __init__(self, sink: Sink | None, prefix: str, pipes: dict[str, io.FileIO]) -> None:
         # A tail for each stream, so that a crash's stack dump does not push out the last prints.
-        self._tails = {stream: deque[str](maxlen=_TAIL_LINES) for stream in pipes}
-        self._printer = printer
+        self._tails = dict.fromkeys(pipes, b"")
+        self._partial = dict.fromkeys(pipes, b"")
+        self._sink = sink
         self._prefix = prefix
         self._pipes = pipes
-        self._partial = dict.fromkeys(pipes, b"")
         self._loop = asyncio.get_running_loop()
         for stream, pipe in pipes.items():
+            os.set_blocking(pipe.fileno(), False)
             self._loop.add_reader(pipe.fileno(), self._read, stream)
 
-    @property
-    def tail(self) -> list[str]:
-        return [line for tail in self._tails.values() for line in tail]
+    def last_lines(self) -> list[str]:
+        self._drain()
+        return [line for tail in self._tails.values() for line in _last_lines(tail)]
 
-    def drain(self) -> None:
+    def close(self) -> None:
+        self._drain()
+        for stream in list(self._pipes):
+            self._close(stream)
+
+    def _drain(self) -> None:
         """Forward what the worker wrote before it exited, a last unfinished line included."""
         for stream in list(self._pipes):
             for _ in range(16):  # a pipe holds at most 1 MiB, but a subprocess may keep filling it
@@ -86,14 +80,10 @@ class Output:
                     break
             self._forward(stream, b"", everything=True)
 
-    def close(self) -> None:
-        self.drain()
-        for stream in list(self._pipes):
-            self._close(stream)
-
     def _read(self, stream: str) -> bool:
         data = self._pipes[stream].read(64 << 10)
         if data is not None:
+            self._tails[stream] = (self._tails[stream] + data)[-_TAIL_BYTES:]
             self._forward(stream, data, everything=not data)
             if not data:
                 self._close(stream)
@@ -105,13 +95,15 @@ class Output:
         pipe.close()
 
     def _forward(self, stream: str, data: bytes, everything: bool) -> None:
+        if self._sink is None:
+            return
         data = self._partial[stream] + data
         # A carriage return ends a line too, or a progress bar would show only when it was done.
         end = max(data.rfind(b"\n"), data.rfind(b"\r", 0, -1)) + 1
         if everything or len(data) - end > _LONGEST_LINE:
             end = len(data)
         self._partial[stream] = data[end:]
-        if lines := [line.decode(errors="replace") for line in data[:end].splitlines()]:
-            last = lines[-_TAIL_LINES:]
-            self._tails[stream].extend(line[:_TAIL_WIDTH] for line in last if line.strip())
-            self._printer.print(stream, "".join(f"{self._prefix}{line}\n" for line in lines))
+        if end:  # whole strings at a time, since a flood can be millions of lines
+            text = data[:end].decode(errors="replace").replace("\r\n", "\n").replace("\r", "\n")
+            text = text.removesuffix("\n").replace("\n", f"\n{self._prefix}")
+            self._sink.print(stream, f"{self._prefix}{text}\n")

@@ -1,68 +1,167 @@
-"""Who has which share of a host's CPUs and GPUs. No I/O."""
+"""Decides which request gets which CPUs and GPUs, and when. Events in, decisions out; no I/O.
 
-from collections.abc import Sequence
-from typing import NamedTuple
+1. A claim gets all of its shares at once, or none.
+2. One that would not fit even if nothing else were running is refused, and does not wait.
+3. Claims are served in the order made. One that waits holds back later ones, but only from the
+   kind of resource that it wants, and only on the hosts or bundles that could serve it.
+"""
 
-from actorlite._errors import PlacementError
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from actorlite._cluster import packing
+from actorlite._cluster.resources import WHOLE, Need, Pool, Share, units
 from actorlite._wire.messages import Gpu
 
-# Shares are whole numbers of these, rounded down, so that ten of 0.1 or three of 1/3 fit one GPU
-# and giving them back restores it exactly.
-_WHOLE = 10**9
+
+@dataclass(eq=False)
+class Claim:
+    label: str
+    needs: Sequence[Need]
+    strategy: packing.Strategy
+    bundles: Sequence[Pool] | None = None  # None: it draws on the hosts themselves
+    host: str | None = None
+    in_order: bool = False  # rather than by `strategy`, need i from bundle i if that is free
+    permanent: Sequence[Share] = ()  # held by its ancestors, and so for as long as it exists
+    shares: list[Share] | None = None  # the outcome is one of these two
+    refusal: str | None = None
+
+    @property
+    def kinds(self) -> list[str]:
+        return [kind for kind, n in zip(_KINDS, packing.totals(self.needs), strict=True) if n]
 
 
-def _units(amount: float) -> int:
-    return max(int(amount * _WHOLE), 1) if amount else 0
+_KINDS = ("cpus", "gpus")
 
 
-class Share(NamedTuple):
-    cpu_units: int
-    gpus: tuple[Gpu, ...]
-    units_per_gpu: int
+class Planner:
+    """The methods that return claims return those that they have decided."""
 
+    def __init__(self) -> None:
+        self.hosts: dict[str, Pool] = {}
+        self.waiting: list[Claim] = []
+        self._remarks: dict[str, str] = {}
+        self._reserved: dict[tuple[Pool, str], Claim] = {}  # for the first claim that waits for it
 
-class Ledger:
-    def __init__(self, cpus: int) -> None:
-        self._cpus = cpus
-        self._free_cpus = cpus * _WHOLE
-        self._free_gpus: dict[Gpu, int] = {}
-        self._gpu_remark = ""
+    def add_host(self, name: str, cpus: int) -> list[Claim]:
+        self.hosts[name] = Pool(name, units(cpus))
+        return self._serve()
 
-    def set_gpus(self, gpus: Sequence[Gpu], remark: str = "") -> None:
-        """Once, before any GPU is asked for. `remark` goes in errors."""
-        self._free_gpus = dict.fromkeys(gpus, _WHOLE)
-        self._gpu_remark = remark
+    def set_gpus(self, host: str, gpus: Sequence[Gpu], remark: str = "") -> list[Claim]:
+        """Once for each host. `remark` goes in refusals."""
+        self.hosts[host].set_gpus(gpus)
+        self._remarks[host] = remark
+        return self._serve()
 
-    def check(self, name: str, cpus: float, gpus: float) -> None:
-        """Raise PlacementError if this would not fit even an empty host."""
-        if gpus > len(self._free_gpus):
-            short = f"gpus={gpus:g}, and this host has {len(self._free_gpus)}{self._gpu_remark}"
-        elif cpus > self._cpus:
-            short = f"cpus={cpus:g}, and this process may use {self._cpus}"
-        else:
-            return
-        raise PlacementError(f"{name} asks for {short}. Ask for less, or run where there is more.")
+    def remove_host(self, name: str) -> list[Claim]:
+        del self.hosts[name]
+        self._remarks.pop(name, None)
+        for claim in self.waiting:
+            claim.refusal = self._why_never(claim)
+        return self._serve()
 
-    def take(self, cpus: float, gpus: float) -> Share | None:
-        """Reserve a share, if it is free now. A fraction goes to the fullest GPU that has room."""
-        cpu_units, per_gpu = _units(cpus), _units(min(gpus, 1))
-        count = int(gpus) if gpus >= 1 else int(gpus > 0)
-        roomy = [gpu for gpu, free in self._free_gpus.items() if free >= per_gpu]
-        if cpu_units > self._free_cpus or len(roomy) < count:
+    def submit(self, claim: Claim) -> None:
+        """Afterwards it has its shares, has a refusal, or waits."""
+        if not self._try(claim):
+            claim.refusal = self._why_never(claim)
+            if claim.refusal is None:
+                self._wait(claim)
+
+    def withdraw(self, claim: Claim) -> list[Claim]:
+        self.waiting = [other for other in self.waiting if other is not claim]
+        return self._serve()
+
+    def release(self, shares: Iterable[Share]) -> list[Claim]:
+        for share in shares:
+            share.give_back()
+        return self._serve()
+
+    def describe_wait(self, claim: Claim) -> str:
+        pools = self._pools(claim)
+        cpus, gpus = sum(p.free_cpus for p in pools), sum(sum(p.free) for p in pools)
+        text = f"{claim.label} waits for {_amounts(*packing.totals(claim.needs))}"
+        ahead = {self._reserved.get((pool, kind), claim) for pool in pools for kind in claim.kinds}
+        if labels := sorted({other.label for other in ahead if other is not claim}):
+            text += f", behind {', '.join(labels[:3])}"
+        where = "" if claim.bundles is None else " in its bundles"
+        return f"{text}. Free now{where}: cpus={cpus / WHOLE:g}, gpus={gpus / WHOLE:g}."
+
+    def _pools(self, claim: Claim) -> list[Pool]:
+        pools = self.hosts.values() if claim.bundles is None else claim.bundles
+        return [p for p in pools if p.host in self.hosts and claim.host in (None, p.host)]
+
+    def _try(self, claim: Claim) -> bool:
+        pools = self._pools(claim)
+        if self._reserved:
+            kinds = claim.kinds
+            pools = [p for p in pools if not any((p, kind) in self._reserved for kind in kinds)]
+        claim.shares = _fit(claim, pools, claim.bundles)
+        return claim.shares is not None
+
+    def _wait(self, claim: Claim) -> None:
+        self.waiting.append(claim)
+        needs, kinds = set(claim.needs), claim.kinds
+        for pool in self._pools(claim):
+            if any(map(pool.could_hold, needs)):
+                for kind in kinds:
+                    self._reserved.setdefault((pool, kind), claim)
+
+    def _serve(self) -> list[Claim]:
+        queue, self.waiting, decided = self.waiting, [], []
+        self._reserved.clear()
+        for claim in queue:
+            if claim.refusal is not None or self._try(claim):
+                decided.append(claim)
+            else:
+                self._wait(claim)
+        return decided
+
+    def _why_never(self, claim: Claim) -> str | None:
+        copies = {pool: pool.emptied() for pool in self._pools(claim)}
+        if not copies:
+            return f"{claim.label} cannot be placed: its host has left, or has none of its bundles."
+        held = [share for share in claim.permanent if share.pool in copies]
+        for share in held:
+            copies[share.pool].take_slots(share.need, share.slots)
+        pools = list(copies.values())
+        in_order = claim.bundles and [copies.get(pool, pool) for pool in claim.bundles]
+        if _fit(claim, pools, in_order) is not None:
             return None
-        roomy.sort(key=self._free_gpus.__getitem__)
-        share = Share(cpu_units, tuple(roomy[:count]), per_gpu)
-        self._adjust(share, -1)
-        return share
+        advice = "Ask for less, or run where there is more."
+        if any(share.need.cpus or share.need.devices for share in held):
+            advice = "That leaves out what the actors above it hold, which outlive it."
+        return f"{claim.label} asks for {self._shortage(claim, pools)}. {advice}"
 
-    def give_back(self, share: Share) -> None:
-        self._adjust(share, +1)
+    def _shortage(self, claim: Claim, pools: list[Pool]) -> str:
+        unit, scope = "host", "the cluster" if len(pools) > 1 else f"host {pools[0].host}"
+        remark = self._remarks.get(pools[0].host, "") if len(pools) == 1 else ""
+        if claim.bundles is not None:
+            unit, remark = "bundle", ""
+            scope = "its bundle" if len(pools) == 1 else "its placement group"
+        elif len(self.hosts) == 1:
+            scope = "this host"
+        cpus, gpus = packing.totals(claim.needs)
+        has_cpus, has_gpus = sum(p.free_cpus for p in pools), sum(sum(p.free) for p in pools)
+        if gpus > has_gpus:
+            return f"{_amounts(0, gpus)}, and {scope} has {has_gpus / WHOLE:g}{remark}"
+        if cpus > has_cpus:
+            return f"{_amounts(cpus, 0)}, and {scope} has {has_cpus / WHOLE:g}"
+        for need in dict.fromkeys(claim.needs):
+            if not any(pool.could_hold(need) for pool in pools):
+                return f"{_amounts(need.cpus, need.gpus)} on one {unit}, and no {unit} has that"
+        parts = f"{_amounts(cpus, gpus)} in {len(claim.needs):,} parts"
+        if claim.strategy.__name__ in packing.BY_NAME:
+            parts += f" with strategy {claim.strategy.__name__!r}"
+        return f"{parts}, and they do not fit the {len(pools):,} {unit}(s) in any way found"
 
-    def describe_free(self) -> str:
-        gpus = ", ".join(f"{free / _WHOLE:.3g}" for free in self._free_gpus.values())
-        return f"cpus={self._free_cpus / _WHOLE:.3g}" + (f", gpus=[{gpus}]" if gpus else "")
 
-    def _adjust(self, share: Share, sign: int) -> None:
-        self._free_cpus += sign * share.cpu_units
-        for gpu in share.gpus:
-            self._free_gpus[gpu] += sign * share.units_per_gpu
+def _fit(claim: Claim, pools: list[Pool], bundles: Sequence[Pool] | None) -> list[Share] | None:
+    usable = bundles is not None and set(pools).issuperset(bundles[: len(claim.needs)])
+    if claim.in_order and bundles and usable and (shares := packing.one_each(claim.needs, bundles)):
+        return shares
+    return None if claim.strategy is packing.one_each else claim.strategy(claim.needs, pools)
+
+
+def _amounts(cpus: int, gpus: int) -> str:
+    named = zip(_KINDS, (cpus, gpus), strict=True)
+    return ", ".join(f"{kind}={amount / WHOLE:g}" for kind, amount in named if amount) or "a place"

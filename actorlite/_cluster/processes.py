@@ -6,6 +6,7 @@ import io
 import marshal
 import os
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -15,18 +16,28 @@ import msgspec
 
 import actorlite_transports
 from actorlite._cluster import sweep
-from actorlite._cluster.output import Output, Printer
+from actorlite._cluster.output import LogFile, Output, Sink, printable
 from actorlite._wire import forks
-from actorlite._wire.messages import Boot, Spawn
+from actorlite._wire.messages import Boot, Recipe
 from actorlite._wire.pending import Pending
 from actorlite._wire.threads import Helpers
 from actorlite_transports.host import memory_file
 
-# The worker takes the spawner's sys.path before it imports anything, and never runs the script.
-_BOOTSTRAP = (
-    "import marshal, sys; sys.path[:], boot = marshal.load(sys.stdin.buffer); "
-    "from actorlite._actors.worker import main; main(globals().pop('boot'))"
-)
+# The worker's descriptors come through its standard input, which a `prefix=` command passes on
+# even if it closes all others. It has its sys.path before it imports anything of ours, and it never
+# runs the user's script.
+_BOOTSTRAP = f"""\
+import sys, marshal, _socket
+if sys.version_info[:2] != {sys.version_info[:2]}: sys.exit(
+  "actorlite needs Python {sys.version_info[0]}.{sys.version_info[1]} here, not " + sys.version)
+door = _socket.socket(fileno=0)
+fds = memoryview(door.recvmsg(1, 64)[1][0][2]).cast("i").tolist()
+door.detach()
+with open(fds.pop(), "rb") as file: first, last, boot = marshal.load(file)
+sys.path[:] = dict.fromkeys(first + sys.path + last)
+from actorlite._actors.worker import main
+del sys, marshal, _socket, door, file, first, last
+globals().pop("main")(globals().pop("boot"), *globals().pop("fds"))"""
 _PACKAGE_ROOTS = [
     os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__)))),
     os.path.dirname(os.path.dirname(os.path.abspath(actorlite_transports.__file__))),
@@ -38,46 +49,68 @@ def _pipe() -> tuple[io.FileIO, io.FileIO]:
     return forks.private(io.FileIO(reading, "r")), forks.private(io.FileIO(writing, "w"))
 
 
+def _hand_over(
+    recipe: Recipe, boot: Boot, listener: socket.socket, lifeline: io.FileIO
+) -> socket.socket:
+    """A worker's standard input, with what `_BOOTSTRAP` expects waiting in it."""
+    ours, theirs = socket.socketpair()
+    with ours, memory_file("actorlite-boot") as file:
+        path = list(map(os.fsdecode, recipe.path))
+        marshal.dump((path, _PACKAGE_ROOTS, msgspec.msgpack.encode(boot)), file)
+        file.seek(0)
+        socket.send_fds(ours, [b"."], [listener.fileno(), lifeline.fileno(), file.fileno()])
+    return theirs
+
+
 class Child:
-    """A worker, in a session of its own. Belongs to the I/O thread."""
+    """A worker, in a session of its own. Once it has started, it belongs to the I/O thread."""
 
     def __init__(
-        self, spawn: Spawn, boot: Boot, env: Mapping[bytes, bytes], printer: Printer
+        self,
+        recipe: Recipe,
+        boot: Boot,
+        env: Mapping[bytes, bytes],
+        listener: socket.socket,
+        marker: str,
     ) -> None:
+        self._name, self._logs = printable(boot.seat.name), recipe.logs
+        self._pipes: dict[str, io.FileIO] = {}
+        self._output: Output | LogFile | None = None
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
-
-            def pipe(worker_reads: bool) -> tuple[io.FileIO, io.FileIO]:
-                ends = _pipe()
-                mine, its = ends[::-1] if worker_reads else ends
-                return ours.enter_context(mine), theirs.enter_context(its)
-
             # We never write to the lifeline. The worker has the kernel kill it when it closes.
-            self._lifeline, lifeline = pipe(worker_reads=True)
-            stdout, its_stdout = pipe(worker_reads=False)
-            stderr, its_stderr = pipe(worker_reads=False)
-            boot.lifeline = lifeline.fileno()
-            stdin = theirs.enter_context(memory_file("actorlite-boot"))
-            path = [*map(os.fsdecode, spawn.path), *_PACKAGE_ROOTS]
-            marshal.dump((list(dict.fromkeys(path)), msgspec.msgpack.encode(boot)), stdin)
-            stdin.seek(0)
+            lifeline, self._lifeline = _pipe()
+            theirs.enter_context(lifeline), ours.enter_context(self._lifeline)
+            streams = {}
+            if recipe.logs == "file":
+                self._output = LogFile(recipe.cwd, env, self._name, marker)
+                ours.callback(self._output.close)
+                streams = dict.fromkeys(("stdout", "stderr"), self._output.file)
+            for name in () if streams else ("stdout", "stderr"):
+                self._pipes[name], streams[name] = _pipe()
+                ours.enter_context(self._pipes[name]), theirs.enter_context(streams[name])
+            command: list[str | bytes] = [*recipe.prefix, recipe.python or sys.executable]
             self._process = subprocess.Popen(
-                [sys.executable, "-Pu", "-Xfaulthandler", "-c", _BOOTSTRAP, spawn.name],
-                stdin=stdin,
-                stdout=its_stdout,
-                stderr=its_stderr,
-                cwd=spawn.cwd,
-                env={**env, sweep.MARKER: boot.peer.encode()},
-                pass_fds=[boot.listener, boot.lifeline],
+                [*command, "-Pu", "-Xfaulthandler", "-c", _BOOTSTRAP, self._name],
+                stdin=theirs.enter_context(_hand_over(recipe, boot, listener, lifeline)).fileno(),
+                stdout=streams["stdout"],
+                stderr=streams["stderr"],
+                cwd=recipe.cwd,
+                env={**env, sweep.MARKER: marker.encode()},
                 start_new_session=True,  # so the terminal's Ctrl-C reaches the driver alone
             )
             ours.pop_all()
         self.pid = self._process.pid
-        self._marker = boot.peer.encode() + b"\0"
+        self._marker = marker.encode() + b"\0"
         self._started = sweep.start_time(self.pid)
-        for output in (stdout, stderr):
-            os.set_blocking(output.fileno(), False)
-        prefix = f"({spawn.name} pid={self.pid}) "
-        self.output = Output(printer, prefix, {"stdout": stdout, "stderr": stderr})
+
+    def forward_output(self, sink: Sink) -> None:
+        if self._pipes:
+            prefix = f"({self._name} pid={self.pid}) "
+            self._output = Output(sink if self._logs == "forward" else None, prefix, self._pipes)
+
+    def last_output(self) -> list[str]:
+        assert self._output is not None
+        return self._output.last_lines()
 
     async def exited(self) -> int:
         """Its exit code, negative for a signal. It stays a zombie, so its pid is still ours."""
@@ -111,7 +144,8 @@ class Child:
     def reap(self) -> None:
         self._process.wait()
         self._lifeline.close()
-        self.output.close()
+        if self._output is not None:
+            self._output.close()
 
     def _signal(self, number: int) -> None:
         if self._process.returncode is None:
@@ -133,9 +167,9 @@ class Janitor:
     Lifelines kill the workers' process groups; this finds the subprocesses that have left those.
     """
 
-    def __init__(self, runtime: str) -> None:
+    def __init__(self, marker: str) -> None:
         script = [sys.executable, "-IS", sweep.__file__]
-        script += [f"{runtime}-", str(sweep.start_time(os.getpid()))]
+        script += [marker, str(sweep.start_time(os.getpid()))]
         reading, self._lifeline = _pipe()
         self._process = None
         with reading, contextlib.suppress(OSError):  # an image may have no shell

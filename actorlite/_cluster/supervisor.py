@@ -1,241 +1,208 @@
-"""The driver's charge over actors' processes: placing, starting, stopping and burying them."""
+"""The driver's charge over the runtime: takes every request about actors' lives, and their ends."""
 
+import asyncio
 import itertools
 import logging
-import os
+from collections.abc import Callable, Coroutine
+from typing import Any
 
-import msgspec
-
-from actorlite._cluster import gpus, obituary
-from actorlite._cluster.output import Printer
-from actorlite._cluster.placement import Ledger, Share
-from actorlite._cluster.processes import Child, Janitor
-from actorlite._errors import ActorDiedError
-from actorlite._wire import doors
-from actorlite._wire.link import Link
+from actorlite._cluster import obituary
+from actorlite._cluster.life import Init, Life
+from actorlite._cluster.names import Names
+from actorlite._cluster.orders import Gang, Order, Reservation
+from actorlite._cluster.resources import Share
+from actorlite._cluster.scheduler import Scheduler
+from actorlite._errors import ActorDiedError, PlacementError
+from actorlite._wire import messages
+from actorlite._wire.link import Errand, Link
 from actorlite._wire.links import Links
-from actorlite._wire.messages import (
-    Boot,
-    Drain,
-    Exited,
-    Failure,
-    Ok,
-    Refused,
-    Spawn,
-    Spawned,
-    Stop,
-    StoreSettings,
-    Unspawn,
-    Watch,
-)
-from actorlite._wire.pending import Pending
-from actorlite._wire.threads import Helpers
+from actorlite._wire.messages import Call, Cause, Exited, Message, RefId
+from actorlite._wire.pending import Pending, settled
 
-SHUTDOWN_GRACE = 1.0  # seconds for an actor's __aexit__ and atexit hooks when the runtime ends
+_LOST_LINK = 5.0  # seconds that a process gets to exit, once its link to the driver has closed
 
 log = logging.getLogger("actorlite")
 
 
-class _Life:
-    """One actor, from its `Spawn` until nothing of it is left."""
-
-    def __init__(self, parent: Link, spawn: Spawn) -> None:
-        self.parent = parent
-        self.spawn = spawn
-        self.placed = Pending[Share | None]()  # None: it was called off while it waited
-        self.gone = Pending[None]()
-        self.peer = ""
-        self.child: Child | None = None
-        self.intent: str | None = None  # why we are ending it
-        self.exited = False
-        self.watchers: set[str] = set()
-
-
 class Supervisor:
-    """All of it belongs to the I/O thread."""
+    """All of it belongs to the I/O thread. `keep` holds on to the arguments of an __init__."""
 
-    def __init__(self, links: Links, secret: bytes, settings: StoreSettings) -> None:
-        self._links = links
-        self._secret = secret
-        self._settings = settings
-        self._numbers = itertools.count(1)
-        self._ledger = Ledger(len(os.sched_getaffinity(0)))
-        self._gpus_known: Pending[None] | None = None
-        self._waiting: list[_Life] = []
-        self._lives: dict[tuple[str, int], _Life] = {}  # by parent and the id of its `Spawn`
-        self._by_peer: dict[str, _Life] = {}
+    def __init__(self, links: Links, host_timeout: float, keep: Callable[[Link, Call], Init]):
+        self.links = links
+        self.scheduler = Scheduler(links)
+        self.names = Names()
+        self.next_number = itertools.count(1).__next__  # of a process
+        self.lives: dict[str, Life] = {}  # by each one's first process, and by its current one
+        self._host_timeout = host_timeout
+        self._keep = keep
+        self._orders: dict[RefId, Order] = {}
+        self._watchers: dict[str, set[str]] = {}  # of each process that has not exited
+        self._ends: dict[str, Cause] = {}  # of each actor that has ended for good
         self._closing = False
-        self._helpers = Helpers("cluster", most=4)
-        self._printer = Printer()
-        self._janitor: Janitor | None = None
-        links.handlers.update({Spawn: self._on_spawn, Unspawn: self._on_unspawn})
-        links.handlers.update({Stop: self._on_stop, Watch: self._on_watch})
+        handlers: dict[type, Callable[..., object]] = {
+            messages.Spawn: self._on_spawn,
+            messages.Reserve: lambda link, reserve: self._take(Reservation(self, link, reserve)),
+            messages.Undo: self._on_undo,
+            messages.Ready: self._on_ready,
+            messages.Stop: self._on_stop,
+            messages.Watch: self._on_watch,
+            messages.Lookup: self._answering(self._look_up),
+            messages.Locate: self._answering(self._locate),
+            messages.AwaitEnd: self._answering(self._await_end),
+        }
+        links.handlers.update(handlers)
         links.on_lost.append(self._on_lost)
 
     async def end_all(self) -> None:
         self._closing = True
-        lives = list(self._lives.values())
-        for life in lives:
-            if life.child is not None:
-                self._links.to(life.peer).send(Drain(cancel=True))
-            self._end(life, obituary.SHUT_DOWN, SHUTDOWN_GRACE)
-        for life in lives:
-            await life.gone
-        if self._janitor is not None:
-            self._janitor.dismiss()
+        orders = list(self._orders.values())
+        for order in orders:
+            order.end(obituary.SHUT_DOWN)
+        for order in orders:
+            await order.gone
 
-    def close(self) -> None:
-        self._helpers.close()
-        self._printer.close()
+    def end_orders_of(self, peer: str, intent: str) -> list[Pending[None]]:
+        orders = [order for order in self._orders.values() if order.owner == peer]
+        for order in () if self._closing else orders:
+            order.end(intent)
+        return [order.gone for order in orders]
 
-    def _on_spawn(self, link: Link, spawn: Spawn) -> None:
-        life = self._lives[link.peer, spawn.id] = _Life(link, spawn)
-        if self._closing or link.exit is not None:
-            self._end(life, obituary.SHUT_DOWN)
-        self._links.io.start(self._live(life))
+    def announce_exit(self, peer: str, cause: Cause, name: str) -> list[Pending[None]]:
+        """Tell all who know the process, and end what it had started. Returns those ends."""
+        self.links.exited(peer, cause)
+        for watcher in self._watchers.pop(peer, ()):
+            self.links.to(watcher).send(Exited(peer, cause))
+        for watchers in self._watchers.values():
+            watchers.discard(peer)
+        if (life := self.lives.get(peer)) is not None and peer != life.seat.actor:
+            del self.lives[peer]
+        return self.end_orders_of(peer, f"ended with {name}, which had spawned it")
 
-    async def _live(self, life: _Life) -> None:
-        try:
-            try:
-                child = self._launch(life, await self._place(life))
-            except Exception as error:
-                life.parent.send(Refused(life.spawn.id, Failure.of(error)))
-            else:
-                life.parent.send(Spawned(life.spawn.id, life.peer))
-                await self._bury(life, child, await child.exited())
-        finally:
-            del self._lives[life.parent.peer, life.spawn.id]
-            self._by_peer.pop(life.peer, None)
-            if life.placed.done and life.placed.value is not None:
-                self._ledger.give_back(life.placed.value)
-                self._waiting = [other for other in self._waiting if not self._try_place(other)]
-            life.gone.settle(None)
+    def enrol(self, life: Life | None, peer: str) -> None:
+        """A process has come: an actor's, or else a client."""
+        self._watchers[peer] = set()
+        if life is not None:
+            self.lives[peer] = life
 
-    async def _place(self, life: _Life) -> Share:
-        spawn = life.spawn
-        if spawn.gpus:
-            if self._gpus_known is None:  # NVML can take seconds to start, so only on first need
-                self._gpus_known = self._helpers.run(self._find_gpus)
-            await self._gpus_known
-            self._gpus_known.take()
-        self._ledger.check(spawn.name, spawn.cpus, spawn.gpus)
-        if not self._try_place(life):
-            log.warning(
-                "%s waits for cpus=%g, gpus=%g until an actor ends. Free now: %s.",
-                *(spawn.name, spawn.cpus, spawn.gpus, self._ledger.describe_free()),
+    def strike_off(self, life: Life, cause: Cause) -> None:
+        self.names.free(life.gang, life.seat.name)
+        if life.seat.actor is not None:
+            del self.lives[life.seat.actor]
+            self._ends[life.seat.actor] = cause
+
+    def reservation(self, group: RefId, label: str) -> Reservation:
+        order = self._orders.get(group)
+        if not isinstance(order, Reservation) or order.intent.done:
+            raise PlacementError(
+                f"{label} cannot be placed: its placement group has been removed. Make a new one."
             )
-            self._waiting.append(life)
-            await life.placed
-        if life.intent is not None or life.placed.value is None:
-            raise ActorDiedError(f"{spawn.name} {life.intent} before its process was started.")
-        return life.placed.value
+        return order
 
-    def _find_gpus(self) -> None:
-        self._ledger.set_gpus(*gpus.discover())
+    def shares_above(self, peer: str | None) -> list[Share]:
+        """What an actor and its ancestors hold."""
+        shares = []
+        while (life := self.lives.get(peer or "")) is not None:
+            shares += [life.share] if life.share is not None else []
+            peer = life.gang.owner
+        return shares
 
-    def _try_place(self, life: _Life) -> bool:
-        if not life.placed.done and (share := self._ledger.take(life.spawn.cpus, life.spawn.gpus)):
-            life.placed.settle(share)
-        return life.placed.done
+    def _on_spawn(self, link: Link, spawn: messages.Spawn) -> None:
+        inits, spawn.inits = [self._keep(link, call) for call in spawn.inits], []
+        self._take(Gang(self, link, spawn, inits))
 
-    def _launch(self, life: _Life, share: Share) -> Child:
-        spawn, me = life.spawn, self._links.me
-        settings = self._settings
-        if spawn.store_limit is not None:
-            settings = msgspec.structs.replace(settings, store_limit=spawn.store_limit)
-        inherited = os.environb if spawn.inherited_env is None else spawn.inherited_env
-        env = {**inherited, **gpus.environment(share.gpus), **spawn.env}
-        try:
-            self._janitor = self._janitor or Janitor(doors.runtime_of(me))
-            # We listen for it, so that its address is known, and can be dialed, before it is up.
-            with doors.listen() as listener:
-                peer = doors.peer_name(doors.runtime_of(me), next(self._numbers), listener)
-                boot = Boot(
-                    peer=peer,
-                    driver=me,
-                    secret=self._secret,
-                    listener=listener.fileno(),
-                    name=spawn.name,
-                    gpus=list(share.gpus),
-                    settings=settings,
-                    max_concurrency=spawn.max_concurrency,
-                )
-                life.child = Child(spawn, boot, env, self._printer)
-        except OSError as error:
-            raise ActorDiedError(f"{spawn.name}'s process cannot be started: {error}.") from None
-        life.peer = peer
-        self._by_peer[peer] = life
-        return life.child
+    def _take(self, order: Order) -> None:
+        async def carry_out() -> None:
+            try:
+                await order.carry_out()
+            finally:
+                del self._orders[order.id]
+                order.gone.settle(None)
 
-    async def _bury(self, life: _Life, child: Child, code: int) -> None:
-        life.exited = True
-        child.output.drain()
-        cause = obituary.describe(life.spawn.name, child.pid, code, life.intent, child.output.tail)
-        self._links.exited(life.peer, cause)
-        for watcher in life.watchers:
-            self._links.to(watcher).send(Exited(life.peer, cause))
-        orphans = []
-        for other in self._lives.values():
-            other.watchers.discard(life.peer)
-            if other.parent.peer == life.peer and not self._closing:
-                self._end(other, f"ended with {life.spawn.name}, which had spawned it")
-                orphans.append(other)
-        await child.kill(self._helpers)
-        child.reap()
-        for orphan in orphans:
-            await orphan.gone
-        await self._printer.flush()
+        self._orders[order.id] = order
+        if self._closing or self.links.to(order.id[0]).exit is not None:
+            order.end(obituary.SHUT_DOWN)
+        self.links.io.start(carry_out())
 
-    def _end(self, life: _Life, intent: str, grace: float = 0, overdue: str | None = None) -> None:
-        """Kill it, after `grace` seconds if it is still there. The first reason given stands."""
-        life.intent = life.intent or intent
-        if not life.placed.done:
-            life.placed.settle(None)
-            self._waiting = [other for other in self._waiting if other is not life]
-        if grace:
-            timer = self._links.io.loop.call_later(grace, self._kill, life, overdue)
-            life.gone.subscribe(timer.cancel)
+    def _on_undo(self, link: Link, undo: messages.Undo) -> None:
+        order = self._orders.get(undo.request)
+        if order is None or order.owner is None:
+            link.send(messages.Ok(undo.id))
         else:
-            self._kill(life, overdue)
+            order.end("had its spawn cancelled" if isinstance(order, Gang) else "was removed")
+            link.confirm(undo.id, order.gone)
 
-    def _kill(self, life: _Life, intent: str | None) -> None:
-        if life.child is not None and not life.exited:
-            life.intent = intent or life.intent
-            self._links.io.start(life.child.kill(self._helpers))
+    def _on_ready(self, link: Link, ready: messages.Ready) -> None:
+        if (life := self.lives.get(link.peer)) is not None:
+            if life.gang.spawn.shared and not life.intent.done:
+                life.gang.owner = None
+            life.on_ready(ready.actor)
+        link.send(messages.Ok(ready.id))
 
-    def _on_stop(self, link: Link, stop: Stop) -> None:
-        life = self._by_peer.get(stop.peer)
+    def _on_stop(self, link: Link, stop: messages.Stop) -> None:
+        life = self.lives.get(stop.actor)
         if life is not None and stop.grace is None:
-            self._end(life, "was killed by al.kill()")
+            life.end("was killed by al.kill()")
         elif life is not None and stop.grace is not None:
-            callers = (link.peer, *{self._links.me, life.peer, *life.watchers} - {link.peer})
-            self._links.to(life.peer).send(Drain(callers=callers))
             overdue = f"was stopped, and killed after its grace of {stop.grace:g} s"
-            self._end(life, "was stopped by al.stop()", stop.grace, overdue)
-        self._confirm(link, stop.id, life)
+            life.end("was stopped by al.stop()", stop.grace, overdue)
+            # The stopper may hold calls until it reads our `Locate` answer, which this follows.
+            ping = messages.Ping(self.links.next_id())
+            sent = link.ask(ping, Errand()) if life.seat.restartable else settled(None)
+            sent.subscribe(lambda: self._drain(life, link.peer))
+        link.confirm(stop.id, settled(None) if life is None else life.gone)
 
-    def _on_unspawn(self, link: Link, unspawn: Unspawn) -> None:
-        if (life := self._lives.get((link.peer, unspawn.spawn))) is not None:
-            self._end(life, "had its spawn cancelled")
-        self._confirm(link, unspawn.id, life)
+    def _drain(self, life: Life, stopper: str) -> None:
+        if life.run is not None and not life.run.exited:
+            peer = life.run.peer
+            callers = (stopper, *{self.links.me, peer, *self._watchers[peer]} - {stopper})
+            self.links.to(peer).send(messages.Drain(callers=callers))
 
-    def _confirm(self, link: Link, number: int, life: _Life | None) -> None:
-        if life is None:
-            link.send(Ok(number))
-        else:
-            life.gone.subscribe(lambda: link.send(Ok(number)))
-
-    def _on_watch(self, link: Link, watch: Watch) -> None:
-        life = self._by_peer.get(watch.peer)
-        if life is not None and not life.exited:
-            life.watchers.add(link.peer)
-        elif (cause := self._links.to(watch.peer).exit) is not None:
+    def _on_watch(self, link: Link, watch: messages.Watch) -> None:
+        if watch.peer in self._watchers:
+            self._watchers[watch.peer].add(link.peer)
+        elif (cause := self.links.to(watch.peer).exit) is not None:
             link.send(Exited(watch.peer, cause))
 
     def _on_lost(self, peer: str) -> None:
         """A lost link is final. It usually means that the process is exiting, so give it time."""
-        life = self._by_peer.get(peer)
-        if life is not None and life.intent is None:
-            overdue = "lost its link to the driver, and was killed"
-            timer = self._links.io.loop.call_later(5, self._kill, life, overdue)
-            life.gone.subscribe(timer.cancel)
+        life = self.lives.get(peer)
+        if life is not None and life.run is not None and life.run.peer == peer:
+            event = "lost its link to the driver, and was killed"
+            self.links.io.loop.call_later(_LOST_LINK, life.fault, life.run, event)
+
+    def _answering(
+        self, work: Callable[[Any], Coroutine[Any, Any, Message]]
+    ) -> Callable[[Link, Any], object]:
+        async def answer(link: Link, request: Any) -> None:
+            try:
+                link.send(await work(request))
+            except Exception as error:
+                link.refuse(request.id, error)
+
+        return lambda link, request: self.links.io.start(answer(link, request))
+
+    async def _look_up(self, lookup: messages.Lookup) -> Message:
+        return messages.Found(lookup.id, await self.names.look_up(lookup.name))
+
+    async def _locate(self, locate: messages.Locate) -> Message:
+        while (life := self.lives.get(locate.actor)) is not None:
+            run = life.run
+            usable = run is not None and not run.exited and (run.ready or life.actor is None)
+            if run is not None and usable and run.peer != locate.lost:
+                return messages.Spawned(locate.id, [run.peer])
+            try:
+                # The asker has lost a process that we think is alive. We should soon hear of it.
+                async with asyncio.timeout(self._host_timeout + _LOST_LINK if usable else None):
+                    await life.changed
+            except TimeoutError:
+                if run is not None and not run.exited:
+                    raise ActorDiedError(f"{run.who} cannot be reached from here.") from None
+        return messages.Ended(locate.id, self._end_of(locate.actor))
+
+    async def _await_end(self, ask: messages.AwaitEnd) -> Message:
+        if (life := self.lives.get(ask.actor)) is not None:
+            await life.gone
+        return messages.Ended(ask.id, self._end_of(ask.actor))
+
+    def _end_of(self, actor: str) -> Cause:
+        return self._ends.get(actor) or Cause(f"The actor {obituary.SHUT_DOWN}", shutdown=True)

@@ -9,7 +9,7 @@ import signal
 import sys
 import time
 
-# In each worker's environment, and so in that of its subprocesses. The value is its peer name.
+# In each worker's environment, and so in that of its subprocesses. The value is "<keeper>/<n>".
 MARKER = b"ACTORLITE_PROCESS"
 
 _PATIENCE = 5.0  # a process stuck in a driver or on a dead mount may never go

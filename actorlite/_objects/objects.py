@@ -7,6 +7,8 @@ import socket
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import msgspec
+
 from actorlite._errors import ActorliteError, ObjectLostError, SerializationError
 from actorlite._objects import blame
 from actorlite._objects.patience import Patience
@@ -17,9 +19,10 @@ from actorlite._objects.refs import Cell, Packed, Ref
 from actorlite._objects.serving import Server
 from actorlite._objects.store import Store, Stored
 from actorlite._objects.table import RefTable
+from actorlite._wire import addresses, doors, silence
 from actorlite._wire.link import Link
 from actorlite._wire.links import Links
-from actorlite._wire.messages import AskStats, Ok, StatsReport, StoreSettings, Trim
+from actorlite._wire.messages import AskStats, Settings, StatsReport, Trim
 from actorlite._wire.pending import Pending, settled
 from actorlite._wire.threads import Helpers
 from actorlite_transports.cuda_ipc import CudaIpc
@@ -27,6 +30,7 @@ from actorlite_transports.host import host_id
 from actorlite_transports.interface import Transport
 from actorlite_transports.local import Local
 from actorlite_transports.nixl import Nixl
+from actorlite_transports.nixl_setup import has_rdma
 from actorlite_transports.routes import Wish
 from actorlite_transports.shm import Shm
 from actorlite_transports.snapshot import flatten_bytes
@@ -51,13 +55,15 @@ def pack_scalars(parts: Iterable[object], value: object) -> Packed | None:
 
 
 class Objects:
-    def __init__(self, links: Links, name: str, gpus: tuple[str, ...], settings: StoreSettings):
+    def __init__(self, links: Links, name: str, gpus: tuple[str, ...], settings: Settings):
         self.links = links
         self.settings = settings
         self.forked = False  # this is a copy in a forked child
         self.table = RefTable(self, links)
         patience = Patience(links, settings.read_timeout)
-        tcp, self._nixl = Tcp(self._connect, patience.seconds), Nixl(patience.seconds)
+        address = doors.address_of(links.me)[0]
+        tcp = Tcp(self._connect, patience.seconds)
+        self._nixl = Nixl(patience.seconds, lambda: addresses.interface_of(address))
         transports: dict[str, Transport] = {"local": Local(), "shm": Shm(), "cuda_ipc": CudaIpc()}
         transports.update(nixl=self._nixl, tcp=tcp)
         self._helpers = Helpers("store")
@@ -65,9 +71,10 @@ class Objects:
         self._store = Store(self.table, self._pool, self._helpers, settings.store_limit)
         self._server = Server(links, self._store, transports, self._helpers)
         wish = Wish(f"{name} (pid {os.getpid()})", host_id(), gpus, settings.transports)
+        wish = msgspec.structs.replace(wish, rdma=has_rdma())
         self.reader = Reader(links, self.table, self._pool, transports, patience, wish)
         self.self_waits = self.reader.self_waits
-        links.on_bulk = tcp.serve
+        links.on_bulk = lambda sock: tcp.serve(self._with_time_limit(sock))
         links.handlers.update({AskStats: self._on_ask_stats, Trim: self._on_trim})
 
     def pack(
@@ -102,11 +109,12 @@ class Objects:
             data = b"".join(chunks)
         if not (flats or refs or put):
             return Packed(data)
-        self._check_parts(refs, len(flats), describe)
+        self.check_parts(refs, len(flats), describe)
         if not (flats or put):
             return Packed(data, tuple(refs))
         storage = self._store.add(flats, pickler.inline_bytes if put and data else 0, copy)
-        return Packed(data, tuple(refs), storage._id, storage)
+        nbytes = sum(flat.layout.nbytes for flat in flats)
+        return Packed(data, tuple(refs), storage._id, storage, nbytes)
 
     def put(self, value: object, copy: bool) -> Ref[Any]:
         def describe() -> tuple[str, list[tuple[str, object]]]:
@@ -152,7 +160,7 @@ class Objects:
         self._store.close()
         self._pool.close(readers_gone=not self._server.close() and readers_gone)
 
-    def _check_parts(self, refs: list[Ref[Any]], tensors: int, describe: Describe) -> None:
+    def check_parts(self, refs: list[Ref[Any]], tensors: int, describe: Describe) -> None:
         if max(len(refs), tensors) > MOST_PARTS:
             raise SerializationError(
                 f"Cannot {describe()[0]}: it holds {len(refs):,} refs and {tensors:,} tensors, and "
@@ -174,6 +182,12 @@ class Objects:
             raise ConnectionError(opening.failure.message)
         return opening.value
 
+    def _with_time_limit(self, sock: socket.socket) -> socket.socket:
+        """Or a reader on a host that is cut off would hold a thread, and a region, for minutes."""
+        if not addresses.is_loopback(sock.getsockname()[0]):
+            silence.give_up_after(sock, max(self.settings.read_timeout, self.settings.host_timeout))
+        return sock
+
     def _on_ask_stats(self, link: Link, ask: AskStats) -> None:
         self.table.collect()
         reserved = sum(arena.reserved for arena in self._pool.arenas.of_store())
@@ -183,4 +197,4 @@ class Objects:
 
     def _on_trim(self, link: Link, trim: Trim) -> None:
         self.table.collect()
-        self.links.io.run(self._pool.trim).subscribe(lambda: link.send(Ok(trim.id)))
+        link.confirm(trim.id, self.links.io.run(self._pool.trim))

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from actorlite._wire.link import Link
 from actorlite._wire.links import Links
-from actorlite._wire.messages import Ok, Unmap
+from actorlite._wire.messages import Unmap
 from actorlite._wire.pending import Pending, settled
 from actorlite._wire.threads import Helpers
 from actorlite_transports.arenas import Arenas
@@ -109,7 +109,7 @@ class Pool:
             for region in unmap.regions:
                 self.forget(link.peer, region)
 
-        self._helpers.run(forget_all).subscribe(lambda: link.send(Ok(unmap.id)))
+        link.confirm(unmap.id, self._helpers.run(forget_all))
 
 
 def _close(regions: Sequence[Region]) -> None:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Generator
-from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, Protocol, Self, TypeVar
 
 from actorlite._wire.link import Request
 from actorlite._wire.messages import Cause, Failure, RefId
+from actorlite._wire.pending import Pending
 from actorlite_transports.cuda import current_streams
 
 if TYPE_CHECKING:
@@ -21,7 +22,7 @@ log = logging.getLogger("actorlite")
 class Packed:
     """A pickled value in this process. While it lives, so does all that the value refers to."""
 
-    __slots__ = ("pickle", "refs", "stored", "storage")
+    __slots__ = ("pickle", "refs", "stored", "storage", "nbytes")
 
     def __init__(
         self,
@@ -29,17 +30,24 @@ class Packed:
         refs: tuple[Ref[Any], ...] = (),
         stored: RefId | None = None,
         storage: Ref[Any] | None = None,
+        nbytes: int = 0,
     ) -> None:
         self.pickle = pickle
         self.refs = refs
         self.stored = stored  # where its tensors are
         self.storage = storage  # keeps them there, unless the owner of our ref does that
+        self.nbytes = nbytes  # of those tensors, in the process that stores them
+
+
+class Carrier(Protocol):
+    def cancel(self, number: int) -> Pending[Any]:
+        """Fail the call's request. The outcome is settled once the call has ended in its actor."""
 
 
 class Cell(Request[Packed | None]):
     """A ref's outcome. After a failure, the value is the exception, if it could be pickled."""
 
-    __slots__ = ("call", "requested", "seen")
+    __slots__ = ("call", "requested", "seen", "carrier")
 
     def __init__(self, call: str | None = None, requested: bool = True) -> None:
         Request.__init__(self)
@@ -47,9 +55,10 @@ class Cell(Request[Packed | None]):
         self.call = call  # "Learner.train", in the process that made the call
         self.requested = requested  # a holder asks the owner for it on first need
         self.seen: bool | _Unseen = False
+        self.carrier: Carrier | None = None  # that has the call, in the process that made it
 
     def fail(self, failure: Failure) -> None:
-        if self.call is not None and not self.seen:
+        if self.call is not None and not self.seen and failure.kind != "CallCancelledError":
             self.seen = _Unseen(self.call, failure)
         super().fail(failure)
 
@@ -61,6 +70,10 @@ class Cell(Request[Packed | None]):
             self.seen = self.seen or cause.shutdown
             text = f"{cause.event} before {self.call}() returned.{cause.details}"
             self.fail(Failure("ActorDiedError", text))
+
+    def cancel(self) -> None:
+        text = f"{self.call}() was cancelled before it returned. Call it again if it is needed."
+        self.fail(Failure("CallCancelledError", text))
 
     def mark_seen(self) -> None:
         seen, self.seen = self.seen, True
@@ -136,6 +149,13 @@ class Ref(Generic[T_co]):
             return read.result(timeout)
         finally:
             self._objects.reader.park(self, read)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        """Cancel the call unless it has ended. It awaits nothing, so no cancel scope stops it."""
+        self._objects.table.cancel(self._id, self._cell)
 
     def __hash__(self) -> int:
         return hash(self._id)

@@ -22,15 +22,18 @@ class SelfWaits:
     """In the driver it stays empty, and objects to nothing."""
 
     def __init__(self) -> None:
-        self.calls: set[RefId] = set()  # made to this actor, and not yet answered
+        self.calls: dict[RefId, bool] = {}  # to this actor, and unanswered; with whether urgent
         self.thread: int | None = None  # the one that runs them
         self.task: asyncio.Task[Any] | None = None  # while it runs, no other call can start
+        self.opened = False  # __init__ has ended, so an urgent call can
 
     def _is_ours(self, ref: Ref[Any]) -> bool:
         return ref._id in self.calls and not ref._cell.done  # its caller's death also settles it
 
     def check_await(self, ref: Ref[Any]) -> None:
-        if self.task is not None and self._is_ours(ref) and asyncio.current_task() is self.task:
+        if self.task is None or not self._is_ours(ref) or (self.opened and self.calls.get(ref._id)):
+            return
+        if asyncio.current_task() is self.task:
             raise RuntimeError(
                 "This would wait for ever: the call is to this same actor, which starts no other "
                 "call during __init__ or with max_concurrency=1. Call the method on self instead."

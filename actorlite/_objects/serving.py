@@ -17,6 +17,7 @@ from actorlite_transports.arena import Block
 from actorlite_transports.host import host_id
 from actorlite_transports.interface import Offer, Transport, Unavailable
 from actorlite_transports.memory import Region
+from actorlite_transports.nixl_setup import has_rdma
 from actorlite_transports.routes import Choice
 
 
@@ -43,7 +44,7 @@ class Server:
         self._store = store
         self._transports = transports
         self._helpers = helpers
-        self._host = host_id()
+        self._host, self._rdma = host_id(), has_rdma()
         self._leases: dict[tuple[str, int], _Lease] = {}
         links.handlers.update({Read: self._on_read, Stage: self._on_stage})
         links.handlers.update({Verify: self._on_verify, Done: self._on_done})
@@ -109,7 +110,7 @@ class Server:
                 target = routes.destination(layout, wish, same_process)
             key: object = region.id, target, wish.forced
             if key not in numbers:
-                choice = routes.choose(region, target, wish, self._host, same_process)
+                choice = routes.choose(region, target, wish, self._host, same_process, self._rdma)
                 # What is staged from one device goes together, however many allocations it spans.
                 shared = (region.gpu, choice) if choice.staged else key
                 if shared not in numbers:

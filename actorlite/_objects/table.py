@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any
 from actorlite._objects.counting import Action, Deliver, RefCounter, Send
 from actorlite._objects.refs import Cell, Hold, Packed, Ref
 from actorlite._wire import messages
-from actorlite._wire.link import Link
+from actorlite._wire.link import Errand, Link
 from actorlite._wire.links import Links
-from actorlite._wire.messages import Failure, Fetch, Payload, RefId, Refused, Result
-from actorlite._wire.pending import Pending
+from actorlite._wire.messages import Failure, Fetch, Payload, Recall, RefId, Refused, Result
+from actorlite._wire.pending import Pending, settled
 
 if TYPE_CHECKING:
     from actorlite._objects.objects import Objects
@@ -46,6 +46,7 @@ class RefTable:
         ):
             links.handlers[kind] = self._on_counting
         links.handlers[Fetch] = self._on_fetch
+        links.handlers[Recall] = self._on_recall
         links.handlers[Result] = self._on_result
         links.on_lost.append(self._on_lost)
 
@@ -112,6 +113,15 @@ class RefTable:
                 owner, number = ref._id
                 self._links.to(owner).ask(Fetch(self._links.next_id(), number), cell)
 
+    def cancel(self, ref: RefId, cell: Cell | None) -> Pending[Any]:
+        """Settled once the ref's call has ended in its actor."""
+        links, (owner, number) = self._links, ref
+        if cell is None or cell.done or number < 0 or self._objects.forked:
+            return settled(None)
+        if cell.carrier is not None:
+            return cell.carrier.cancel(number)
+        return links.to(owner).ask(Recall(links.next_id(), number), Errand())
+
     def answer(
         self, link: Link, number: int, packed: Packed | None, failure: Failure | None
     ) -> None:
@@ -175,6 +185,10 @@ class RefTable:
             link.send(Refused(message.id, FREED))
         else:
             cell.subscribe(partial(self._answer_fetch, link, message.id, cell))
+
+    def _on_recall(self, link: Link, recall: Recall) -> None:
+        ref = (self._links.me, recall.call)
+        link.confirm(recall.id, self.cancel(ref, self._cells.get(ref)))
 
     def _answer_fetch(self, link: Link, number: int, cell: Cell) -> None:
         cell.mark_seen()

@@ -1,11 +1,13 @@
 """Opens authenticated connections, in both directions. Runs on the I/O thread."""
 
 import asyncio
+import errno
 import logging
+import os
 import socket
 from collections.abc import Callable
 
-from actorlite._wire import forks, handshake
+from actorlite._wire import addresses, forks, handshake, silence
 from actorlite._wire.frames import ProtocolError
 from actorlite._wire.handshake import Purpose
 from actorlite._wire.threads import IoThread
@@ -16,17 +18,39 @@ _DIAL_ATTEMPTS = 5
 log = logging.getLogger("actorlite")
 
 
-def listen() -> socket.socket:
-    return forks.private(socket.create_server(("127.0.0.1", 0), backlog=socket.SOMAXCONN))
+def listen(host: str = addresses.LOOPBACK, port: int = 0) -> socket.socket:
+    """On a numeric address, or with "" on all of them."""
+    both = not host and socket.has_dualstack_ipv6()
+    family = socket.AF_INET6 if both else addresses.family(host)
+    return forks.private(
+        socket.create_server(
+            (host, port), family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=both
+        )
+    )
 
 
-def peer_name(runtime: str, number: int, listener: socket.socket) -> str:
-    host, port = listener.getsockname()
-    return f"{runtime}-{number}@{host}:{port}"
+def peer_name(runtime: str, number: int, address: tuple[str, int]) -> str:
+    return f"{runtime}-{number}@{addresses.join(*address[:2])}"
+
+
+def address_of(peer: str) -> tuple[str, int]:
+    host, _, port = peer.partition("@")[2].rpartition(":")
+    return host.strip("[]"), int(port)
 
 
 def runtime_of(peer: str) -> str:
     return peer.partition("-")[0]
+
+
+def connect(address: tuple[str, int], patience: float) -> socket.socket:
+    """Begin to connect to a numeric address. The loop's own way looks it up, on a thread pool."""
+    sock = _prepare(socket.socket(addresses.family(address[0])))
+    if not addresses.is_loopback(address[0]):
+        silence.give_up_after(sock, patience)
+    if (code := sock.connect_ex(address)) not in (0, errno.EINPROGRESS):
+        sock.close()
+        raise OSError(code, os.strerror(code))
+    return sock
 
 
 class Doors:
@@ -36,12 +60,14 @@ class Doors:
         me: str,
         secret: bytes,
         listener: socket.socket,
+        patience: float,
         on_accepted: Callable[[socket.socket, str, Purpose], None],
     ) -> None:
         self._io = io
         self._me = me
         self._secret = secret
         self._listener = listener
+        self._patience = patience
         self._on_accepted = on_accepted
         self._handshakes: dict[socket.socket, asyncio.Task[None]] = {}
         listener.setblocking(False)
@@ -51,7 +77,8 @@ class Doors:
             self._io.loop.add_reader(self._listener.fileno(), self._accept)
 
     def close(self) -> None:
-        self._io.loop.remove_reader(self._listener.fileno())
+        if self._listener.fileno() >= 0:
+            self._io.loop.remove_reader(self._listener.fileno())
         self._listener.close()
         for task in self._handshakes.values():
             task.cancel()
@@ -66,11 +93,8 @@ class Doors:
         return await self._dial(peer, purpose)
 
     async def _dial(self, peer: str, purpose: Purpose) -> socket.socket:
-        host, _, port = peer.partition("@")[2].rpartition(":")
-        sock = _prepare(socket.socket())
+        sock = connect(address_of(peer), self._patience)
         try:
-            # The loop's own connect looks the address up first, on a thread pool.
-            sock.connect_ex((host, int(port)))
             await handshake.dial(sock, self._secret, self._me, peer, purpose)
         except BaseException:
             sock.close()
@@ -99,7 +123,7 @@ class Doors:
         except (ProtocolError, OSError, ValueError) as error:
             # One of ours that was killed while dialing is not worth a warning.
             level = logging.INFO if isinstance(error, OSError) else logging.WARNING
-            log.log(level, "Closed a connection from %s:%d: %s.", *address, error)
+            log.log(level, "Closed a connection from %s:%d: %s.", *address[:2], error)
             sock.close()
         else:
             self._on_accepted(sock, peer, purpose)

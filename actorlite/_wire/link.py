@@ -5,9 +5,9 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from actorlite._wire.frames import frame
-from actorlite._wire.messages import Cause, Failure, Message
+from actorlite._wire.messages import Cancel, Cause, Failure, Message, Ok, Refused
 from actorlite._wire.outbox import Outbox
-from actorlite._wire.pending import Pending
+from actorlite._wire.pending import Pending, settled
 from actorlite._wire.threads import IoThread
 
 T = TypeVar("T")
@@ -22,23 +22,44 @@ class Request(Pending[T]):
         """The peer will never answer."""
         self.fail(Failure("ActorDiedError", f"{cause.event}.{cause.details}"))
 
+    def cancel(self) -> None:
+        """The answer is no longer wanted."""
+        raise NotImplementedError
+
+
+class Errand(Request[Any]):
+    """Asks for something to end, which the end of the peer brings about too."""
+
+    __slots__ = ()
+
+    def lose(self, cause: Cause) -> None:
+        self.settle(None)
+
 
 class Link:
-    """`send`, `expect` and `ask` are for any thread. The rest belongs to the I/O thread.
+    """All but `fail_requests` are for any thread. Its state belongs to the I/O thread.
 
     If both ends dial at once there are two connections. Each end then writes to one of them
     only, and reads both.
     """
 
-    def __init__(self, peer: str, io: IoThread) -> None:
+    def __init__(self, peer: str, io: IoThread, next_id: Callable[[], int]) -> None:
         self.peer = peer
+        self.next_id = next_id
         self.outbox = Outbox(io)
         self.sockets: dict[socket.socket, Callable[[], bool]] = {}  # and what reads each
         self.requests: dict[int, Request[Any]] = {}  # whoever pops one settles it
         self.lost = False  # no more messages will be handled; this is final
+        self.stopped = False  # we know that the peer has been told to stop
+        self.reason = ""  # what the connection itself showed
         self.farewell: Cause | None = None  # the peer has said that it is leaving
         self.exit: Cause | None = None  # the driver has seen the peer's process end
         self.cause: Cause | None = None  # set when requests start to fail
+
+    @property
+    def closing(self) -> bool:
+        """Whether a new call would be in vain."""
+        return self.lost or self.stopped or self.farewell is not None or self.exit is not None
 
     def send(self, message: Message) -> None:
         self.outbox.send(frame(message))
@@ -53,6 +74,21 @@ class Link:
         self.expect(message.id, request)
         self.send(message)
         return request
+
+    def cancel(self, number: int) -> Pending[Any]:
+        """End a call here at once. The outcome is settled when it has ended in the peer too."""
+        if (request := self.requests.pop(number, None)) is None:
+            return settled(None)
+        ended = self.ask(Cancel(self.next_id(), number), Errand())
+        request.cancel()
+        return ended
+
+    def refuse(self, number: int, error: BaseException) -> None:
+        self.send(Refused(number, Failure.of(error)))
+
+    def confirm(self, number: int, pending: Pending[Any]) -> None:
+        """Answer with `Ok` once `pending` is settled."""
+        pending.subscribe(lambda: self.send(Ok(number)))
 
     def fail_requests(self, cause: Cause) -> None:
         self.cause = cause

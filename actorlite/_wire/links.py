@@ -4,13 +4,14 @@ import asyncio
 import contextlib
 import itertools
 import logging
+import math
 import socket
 import threading
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from actorlite._wire import messages
+from actorlite._wire import messages, silence
 from actorlite._wire.doors import Doors, runtime_of
 from actorlite._wire.frames import FrameDecoder, ProtocolError
 from actorlite._wire.handshake import Purpose
@@ -31,7 +32,7 @@ log = logging.getLogger("actorlite")
 
 class _LinkToSelf(Link):
     def __init__(self, links: "Links") -> None:
-        super().__init__(links.me, links.io)
+        super().__init__(links.me, links.io, links.next_id)
         self._links = links
 
     def send(self, message: Message) -> None:
@@ -42,13 +43,20 @@ class Links:
     """`to` is for any thread, and `_lock` guards the table. The rest runs on the I/O thread."""
 
     def __init__(
-        self, io: IoThread, me: str, driver: str, secret: bytes, listener: socket.socket
+        self,
+        io: IoThread,
+        me: str,
+        driver: str,
+        secret: bytes,
+        listener: socket.socket,
+        patience: float,
     ) -> None:
+        """A peer on another host is lost when that host has been silent for `patience` seconds."""
         self.io = io
         self.me = me
         self.driver = driver
         self.next_id = itertools.count(1).__next__
-        self.handlers: dict[type, Callable[[Link, Any], None]] = {
+        self.handlers: dict[type, Callable[[Link, Any], object]] = {
             Refused: self._on_refused,
             Ping: lambda link, ping: link.send(Ok(ping.id)),
             Leaving: self._on_leaving,
@@ -59,7 +67,9 @@ class Links:
         self.on_lost: list[Callable[[str], None]] = []
         self.on_exit: list[Callable[[str], None]] = []
         self.on_bulk: Callable[[socket.socket], None] = socket.socket.close
-        self.doors = Doors(io, me, secret, listener, self._on_accepted)
+        self.on_join: Callable[[socket.socket], None] = socket.socket.close
+        self.doors = Doors(io, me, secret, listener, patience, self._on_accepted)
+        self._watchdog = silence.Watchdog(io, patience)
         self._lock = threading.RLock()
         self._links: dict[str, Link] = {me: _LinkToSelf(self)}  # lost ones stay, as tombstones
         self._closed = False
@@ -74,6 +84,7 @@ class Links:
 
     async def open_bulk(self, peer: str) -> socket.socket:
         sock = await self.doors.dial(peer, Purpose.BULK)
+        silence.be_patient(sock)
         sock.setblocking(True)
         return sock
 
@@ -81,12 +92,15 @@ class Links:
         if not link.lost:
             self.handlers[type(message)](link, message)
 
-    async def take_leave(self, cause: Cause) -> None:
+    async def take_leave(self, cause: Cause, patience: float = math.inf) -> None:
         """Tell every peer, and wait until all that was sent is with the kernel."""
+        deadline = self.io.loop.time() + patience
         for link in list(self._links.values()):
             if link.sockets:
                 link.send(Leaving(cause))
-        while not all(link.outbox.empty for link in list(self._links.values())):
+        while any(link.outbox.backlog for link in list(self._links.values())):
+            if self.io.loop.time() > deadline:
+                break
             await asyncio.sleep(0.002)
 
     async def close(self, linger: float = 0) -> None:
@@ -106,7 +120,7 @@ class Links:
             link.fail_requests(link.exit or SHUT_DOWN)
 
     def _add(self, peer: str, dial: bool) -> Link:
-        link = Link(peer, self.io)
+        link = Link(peer, self.io, self.next_id)
         if self._closed or runtime_of(peer) != runtime_of(self.me):
             link.lost, link.cause = True, SHUT_DOWN
             link.outbox.close()
@@ -131,10 +145,20 @@ class Links:
         if purpose is Purpose.BULK:
             sock.setblocking(True)
             self.on_bulk(sock)
-            return
-        with self._lock:
-            link = self._links.get(peer) or self._add(peer, dial=False)
+        elif purpose is Purpose.JOIN:
+            self.on_join(sock)
+        else:
+            self.adopt(peer, sock)
+
+    def adopt(self, peer: str, sock: socket.socket) -> Link:
+        """Make an authenticated connection part of the link to `peer`."""
+        link = self._without_dialing(peer)
         self._attach(link, sock)
+        return link
+
+    def _without_dialing(self, peer: str) -> Link:
+        with self._lock:
+            return self._links.get(peer) or self._add(peer, dial=False)
 
     def _attach(self, link: Link, sock: socket.socket) -> None:
         if link.lost:
@@ -142,6 +166,7 @@ class Links:
             return
         read = link.sockets[sock] = partial(self._read, link, sock, FrameDecoder())
         self.io.loop.add_reader(sock.fileno(), batched, read)
+        self._watchdog.watch(sock, partial(self._lose, link, "its host has fallen silent"))
         link.outbox.attach(sock)
 
     def _read(self, link: Link, sock: socket.socket, decoder: FrameDecoder) -> bool:
@@ -149,6 +174,9 @@ class Links:
         try:
             received = sock.recv_into(self._scratch)
         except BlockingIOError:
+            return False
+        except TimeoutError:
+            self._lose(link, "its host has fallen silent")
             return False
         except OSError:
             received = 0
@@ -180,13 +208,14 @@ class Links:
 
     def _detach(self, link: Link, sock: socket.socket) -> None:
         self.io.loop.remove_reader(sock.fileno())
+        self._watchdog.forget(sock)
         del link.sockets[sock]
         sock.close()
 
     def _lose(self, link: Link, reason: str = "its connection closed") -> None:
         if link.lost:
             return
-        link.lost = True
+        link.lost, link.reason = True, reason
         link.outbox.close()
         for sock in list(link.sockets):
             self._detach(link, sock)
@@ -204,8 +233,7 @@ class Links:
         link.fail_requests(cause)
 
     def exited(self, peer: str, cause: Cause) -> None:
-        with self._lock:
-            link = self._links.get(peer) or self._add(peer, dial=False)
+        link = self._without_dialing(peer)
         link.exit = cause
         if link.lost:
             self._bury(link, cause)
@@ -232,5 +260,6 @@ class Links:
             request.settle(message)
 
     def _on_refused(self, link: Link, message: Refused) -> None:
+        link.stopped |= message.stopping
         if (request := link.requests.pop(message.id, None)) is not None:
             request.fail(message.failure)

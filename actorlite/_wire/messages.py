@@ -15,6 +15,7 @@ from actorlite_transports.layout import Layout
 from actorlite_transports.routes import Wish
 
 VERSION = 1
+RELEASE = "0.1.0"
 
 RefId = tuple[str, int]  # the owner, and a number unique in it: negative for a put
 
@@ -22,7 +23,10 @@ PICKLE = -1  # the index of a stored pickle, which comes after the object's tens
 ROUTE_REFUSED = "route"  # a `Failure.kind` that asks for another route: "<route>: <reason>"
 
 _LONGEST_TEXT = 64 << 10
-_BUILT_IN = {kind.__name__: kind for kind in (KeyError, TimeoutError, TypeError, ValueError)}
+_BUILT_IN: dict[str, type[Exception]] = {
+    kind.__name__: kind
+    for kind in (ConnectionError, KeyError, LookupError, TimeoutError, TypeError, ValueError)
+}
 
 
 class _Part(msgspec.Struct, array_like=True, gc=False):
@@ -49,18 +53,21 @@ class Failure(_Part):
 
     @classmethod
     def of(cls, error: BaseException) -> "Failure":
-        if isinstance(error, _errors.ActorliteError) or type(error) in _BUILT_IN.values():
+        kind = ConnectionError if isinstance(error, ConnectionError) else type(error)
+        if issubclass(kind, _errors.ActorliteError) or kind in _BUILT_IN.values():
             text = error.args[0] if len(error.args) == 1 else error  # str() would quote a key
-            return cls(type(error).__name__, clean_text(str(text)))
+            return cls(kind.__name__, clean_text(str(text)))
         return cls("ActorliteError", clean_text(f"{type(error).__name__}: {error}"))
 
     def error(self) -> Exception:
-        return (_BUILT_IN.get(self.kind) or _errors.BY_NAME[self.kind])(self.message)
+        kind: type[Exception] = _BUILT_IN.get(self.kind) or _errors.BY_NAME[self.kind]
+        return kind(self.message)
 
 
 class Refused(_Message):
     id: int
     failure: Failure
+    stopping: bool = False  # so all further calls will be refused too
 
 
 class Ok(_Message):
@@ -101,13 +108,41 @@ class Call(_Message):
     target: Target = Target.METHOD
     # Arguments to replace by their values: (position or keyword, index in `arguments.refs`).
     awaited: tuple[tuple[int | str, int], ...] = ()
-    unfinished: bool = False  # one of those may have no value yet
+    unfinished: bool = False  # one of those may have no value yet, and later calls may overtake
+    urgent: bool = False
+    streams: bool = False  # `Item`s come before the answer
 
 
 class Result(_Message):
     id: int
     value: Payload | None  # with a failure: the exception, if it could be pickled
     failure: Failure | None = None
+
+
+class Item(_Message):
+    call: int
+    value: Payload
+
+
+class Credit(_Message):
+    """A stream's reader has taken this many more items."""
+
+    call: int
+    items: int
+
+
+class Cancel(_Message):
+    """From a call's sender to its actor. Answered by `Ok` once the call has ended."""
+
+    id: int
+    call: int
+
+
+class Recall(_Message):
+    """Asks a ref's owner to cancel its call. Answered as `Cancel` is."""
+
+    id: int
+    call: int
 
 
 class Fetch(_Message):
@@ -221,78 +256,7 @@ class StatsReport(_Message):
     nixl_registrations: int
 
 
-# The life of a process
-
-
-class Spawn(_Message):
-    """To the driver. Answered by `Spawned`; the sender then calls `__init__` itself."""
-
-    id: int
-    name: str
-    gpus: float
-    cpus: float
-    env: dict[bytes, bytes]
-    inherited_env: dict[bytes, bytes] | None  # the driver's, if that is the sender
-    path: list[bytes]
-    cwd: bytes
-    max_concurrency: int | None
-    store_limit: int | None
-
-
-class Spawned(_Message):
-    id: int
-    peer: str
-
-
-class Unspawn(_Message):
-    """Undoes the sender's `Spawn`, however far it got. Answered by `Ok` once nothing is left."""
-
-    id: int
-    spawn: int
-
-
-class LastCall(_Message):
-    """To an actor, from the process that stops it: refuse my calls from here on."""
-
-
-class Drain(_Message):
-    """From the driver: finish the calls that `callers` have sent, or cancel them all, and exit."""
-
-    cancel: bool = False
-    callers: tuple[str, ...] = ()  # the one that stops it comes first
-
-
-class Stop(_Message):
-    """Has the driver drain `peer`, and kill it after `grace`. Answered by `Ok` once it is gone."""
-
-    id: int
-    peer: str
-    grace: float | None  # None: this is al.kill
-
-
-class Watch(_Message):
-    """Asks the driver for `Exited` when `peer` has exited."""
-
-    peer: str
-
-
-class Cause(_Part):
-    """Why a process can no longer be reached."""
-
-    event: str  # a clause: "Learner (pid 41 on gpu-3) was killed by SIGKILL"
-    details: str = ""  # what to do about it, and its last output
-    shutdown: bool = False
-
-
-class Leaving(_Message):
-    """An actor's last message. Its exit, and so `Exited`, may take a while yet."""
-
-    cause: Cause
-
-
-class Exited(_Message):
-    peer: str
-    cause: Cause
+# Placement
 
 
 class Gpu(msgspec.Struct, frozen=True, gc=False):
@@ -302,33 +266,384 @@ class Gpu(msgspec.Struct, frozen=True, gc=False):
     index: int  # as in nvidia-smi, whatever CUDA_VISIBLE_DEVICES says
     name: str
     memory: int  # bytes
+    numa_node: int | None = None
 
 
-class StoreSettings(_Part):
+class Host(msgspec.Struct, frozen=True):
+    """One host of the runtime, as it was when `al.cluster()` was called."""
+
+    name: str
+    cpus: int
+    gpus: list[Gpu]
+    free_cpus: float
+    free_gpus: float
+
+
+class Bundle(msgspec.Struct, frozen=True):
+    """CPUs and GPUs on one host, reserved as part of a placement group."""
+
+    index: int
+    host: str
+    gpus: list[Gpu]
+    group: RefId  # its creator, and the id of the `Reserve`
+
+    def __hash__(self) -> int:
+        return hash((self.group, self.index))
+
+
+class Reserve(_Message):
+    """To the driver, for a placement group. Answered by `Reserved`."""
+
+    id: int
+    bundles: list[tuple[float, float]]  # (cpus, gpus)
+    strategy: str
+    timeout: float | None
+
+
+class Reserved(_Message):
+    id: int
+    bundles: list[Bundle]
+
+
+class AskHosts(_Message):
+    """To the driver. Answered by `Hosts`."""
+
+    id: int
+
+
+class Hosts(_Message):
+    id: int
+    hosts: list[Host]
+
+
+# The life of an actor: requests to the driver
+
+
+class Method(_Part):
+    parameters: tuple[str, ...] = ()  # the positional ones, for messages
+    streams: bool = False
+    urgent: bool = False
+
+
+class Actor(_Part):
+    """What a handle knows."""
+
+    peer: str  # its first process, which names it through every restart
+    name: str
+    pid: int
+    restartable: bool
+    methods: dict[str, Method]
+    classes: list[str]  # the qualified names of its class and the bases
+
+
+class Recipe(_Part):
+    """How to start an actor's process, on whichever host."""
+
+    env: dict[bytes, bytes]
+    inherited_env: dict[bytes, bytes] | None  # the driver's, for its own host, if it is the spawner
+    path: list[bytes]
+    cwd: bytes
+    python: bytes | None
+    prefix: list[bytes]
+    mask_gpus: bool
+    numa: bool
+    logs: str
+    max_concurrency: int | None
+    max_pending: int
+    store_limit: int | None
+
+
+class Where(_Part):
+    group: RefId | None = None
+    bundles: list[int] | None = None  # of that group; None for all
+    inherited: bool = False  # from the spawner, and not asked for
+    host: str | None = None
+    timeout: float | None = None
+
+
+class Spawn(_Message):
+    """Answered by `Spawned`, and the sender then calls `__init__` itself; or else by `Found`."""
+
+    id: int
+    title: str  # the class's name
+    size: int | None  # of a group
+    cpus: float
+    gpus: float
+    where: Where
+    recipe: Recipe
+    name: str | None
+    shared: bool  # get_or_spawn
+    max_restarts: float
+    inits: list[Call]  # for the driver to repeat after a crash: one for all ranks, or for each
+
+
+class Spawned(_Message):
+    id: int
+    peers: list[str]  # by rank
+
+
+class Ready(_Message):
+    """From a named or restartable actor whose `__init__` has ended well. Answered by `Ok`."""
+
+    id: int
+    actor: Actor
+
+
+class Lookup(_Message):
+    """Answered by `Found`."""
+
+    id: int
+    name: str
+
+
+class Found(_Message):
+    id: int
+    actor: Actor
+
+
+class Locate(_Message):
+    """Answered by `Spawned` once the actor is ready in a process other than `lost`.
+
+    Or by `Ended`, if it has ended for good.
+    """
+
+    id: int
+    actor: str
+    lost: str | None
+
+
+class Undo(_Message):
+    """Ends a `Spawn` or `Reserve`, however far it got. Answered by `Ok` once nothing is left."""
+
+    id: int
+    request: RefId
+
+
+class Stop(_Message):
+    """Has the actor drained, and killed after `grace`. Answered by `Ok` once it is gone."""
+
+    id: int
+    actor: str
+    grace: float | None  # None: this is al.kill
+
+
+class Cause(_Part):
+    """Why a process can no longer be reached."""
+
+    event: str  # a clause: "Learner (pid 41 on gpu-3) was killed by SIGKILL"
+    details: str = ""  # what to do about it, and its last output
+    shutdown: bool = False
+    exit_code: int | None = None
+
+
+class AwaitEnd(_Message):
+    """Answered by `Ended` once the actor has ended for good."""
+
+    id: int
+    actor: str
+
+
+class Ended(_Message):
+    id: int
+    cause: Cause
+
+
+class Watch(_Message):
+    """Asks the driver for `Exited` when the process `peer` has exited."""
+
+    peer: str
+
+
+class Exited(_Message):
+    peer: str
+    cause: Cause
+
+
+# To and from an actor that is ending
+
+
+class LastCall(_Message):
+    """From the process that stops it: refuse my calls from here on."""
+
+
+class Drain(_Message):
+    """From the driver: finish the calls that `callers` have sent, or cancel them all, and exit."""
+
+    cancel: bool = False
+    callers: tuple[str, ...] = ()  # the one that stops it comes first
+
+
+class Leaving(_Message):
+    """An actor's last message. Its exit, and so `Exited`, may take a while yet."""
+
+    cause: Cause
+
+
+# Between the driver and the keeper of each host's processes
+
+
+class Settings(_Part):
+    """What all of a runtime's processes share."""
+
     transports: tuple[str, ...]
     store_limit: int | None
     read_timeout: float
+    host_timeout: float
+
+
+class Rank(_Part):
+    rank: int
+    size: int
+    local_rank: int
+    local_size: int
+    master: tuple[str, int]
+
+
+class Seat(_Part):
+    """Who a process is to be."""
+
+    actor: str | None  # None in the actor's first process
+    name: str
+    host: str
+    cpus: float
+    gpu_share: float
+    gpus: list[Gpu]
+    rank: Rank | None
+    bundles: list[Bundle]  # all of its placement group
+    bundle: int | None
+    restarts: int
+    restartable: bool
+    named: bool
+
+
+class Survey(_Message):
+    """Answered by `Surveyed`."""
+
+    id: int
+
+
+class Surveyed(_Message):
+    id: int
+    gpus: list[Gpu]
+    remark: str  # why there are not more
+
+
+class HoldPort(_Message):
+    """For a group's rendezvous. Answered by `PortHeld`; it is held until `FreePort`."""
+
+    id: int
+
+
+class PortHeld(_Message):
+    id: int
+    address: tuple[str, int]
+
+
+class FreePort(_Message):
+    hold: int
+
+
+class Launch(_Message):
+    """Answered by `Launched`."""
+
+    id: int
+    number: int
+    recipe: Recipe
+    seat: Seat
+
+
+class Launched(_Message):
+    id: int
+    peer: str
+    pid: int
+    binding: str  # its GPUs and NUMA node, for the log
+
+
+class AwaitExit(_Message):
+    """Answered by `Ended` once the process has exited."""
+
+    id: int
+    peer: str
+
+
+class Kill(_Message):
+    peer: str
+
+
+class Reap(_Message):
+    """After `Ended`. Answered by `Ok` once its subprocesses are gone and its output is sent."""
+
+    id: int
+    peer: str
+
+
+class Print(_Message):
+    """Actors' output, from a node. Answered by `Ok` once it has been taken."""
+
+    id: int
+    stream: str
+    text: str
 
 
 class Boot(_Part):
-    """What a new worker reads from its standard input. It holds the secret, so it is no message."""
+    """What a new worker is handed. It holds the secret, so it is no message."""
 
     peer: str
     driver: str
     secret: bytes
-    name: str
-    gpus: list[Gpu]
-    settings: StoreSettings
+    settings: Settings
+    seat: Seat
+    device: str
+    numa_node: int | None
     max_concurrency: int | None
-    listener: int  # inherited descriptors
-    lifeline: int = -1
+    max_pending: int
+
+
+# Joining a runtime: `Join` and its answer come first on the connection
+
+
+class Join(_Message):
+    """Answered by `Welcome`, or by `Dismiss` when there will be no runtime to join."""
+
+    release: str
+    python: str
+    address: tuple[str, int]  # where it listens
+    host: str  # the name of its machine
+    cpus: int | None  # None for a client
+    name: str | None = None  # that the user gave to a node
+
+
+class Welcome(_Message):
+    peer: str
+    driver: str
+    name: str
+    settings: Settings
+
+
+class Depart(_Message):
+    """From a client: end what I have started. Answered by `Ok` once that is gone."""
+
+    id: int
+
+
+class Dismiss(_Message):
+    """To a node or a client: the runtime has ended."""
+
+    exit_code: int | None = None  # that of the script, if `actorlite run` has seen it end
 
 
 Message = (
-    Refused | Ok | Ping | Call | Result | Fetch
+    Refused | Ok | Ping | Call | Result | Item | Credit | Cancel | Recall | Fetch
     | Register | Registered | Release | Acknowledge
     | Read | Grant | Stage | Staged | Verify | Done | Unmap | Trim | AskStats | StatsReport
-    | Spawn | Spawned | Unspawn | LastCall | Drain | Stop | Watch | Leaving | Exited
+    | Reserve | Reserved | AskHosts | Hosts
+    | Spawn | Spawned | Ready | Lookup | Found | Locate | Undo | Stop | AwaitEnd | Ended
+    | Watch | Exited | LastCall | Drain | Leaving
+    | Survey | Surveyed | HoldPort | PortHeld | FreePort | Launch | Launched | AwaitExit | Kill
+    | Reap | Print | Join | Welcome | Depart | Dismiss
 )  # fmt: skip
 
-PLAIN_ANSWERS = (Ok, Grant, Staged, StatsReport, Spawned)  # those that carry no refs
+PLAIN_ANSWERS = (  # those that carry no refs
+    Ok, Grant, Staged, StatsReport, Reserved, Hosts, Spawned, Found, Ended, Surveyed, PortHeld,
+    Launched,
+)  # fmt: skip

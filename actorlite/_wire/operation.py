@@ -1,13 +1,17 @@
 """The one rule for waiting: what every public operation returns."""
 
+import logging
 import math
 import numbers
 from collections.abc import Callable, Generator
 from typing import Any, Generic, TypeVar
 
 from actorlite._wire.pending import Pending
+from actorlite._wire.threads import IoThread
 
 T_co = TypeVar("T_co", covariant=True)
+
+log = logging.getLogger("actorlite")
 
 
 def check_seconds(name: str, seconds: object) -> None:
@@ -51,6 +55,51 @@ class Operation(Generic[T_co]):
         """Runs on the waiter's thread, which is where users' code belongs."""
         value: T_co = self._pending.take()
         return value if self._convert is None else self._convert(value)
+
+
+class Undoable(Operation[T_co]):
+    """Undone if its wait is cancelled, or if it is dropped with its value never taken."""
+
+    _open = False  # nobody has had the outcome, and it has not been undone
+    _waited = False
+
+    def __init__(
+        self,
+        what: str,
+        pending: Pending[Any],
+        convert: Callable[[Any], T_co],
+        io: IoThread,
+        undo: Callable[[], object],
+    ) -> None:
+        super().__init__(what, pending, convert)
+        self._io = io
+        self._undo_job = undo
+        self._open = True
+
+    def __await__(self) -> Generator[Any, None, T_co]:
+        self._waited = True
+        try:
+            return (yield from super().__await__())
+        finally:
+            self._undo()
+
+    def __del__(self) -> None:
+        if self._open and not self._waited and not self._io.closed:
+            log.warning("%s was undone, because it was dropped and never awaited.", self._what)
+        self._undo()
+
+    def _block(self, timeout: float | None) -> bool:
+        self._waited = True
+        return super()._block(timeout)
+
+    def _finish(self) -> T_co:
+        self._open = False
+        return super()._finish()
+
+    def _undo(self) -> None:
+        if self._open:
+            self._open = False
+            self._io.call(self._undo_job)
 
 
 def nothing(_: object) -> None:

@@ -26,8 +26,9 @@ class Outbox:
         self._last_send = 0.0
 
     @property
-    def empty(self) -> bool:
-        return not self._buffer
+    def backlog(self) -> int:
+        """The bytes that the kernel has not taken yet."""
+        return len(self._buffer)
 
     def send(self, frame: bytes) -> None:
         with self._lock:

@@ -2,31 +2,20 @@
 
 import asyncio
 import os
-import sys
-import types
 
 import pytest
 
 import actorlite as al
+from actorlite._cluster import gpus
 from actorlite._cluster.gpus import visible
 from cast import Worker
+from support import run_script
 
-GPUS = [al.Gpu(f"GPU-{n}a{n}b-0000", n, "Stand-in", 80 << 30) for n in range(8)]
+GPUS = [al.Gpu(f"GPU-{n}a{n}b-0000", n, "Stand-in", 80 << 30, n // 4) for n in range(8)]
 
 
 @pytest.fixture
-def eight_gpus(monkeypatch):
-    nvml = types.SimpleNamespace(
-        NVMLError=OSError,
-        nvmlInit=lambda: None,
-        nvmlShutdown=lambda: None,
-        nvmlDeviceGetCount=lambda: len(GPUS),
-        nvmlDeviceGetHandleByIndex=GPUS.__getitem__,
-        nvmlDeviceGetUUID=lambda gpu: gpu.uuid,
-        nvmlDeviceGetName=lambda gpu: gpu.name,
-        nvmlDeviceGetMemoryInfo=lambda gpu: types.SimpleNamespace(total=gpu.memory),
-    )
-    monkeypatch.setitem(sys.modules, "pynvml", nvml)
+def eight_gpus(nvml, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "6, 2,5")
 
 
@@ -88,3 +77,81 @@ async def test_with_no_gpu_a_request_for_one_is_refused_at_once(monkeypatch, run
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     with pytest.raises(al.PlacementError, match=r"gpus=0\.5, and this host has 0"):
         await look(0.5)
+
+
+@pytest.mark.parametrize(
+    ("mask", "physical"),
+    [("3,6,5,4,0,7,1,2", [3, 6, 5, 4]), ("1", [1]), (" GPU-7a , 2,x,3\n", [7, 2])],
+)
+async def test_ranks_get_the_physical_gpus_that_the_mask_means(
+    nvml, runtime, monkeypatch, mask, physical
+):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", mask)
+    group = await al.options(gpus=1).spawn_group(Worker, len(physical))
+    seen = await group.about("gpus", "CUDA_VISIBLE_DEVICES")
+    assert seen == [[[GPUS[n]], str(n)] for n in physical]
+    affinities = await al.call(group, lambda _: os.sched_getaffinity(0))
+    assert affinities == [nvml.SOCKETS[n // 4] for n in physical]
+
+
+async def test_unmasked_an_actor_sees_the_drivers_gpus_and_knows_its_own(eight_gpus, runtime):
+    unmasked, names = al.options(mask_gpus=False), ("CUDA_VISIBLE_DEVICES", "device", "gpus")
+    assert await (await unmasked.spawn(Worker)).about(*names) == ["6,2,5", "cpu", []]
+    group = await unmasked.options(gpus=1).spawn_group(Worker, 2)
+    assert await group.about(*names) == [
+        ["6,2,5", "cuda:0", [GPUS[6]]],
+        ["6,2,5", "cuda:1", [GPUS[2]]],
+    ]
+
+
+@pytest.mark.parametrize(("order", "physical"), [(None, 5), ("PCI_BUS_ID", 0)])
+async def test_among_unlike_gpus_an_index_means_what_it_means_to_cuda(
+    nvml, runtime, monkeypatch, order, physical
+):
+    nvml.GPUS[5].name = "Faster"
+    fastest_first = [gpu.uuid for gpu in (GPUS[5], *GPUS[:5], *GPUS[6:])]
+    monkeypatch.setattr(gpus, "_ASK_CUDA", f"print(*{fastest_first})")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    if order:
+        monkeypatch.setenv("CUDA_DEVICE_ORDER", order)
+    assert (await look(1))[2:] == (str(physical), "PCI_BUS_ID")
+
+
+async def test_a_mig_instance_does_not_keep_actors_off_the_cpus(nvml, runtime, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "MIG-12")
+    with pytest.raises(al.PlacementError, match="MIG-12"):
+        await look(1)
+    assert await (await al.spawn(Worker)).echo(1) == 1
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_the_uuid_and_the_affinity_are_nvmls_masked_and_unmasked(tmp_path):
+    source = """
+        import os, sys, pynvml, actorlite as al
+
+        class Actor:
+            def look(self):
+                import torch
+
+                me = al.context()
+                torchs = f"GPU-{torch.cuda.get_device_properties(me.device).uuid}"
+                policy = open("/proc/self/numa_maps").read().split()[1]
+                return me.gpus[0], torchs, os.sched_getaffinity(0), me.numa_node, policy
+
+        with al.start():
+            spawns = [al.options(gpus=0.5, mask_gpus=m).spawn(Actor) for m in (True, False)]
+            seen = [ref.result() for ref in [spawn.result().look() for spawn in spawns]]
+        assert "torch" not in sys.modules
+        pynvml.nvmlInit()
+        for gpu, torchs, affinity, node, policy in seen:
+            device = pynvml.nvmlDeviceGetHandleByIndex(gpu.index)
+            words = pynvml.nvmlDeviceGetCpuAffinity(device, 64)
+            near = {cpu for cpu in os.sched_getaffinity(0) if words[cpu // 64] >> cpu % 64 & 1}
+            same = gpu.uuid == torchs == pynvml.nvmlDeviceGetUUID(device)
+            print(same, affinity == near, node == gpu.numa_node, policy == f"prefer:{node}")
+        from actorlite._cluster import gpus
+        import subprocess
+        counted = subprocess.check_output([sys.executable, "-ISc", gpus._ASK_CUDA], text=True)
+        print(seen[0][0].uuid in counted.split())
+    """
+    assert run_script(tmp_path, source) == "True True True True\n" * 2 + "True\n"

@@ -26,13 +26,24 @@ def region(gpu, mappable):
         ("A", True, "B", "here", ROUTES, ("nixl", "B", False)),
         ("A", False, "B", "here", ROUTES, ("nixl", "B", True)),
         ("A", True, "B", "here", ("shm", "tcp"), ("shm", None, True)),
-        (None, True, None, "there", ROUTES, ("nixl", None, False)),
+        (None, True, None, "there", ROUTES, ("tcp", None, False)),
+        (None, True, None, "there", ("shm", "nixl"), ("nixl", None, False)),
+        (None, True, None, "here/container", ROUTES, ("tcp", None, False)),
+        ("A", True, "A", "here/container", ROUTES, ("cuda_ipc", "A", False)),
+        ("A", True, "B", "here/container", ROUTES, ("nixl", "B", False)),
         ("A", True, "B", "there", ("cuda_ipc", "shm", "tcp"), ("tcp", None, True)),
     ],
 )
 def test_the_best_allowed_route_is_chosen(source, mappable, target, host, allowed, expected):
     wish = Wish("reader", host, (), allowed)
     assert choose(region(source, mappable), target, wish, "here", False) == expected
+
+
+@pytest.mark.parametrize(("theirs", "ours"), [(True, True), (True, False), (False, True)])
+def test_between_hosts_nixl_comes_first_only_if_both_have_rdma(theirs, ours):
+    wish = Wish("reader", "there", (), ROUTES, rdma=theirs)
+    route = choose(region("A", True), "B", wish, "here", False, ours).route
+    assert route == ("nixl" if theirs and ours else "tcp")
 
 
 def test_with_no_route_each_refusal_is_given():

@@ -92,8 +92,8 @@ async def test_a_proof_meant_for_another_process_is_turned_away(visit):
 
 
 async def test_another_protocol_version_is_turned_away(visit):
-    greeting = handshake.MAGIC + struct.pack("<H", 999) + bytes(32)
-    await visit.is_closed_for("protocol version 999", sending=greeting + visit.call)
+    greeting = handshake.MAGIC + struct.pack("<H", 999) + bytes(32) + b"9.9".ljust(16, b"\0")
+    await visit.is_closed_for("protocol version 999 (actorlite 9.9)", sending=greeting + visit.call)
 
 
 @pytest.mark.parametrize(

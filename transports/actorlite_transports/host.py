@@ -98,12 +98,16 @@ class PeerSlab(_Mapping):
 
 
 def host_id() -> str:
-    """Equal in processes that run on one kernel."""
+    """The kernel, and the pid namespace: shared memory is opened through /proc, and needs both."""
     try:
         with open("/proc/sys/kernel/random/boot_id") as file:
-            return file.read().strip()
+            return f"{file.read().strip()}/{os.stat('/proc/self/ns/pid').st_ino}"
     except OSError:
         return os.uname().nodename
+
+
+def same_kernel(host: str, other: str) -> bool:
+    return host.partition("/")[0] == other.partition("/")[0]
 
 
 def _check_room(size: int) -> None:

@@ -4,13 +4,13 @@ import contextlib
 import ctypes
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import msgspec
 
 from actorlite_transports import cuda, memory
 from actorlite_transports.device import PeerDeviceSlab
-from actorlite_transports.host import host_id
+from actorlite_transports.host import host_id, same_kernel
 from actorlite_transports.interface import Copy, Offer, Stalled, Transport, Unavailable
 from actorlite_transports.memory import Region
 from actorlite_transports.nixl_agent import Agent, Memory, Move, Remote, Ticket
@@ -30,8 +30,9 @@ class _Handle(msgspec.Struct, array_like=True, frozen=True, gc=False):
 class Nixl(Transport):
     """Threads share its sets and dictionaries through single operations."""
 
-    def __init__(self, patience: float) -> None:
-        self.agent = Agent()
+    def __init__(self, patience: float, interface: Callable[[], str | None] = lambda: "lo") -> None:
+        """`interface` names the network interface that this process listens on."""
+        self.agent = Agent(interface)
         self._patience = patience
         self._exported: dict[int, tuple[str, bytes]] = {}  # by region: the agent, and the handle
         self._deadlines: dict[Ticket, float] = {}
@@ -61,7 +62,7 @@ class Nixl(Transport):
         handle, gpu = msgspec.msgpack.decode(offer.handle, type=_Handle), offer.lands_on
         remote = handle.remote
         if gpu is not None:
-            if handle.ipc is not None and handle.host == self._host:
+            if handle.ipc is not None and same_kernel(handle.host, self._host):
                 self._keep_mapped(peer, offer, gpu, handle.ipc)
             # UCX writes on a stream of its own, and earlier kernels may still use this memory.
             cuda.Fence(gpu, stream).wait()

@@ -8,7 +8,7 @@ any of it. Its UCX back end makes no other use of that id, so each registration 
 import itertools
 import os
 import threading
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
@@ -79,8 +79,9 @@ class Ticket:
 class Agent:
     """Safe on any thread. `_lock` guards everything, and only these methods take it."""
 
-    def __init__(self) -> None:
+    def __init__(self, interface: Callable[[], str | None]) -> None:
         self.registrations = 0  # so far
+        self._interface = interface
         self._lock = threading.Condition(threading.Lock())
         self._nixl: Any = None
         self.name = ""  # a new one at each start
@@ -157,7 +158,7 @@ class Agent:
         if self._nixl is None:
             name = f"actorlite-{os.urandom(8).hex()}"
             try:
-                self._nixl, self.name = nixl_setup.start_agent(name), name
+                self._nixl, self.name = nixl_setup.start_agent(name, self._interface()), name
             except Unavailable as error:
                 self._cannot_start = str(error)
                 raise

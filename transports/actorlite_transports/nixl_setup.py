@@ -49,7 +49,20 @@ def bindings() -> Any:
     raise ImportError("it is not installed; install actorlite's nixl extra")
 
 
-def start_agent(name: str) -> Any:
+def has_rdma() -> bool:
+    """Whether UCX has anything better than TCP to reach another host by."""
+    chosen = os.environ.get("UCX_TLS", "all").lower().replace(" ", "")
+    names = chosen.removeprefix("^").split(",")
+    listed = any(name.startswith(("all", "ib", "rc", "dc", "ud", "srd")) for name in names)
+    if "ib" in names if chosen.startswith("^") else not listed:
+        return False
+    try:
+        return any(name.startswith("uverbs") for name in os.listdir("/dev/infiniband"))
+    except OSError:
+        return False
+
+
+def start_agent(name: str, interface: str | None) -> Any:
     """Takes half a second, most of it holding the GIL."""
     try:
         with _starting:
@@ -59,7 +72,7 @@ def start_agent(name: str) -> Any:
         config.useListenThread = False
         config.pthrDelay = _PROGRESS_SLEEP_US
         config.syncMode = nixl.NIXL_THREAD_SYNC_STRICT
-        with _starting, _ucx_defaults():
+        with _starting, _ucx_defaults(interface):
             agent = nixl.nixlAgent(name, config)
             agent.createBackend("UCX", {})
     except Exception as error:
@@ -68,9 +81,11 @@ def start_agent(name: str) -> Any:
 
 
 @contextlib.contextmanager
-def _ucx_defaults() -> Iterator[None]:
+def _ucx_defaults(interface: str | None) -> Iterator[None]:
     """UCX reads these as the agent starts. They never replace the user's, and do not stay."""
-    wanted = {"UCX_NET_DEVICES": "lo"}  # UCX listens outside our handshake
+    wanted = {}
+    if interface == "lo" or (interface is not None and not has_rdma()):
+        wanted["UCX_NET_DEVICES"] = interface  # UCX listens outside our handshake
     if cuda.gpus():
         # Left to itself, UCX can choose to read GPU memory through the host, at 0.4 GB/s.
         wanted["UCX_CUDA_IPC_ENABLE_GET_ZCOPY"] = "on"

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from actorlite_transports.host import same_kernel
 from actorlite_transports.interface import Unavailable
 from actorlite_transports.layout import Layout
 from actorlite_transports.memory import Region
@@ -12,6 +13,7 @@ ROUTES = ("cuda_ipc", "shm", "nixl", "tcp")  # between processes
 CPU = "cpu"
 
 _BETWEEN_GPUS = ("cuda_ipc", "nixl", "shm", "tcp")  # shm would take them through the host
+_WITHOUT_RDMA = ("cuda_ipc", "tcp", "shm", "nixl")  # to another host; UCX's TCP is slower than ours
 _CUPY_KINDS = ("bool", "int", "uint", "float16", "float32", "float64", "complex64", "complex128")
 
 
@@ -24,6 +26,7 @@ class Wish(msgspec.Struct, array_like=True, frozen=True, gc=False):
     routes: tuple[str, ...]  # those that it may use
     device: str | None = None  # CPU or a GPU's UUID, when the user named one
     forced: str | None = None  # a route, when the user named one
+    rdma: bool = False  # it has a network that NIXL can use and TCP cannot
 
 
 class Choice(NamedTuple):
@@ -42,18 +45,28 @@ def destination(layout: Layout, wish: Wish, same_process: bool) -> str | None:
     return wish.gpus[0] if wish.gpus else None
 
 
-def choose(region: Region, target: str | None, wish: Wish, host: str, same_process: bool) -> Choice:
+def choose(
+    region: Region,
+    target: str | None,
+    wish: Wish,
+    host: str,
+    same_process: bool,
+    rdma: bool = False,
+) -> Choice:
     """The best route for bytes in `region` on `host`, to the GPU `target` or to the host."""
     if wish.forced is not None:
         routes = [wish.forced]
     elif same_process:
         routes = ["local"]
     else:
-        order = _BETWEEN_GPUS if region.gpu and target else ROUTES
+        order: tuple[str, ...] = _BETWEEN_GPUS if region.gpu and target else ROUTES
+        near = wish.host == host or (order is _BETWEEN_GPUS and same_kernel(wish.host, host))
+        if not near and not (rdma and wish.rdma):
+            order = _WITHOUT_RDMA
         routes = [route for route in order if route in wish.routes]
     refusals = []
     for route in routes:
-        refusal = _refusal(route, region, target, wish.host == host, same_process)
+        refusal = _refusal(route, region, target, (wish.host, host), same_process)
         if refusal is None:
             return _plan(route, region, target)
         refusals.append(f"{route} {refusal}")
@@ -61,7 +74,7 @@ def choose(region: Region, target: str | None, wish: Wish, host: str, same_proce
 
 
 def _refusal(
-    route: str, region: Region, target: str | None, same_host: bool, same_process: bool
+    route: str, region: Region, target: str | None, hosts: tuple[str, str], same_process: bool
 ) -> str | None:
     if route == "inline":
         return "carries only host tensors of a few KiB"
@@ -69,7 +82,9 @@ def _refusal(
         return "works only in the process that stores the value"
     if route in ("cuda_ipc", "nixl") and same_process:
         return "works only between two processes"
-    if route in ("cuda_ipc", "shm") and not same_host:
+    if (route == "shm" and hosts[0] != hosts[1]) or (
+        route == "cuda_ipc" and not same_kernel(*hosts)
+    ):
         return "needs both processes on one host"
     if route == "cuda_ipc" and (region.gpu is None or region.gpu != target):
         return "needs the tensor and its reader on one GPU"

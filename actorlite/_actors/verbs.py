@@ -1,0 +1,145 @@
+"""The verbs for actors and their calls: `call`, `cancel`, `stop`, `kill`, `watch`, `lookup`."""
+
+from collections.abc import AsyncIterator, Callable, Coroutine, Generator
+from typing import Any, TypeVar, overload
+
+import msgspec
+
+from actorlite._actors import groups, settings
+from actorlite._actors.groups import Balanced, Group
+from actorlite._actors.handles import Handle, Method, signature_for
+from actorlite._actors.process import Process, current
+from actorlite._actors.results import Results
+from actorlite._actors.streams import Stream
+from actorlite._objects.refs import Ref, check_ref
+from actorlite._wire import races
+from actorlite._wire.link import Errand, Link
+from actorlite._wire.links import SHUT_DOWN
+from actorlite._wire.messages import Cause, LastCall, Lookup, Stop, Target
+from actorlite._wire.operation import Operation, nothing
+from actorlite._wire.pending import settled
+
+T = TypeVar("T")
+
+Actors = Handle[Any] | Group[Any]
+_Async = Callable[..., Coroutine[Any, Any, T]]
+_Generator = Callable[..., AsyncIterator[T] | Generator[T, Any, Any]]
+
+
+class ActorExit(msgspec.Struct, frozen=True):
+    reason: str
+    exit_code: int | None  # negative for a signal; None if its host was lost
+    handle: Handle[Any]
+
+
+@overload
+def call(actor: Handle[Any], fn: _Async[T], /, *args: Any, **kwargs: Any) -> Ref[T]: ...
+@overload
+def call(actor: Handle[Any], fn: _Generator[T], /, *args: Any, **kwargs: Any) -> Stream[T]: ...
+@overload
+def call(actor: Handle[Any], fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Ref[T]: ...
+@overload
+def call(actor: Group[Any], fn: _Async[T], /, *args: Any, **kwargs: Any) -> Results[T]: ...
+@overload
+def call(actor: Group[Any], fn: _Generator[T], /, *args: Any, **kwargs: Any) -> list[Stream[T]]: ...
+@overload
+def call(actor: Group[Any], fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Results[T]: ...
+def call(actor: Actors, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call `Cls.method` by name, or run any other function as `fn(instance, ...)` in the actor.
+
+    With a group, do that on every rank.
+    """
+    actors = groups.members(actor)
+    if (
+        not callable(fn)
+        or isinstance(fn, Method)
+        or getattr(fn, "__module__", "") == groups.__name__
+    ):
+        raise TypeError(f"al.call() takes Cls.method or a function of the instance, not {fn!r}.")
+    if isinstance(actor, Balanced):
+        actors = [groups.least_busy(actor, signature_for(actors[0], fn))._actorlite]
+    signatures = [signature_for(each, fn) for each in actors]
+    by_name = {signature.target is Target.METHOD for signature in signatures}
+    if len(by_name) > 1:
+        raise TypeError(f"{fn.__qualname__} is a method of only some of these ranks.")
+    args = args if by_name.pop() else (fn, *args)
+    if isinstance(actor, Group):
+        return groups.call_all(actors, signatures, args, kwargs)
+    return Method(actors[0], signatures[0])(*args, **kwargs)
+
+
+def cancel(ref: Ref[Any] | Results[Any] | Stream[Any]) -> Operation[None]:
+    """Cancel a call, queued or running, unless it has ended. Its readers get CallCancelledError.
+
+    It need not be awaited. The wait ends when the call has stopped in its actor.
+    """
+    if isinstance(ref, Stream):
+        return ref.aclose()
+    refs = list(ref) if isinstance(ref, Results) else [ref]
+    check_ref("al.cancel()", refs[0])
+    ends = [each._objects.table.cancel(each._id, each._cell) for each in refs]
+    return Operation("al.cancel()", races.until(ends, races.has_failed), nothing)
+
+
+def stop(actor: Actors, grace: float = 10) -> Operation[None]:
+    """Finish the calls sent so far, leave the actor's context manager, and end its process.
+
+    It is killed after `grace` seconds. The wait ends when it and its subprocesses are gone.
+    """
+    return _end("stop", actor, settings.duration("grace", grace))
+
+
+def kill(actor: Actors) -> Operation[None]:
+    """End the actor at once, for good. The wait ends when it and its subprocesses are gone."""
+    return _end("kill", actor, None)
+
+
+def watch(actor: Actors) -> Operation[ActorExit]:
+    """Wait until the actor has ended for good; or, of a group, until the first has."""
+    actors = groups.members(actor, "watch")
+    if Process.current is None:
+        return Operation("al.watch()", settled(_exit(SHUT_DOWN, Handle(actors[0]))))
+    ends = {Process.current.router.end_of(each.peer): Handle[Any](each) for each in actors}
+    return _Watch(
+        "al.watch()",
+        races.until(ends, lambda _: True),
+        lambda first: _exit(first.value.cause, ends[first]),
+    )
+
+
+def lookup(name: str) -> Operation[Handle[Any]]:
+    """The actor that was spawned with this `name=`. Raises LookupError if there is none."""
+    if (checked := settings.label("name", name)) is None:
+        raise TypeError("al.lookup() takes an actor's name, not None.")
+    links = current().links
+    request = links.to(links.driver).ask(Lookup(links.next_id(), checked))
+    return Operation(f"al.lookup({checked!r})", request, lambda found: Handle(found.actor))
+
+
+class _Watch(Operation[ActorExit]):
+    def __del__(self) -> None:
+        if not self._pending.done:
+            self._pending.settle(None)  # calls off the race
+
+
+def _exit(cause: Cause, handle: Handle[Any]) -> ActorExit:
+    return ActorExit(f"{cause.event}.{cause.details}", cause.exit_code, handle)
+
+
+def _end(verb: str, target: Actors, grace: float | None) -> Operation[None]:
+    actors, process = groups.members(target, verb), Process.current
+    if process is None:
+        return Operation(f"al.{verb}()", settled(None))
+    links, ends = process.links, []
+    for actor in actors:
+        if grace is not None:
+            process.router.with_link(actor, _last_call)
+        request = links.to(links.driver).ask(Stop(links.next_id(), actor.peer, grace), Errand())
+        if grace is None or actor.peer != process.actor:  # that stop waits for this very call
+            ends.append(request)
+    return Operation(f"al.{verb}()", races.until(ends, races.has_failed), nothing)
+
+
+def _last_call(link: Link) -> None:
+    link.stopped = True
+    link.send(LastCall())

@@ -1,0 +1,43 @@
+"""Parses the command line, and turns an ordinary mistake into one line and an exit code."""
+
+import argparse
+import contextlib
+import logging
+import signal
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from actorlite._cli import hosts
+from actorlite._errors import ActorliteError
+from actorlite._wire.messages import RELEASE
+
+FAILED, MISUSED = 1, 2
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(MISUSED, f"{self.prog}: {message}. See {self.prog} --help.\n")
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = _Parser(
+        prog="actorlite",
+        description="asyncio actors for GPU work.",
+        epilog=f"Exit codes: 0 for success, {FAILED} for a failure, {MISUSED} for a wrong "
+        "argument or setting, and 128 plus its number after a signal.",
+    )
+    parser.add_argument("--version", action="version", version=f"actorlite {RELEASE}")
+    commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
+    hosts.add_commands(commands)
+    options = parser.parse_args(arguments)
+    logging.basicConfig(format="actorlite: %(message)s", level=logging.INFO)
+    try:
+        code: int = options.command(options)
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except (ValueError, LookupError, OSError, ActorliteError) as error:
+        with contextlib.suppress(OSError):
+            print(f"actorlite: {' '.join(str(error).splitlines())}", file=sys.stderr)
+        return MISUSED if isinstance(error, ValueError) else FAILED
+    return code

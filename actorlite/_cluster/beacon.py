@@ -1,0 +1,75 @@
+"""Lets the same user's other processes on this machine find a runtime, and its secret.
+
+The driver holds an open memfd. Only those who could read its memory anyway can open that, and
+unlike a file it cannot outlive the driver.
+"""
+
+import contextlib
+import io
+import os
+from collections.abc import Iterator
+
+import msgspec
+
+from actorlite._wire import addresses, forks
+from actorlite_transports.host import memory_file
+
+_NAME = "actorlite-runtime"
+
+
+class Beacon(msgspec.Struct):
+    pid: int
+    network: int  # the inode of its namespace
+    address: tuple[str, int]
+    secret: bytes
+
+
+def light(address: tuple[str, int], secret: bytes) -> io.FileIO:
+    file = forks.private(memory_file(_NAME))
+    os.fchmod(file.fileno(), 0o600)
+    file.write(msgspec.msgpack.encode(Beacon(os.getpid(), _network(), address, secret)))
+    return file
+
+
+def find() -> Iterator[Beacon]:
+    """The runtimes of this user that can be reached from here."""
+    for pid in filter(str.isdigit, os.listdir("/proc")):
+        with contextlib.suppress(OSError, msgspec.DecodeError):
+            if os.stat(f"/proc/{pid}").st_uid == os.getuid() and (found := _read(pid)):
+                yield found
+
+
+def secret_for(address: tuple[str, int]) -> bytes | None:
+    return next((found.secret for found in _at(address)), None)
+
+
+def advertised_for(address: tuple[str, int]) -> str | None:
+    return next((found.address[0] for found in _at(address)), None)
+
+
+def _at(address: tuple[str, int]) -> Iterator[Beacon]:
+    host, port = address
+    if addresses.interface_of(host) is not None:
+        for found in find():
+            if found.address == address or (
+                found.address[1] == port and addresses.is_loopback(host)
+            ):
+                yield found
+
+
+def _read(pid: str) -> Beacon | None:
+    for fd in os.listdir(f"/proc/{pid}/fd"):
+        path = f"/proc/{pid}/fd/{fd}"
+        with contextlib.suppress(FileNotFoundError):
+            if os.readlink(path).startswith(f"/memfd:{_NAME} "):
+                with open(path, "rb") as file:
+                    found = msgspec.msgpack.decode(file.read(1 << 16), type=Beacon)
+                return found if found.network == _network() else None
+    return None
+
+
+def _network() -> int:
+    try:
+        return os.stat("/proc/self/ns/net").st_ino
+    except OSError:
+        return 0

@@ -1,0 +1,138 @@
+"""A node's or a client's side of joining a runtime. It runs on the I/O thread."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import platform
+import socket
+import sys
+from collections.abc import Callable
+from typing import NamedTuple
+
+from actorlite._cluster import beacon, secret
+from actorlite._wire import addresses, doors, handshake
+from actorlite._wire.frames import ProtocolError, frame
+from actorlite._wire.handshake import Purpose, Rejected
+from actorlite._wire.messages import RELEASE, Dismiss, Join, Refused, Welcome
+from actorlite._wire.threads import Helpers
+
+DEFAULT_TIMEOUT = 300.0  # seconds that a driver and its nodes wait for each other
+
+_RETRY = 0.25
+_DIAL_SECONDS = 5.0
+_MOST_REJECTIONS = 3  # one may be a slow handshake, or a runtime that was just ending
+
+log = logging.getLogger("actorlite")
+
+
+class Admission(NamedTuple):
+    welcome: Welcome
+    secret: bytes
+    to_driver: socket.socket
+    listener: socket.socket
+
+
+def chosen_interface(given: str | None) -> str | None:
+    """The address of the interface that the user has chosen, if any."""
+    choice = (given or os.environ.get("ACTORLITE_INTERFACE", "")).strip()
+    return addresses.of_interface(choice) if choice else None
+
+
+def check_versions(join: Join) -> None:
+    """Code travels as bytecode, so the first two numbers of Python's version must match."""
+    ours = RELEASE, "{}.{}".format(*sys.version_info)
+    if (join.release, ".".join(join.python.split(".")[:2])) != ours:
+        raise ValueError(
+            f"{join.host} has actorlite {join.release} on Python {join.python}, and the driver has "
+            f"actorlite {RELEASE} on Python {platform.python_version()}. Install the same on both."
+        )
+
+
+async def join(
+    address: tuple[str, int],
+    introduce: Callable[[tuple[str, int]], Join],
+    own_address: str | None,
+    timeout: float,
+) -> Admission | Dismiss:
+    """Keep trying for `timeout` seconds, since the driver may not have started yet."""
+    where, obstacle, rejections = addresses.join(*address), "it did not answer", 0
+    helpers = Helpers("lookup", most=1)
+    try:
+        async with asyncio.timeout(timeout):
+            while True:
+                try:
+                    hosts = helpers.run(_resolve, address[0])
+                    await hosts
+                    return await _try_each(hosts.take(), address[1], introduce, own_address)
+                except Rejected:
+                    if (rejections := rejections + 1) >= _MOST_REJECTIONS:
+                        text = f"The runtime at {where} has another secret. {secret.ADVICE}"
+                        raise ConnectionError(text) from None
+                except ProtocolError as error:
+                    raise ConnectionError(f"Cannot join {where}: {error}.") from None
+                except OSError as error:
+                    if obstacle != (obstacle := str(error).rstrip(".")):
+                        log.info("Waiting for a runtime at %s: %s.", where, obstacle)
+                await asyncio.sleep(_RETRY)
+    except TimeoutError:
+        raise TimeoutError(
+            f"No runtime could be joined at {where} in {timeout:g} s: {obstacle}. Check that the "
+            "driver has called al.start(listen=...) with that address."
+        ) from None
+    finally:
+        helpers.close(patience=0.1)
+
+
+def introduction(cpus: int | None, name: str | None = None) -> Callable[[tuple[str, int]], Join]:
+    python, host = platform.python_version(), socket.gethostname()
+    return lambda address: Join(RELEASE, python, address, host, cpus, name)
+
+
+def _resolve(host: str) -> list[str]:
+    try:
+        return addresses.resolve(host or "localhost")
+    except OSError as error:
+        raise ConnectionError(str(error)) from None
+
+
+async def _try_each(
+    hosts: list[str],
+    port: int,
+    introduce: Callable[[tuple[str, int]], Join],
+    own_address: str | None,
+) -> Admission | Dismiss:
+    for host in hosts[:-1]:
+        try:
+            return await _try((host, port), introduce, own_address)
+        except Rejected:
+            raise
+        except OSError:
+            continue
+    return await _try((hosts[-1], port), introduce, own_address)
+
+
+async def _try(
+    address: tuple[str, int], introduce: Callable[[tuple[str, int]], Join], own_address: str | None
+) -> Admission | Dismiss:
+    # Looked for each time: a driver that starts later may be the one to make it.
+    key = secret.given() or beacon.secret_for(address) or secret.at_home()
+    if key is None:
+        raise ConnectionError(f"there is no secret here. {secret.ADVICE}")
+    with contextlib.ExitStack() as stack:
+        sock = stack.enter_context(doors.connect(address, _DIAL_SECONDS))
+        await handshake.dial(sock, key, "", "", Purpose.JOIN)
+        mine = own_address or sock.getsockname()[0]
+        if addresses.is_loopback(mine):  # we share the driver's network, so its address is ours too
+            mine = beacon.advertised_for(address) or mine
+        listener = stack.enter_context(doors.listen(mine))
+        sock.send(frame(introduce(listener.getsockname()[:2])))
+        answer = await handshake.receive_message(sock)
+        if isinstance(answer, Refused):
+            raise ProtocolError(answer.failure.message.rstrip("."))
+        if isinstance(answer, Dismiss):
+            return answer
+        if not isinstance(answer, Welcome):
+            raise ProtocolError("it gave no welcome")
+        stack.pop_all()
+        return Admission(answer, key, sock, listener)
