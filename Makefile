@@ -23,7 +23,10 @@ lint: .venv/has-dev
 bench: .venv/has-bench
 	$(BIN)/python benchmarks/run.py
 	$(BIN)/python benchmarks/routes.py
+	$(BIN)/python benchmarks/weights.py
+	$(BIN)/python benchmarks/growth.py
 	$(BIN)/python benchmarks/promises.py
+	$(BIN)/python benchmarks/cluster.py
 
 wheel: $(BIN)/pip
 	$(BIN)/pip wheel --quiet --no-deps --wheel-dir dist .

@@ -23,12 +23,14 @@ from actorlite._errors import (
     TransferError,
 )
 from actorlite._objects.refs import Ref
+from actorlite._weights.channel import WeightChannel
 from actorlite._wire.messages import Bundle, Gpu
 
 __all__ = [
     "ActorDiedError", "ActorExit", "ActorliteError", "Bundle", "CallCancelledError", "Gpu", "Group",
     "Handle", "ObjectLostError", "PlacementError", "PlacementGroup", "QueueFullError", "Ref",
     "RemoteError", "SerializationError", "StoreFullError", "Stream", "TransferError",
+    "WeightChannel",
     "balance", "by_ref", "call", "cancel", "cluster", "connect", "context", "get", "kill", "lookup",
     "options", "placement_group", "put", "revoke", "scatter", "shutdown", "spawn", "spawn_group",
     "start", "stats", "stop", "trim", "urgent", "wait", "watch",

@@ -6,6 +6,21 @@ class Echo:
         return value
 
 
+class Counting:
+    open = 0
+
+    async def count(self, items):
+        self.open += 1
+        try:
+            for number in range(items):
+                yield number
+        finally:
+            self.open -= 1
+
+    async def open_streams(self):
+        return self.open
+
+
 class Producer:
     """Returns the same tensor each time, with a new first element so that stale data shows."""
 

@@ -55,6 +55,13 @@ class Calls:
     async def spawn(self, cls):
         return None
 
+    async def first_replies(self, cls, values):
+        """Interpreters that import what such a worker needs, and exit."""
+        command = [sys.executable, "-c", "import asyncio, cloudpickle, msgspec, uvloop"]
+        for process in [subprocess.Popen(command) for _ in values]:
+            process.wait()
+        return values
+
     def method(self, actor, name):
         return self.call
 

@@ -2,10 +2,11 @@
 
 import asyncio
 import json
+import os
 import sys
 import time
 
-from actors import Consumer, Echo, Producer
+from actors import Consumer, Counting, Echo, Producer
 
 
 def check(got, expected):
@@ -24,10 +25,10 @@ async def timed(step, seconds, least):
     return samples
 
 
-async def start_up(system, launched):
+async def start_up(system):
     echo = system.method(await system.spawn(Echo), "echo")
     check(await system.get(echo(7)), 7)
-    return [time.monotonic() - float(launched)]
+    return [time.monotonic() - float(os.environ["LAUNCHED"])]
 
 
 async def round_trip(system):
@@ -47,6 +48,36 @@ async def in_flight(system):
         check(await system.get_all([echo(n) for n in values]), values)
 
     return [seconds / len(values) for seconds in await timed(step, seconds=2, least=7)]
+
+
+async def many_actors(system, count):
+    began, numbers = time.perf_counter(), list(range(int(count)))
+    check(await system.first_replies(Echo, numbers), numbers)
+    return [time.perf_counter() - began]
+
+
+async def one_stream(system):
+    actor = await system.spawn(Counting)
+
+    async def step(_):
+        check(await system.read(actor, 2000), list(range(2000)))
+
+    return [seconds / 2000 for seconds in await timed(step, seconds=2, least=3)]
+
+
+async def streams(system):
+    """Seconds for each item that was read. A stream is 30 items long, or is left after 5."""
+    actor = await system.spawn(Counting)
+    counts = [30 if n % 3 else 5 for n in range(1000)]
+
+    async def step(_):
+        read = (system.read(actor, 30 if n == 30 else 10**9, stop=n) for n in counts)
+        check(await asyncio.gather(*read), [list(range(n)) for n in counts])
+
+    samples = await timed(step, seconds=2, least=1)
+    if system.closes_streams:
+        check(await system.get(system.method(actor, "open_streams")()), 0)
+    return [seconds / sum(counts) for seconds in samples]
 
 
 async def tensor(system, nbytes, device):

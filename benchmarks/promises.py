@@ -2,12 +2,15 @@
 
 import asyncio
 import contextlib
+import math
 import os
 import signal
+import statistics
 import subprocess
 import sys
 import time
 
+import numpy as np
 import psutil
 
 import actorlite as al
@@ -82,19 +85,54 @@ async def idle_share_of_a_core(seconds=10):
     return share
 
 
+async def stream_gaps():
+    """The p99 gap between a stream's items: alone, and beside 1 GB reads from the same actor."""
+
+    async def ticks(_):
+        while True:
+            await asyncio.sleep(0.001)
+            yield
+
+    async def p99_gap(seconds=3):
+        times = []
+        async for _ in al.call(actor, ticks):
+            times.append(time.perf_counter())
+            if times[-1] > times[0] + seconds:
+                return statistics.quantiles(np.diff(times), n=100)[98]
+
+    async def keep_reading():
+        while True:
+            await al.get(stored, into=target)
+
+    actor, target = await al.spawn(Echo), np.zeros(10**9, np.uint8)
+    stored = al.call(actor, lambda _: np.ones(10**9, np.uint8))
+    assert (await al.get(stored, into=target)).all()
+    alone, reading = await p99_gap(), asyncio.create_task(keep_reading())
+    beside = await p99_gap()
+    reading.cancel()
+    await al.kill(actor)
+    return alone, beside
+
+
 async def main():
     async with al.start():
         kill = max([await kill_to_error() for _ in range(20)])
         idle = await idle_share_of_a_core()
+        alone, beside = await stream_gaps()
     driver = max(driver_kill_to_nothing_left() for _ in range(10))
     rows = [
         ("actor killed, to its call's error (worst of 20)", kill * 1e3, 1000, " ms"),
         ("driver killed, to no process left (worst of 10)", driver * 1e3, 2000, " ms"),
         ("idle driver and two actors that used NIXL, share of a core", idle * 100, 1, "%"),
     ]
+    spare = len(os.sched_getaffinity(0)) >= 8  # or else the copy takes the stream's cores
+    title = (
+        f"p99 gap in a stream: {alone * 1e3:.2f} ms alone, {beside * 1e3:.2f} ms beside 1 GB reads"
+    )
+    rows.append((title, beside / alone, 2 if spare else math.inf, "x"))
     print("| Promise | Measured | Limit |\n|---|---|---|")
     for title, value, limit, unit in rows:
-        print(f"| {title} | {value:.3g}{unit} | {limit:,}{unit} |")
+        print(f"| {title} | {value:.3g}{unit} | {f'{limit:,}{unit}' * (limit < math.inf)} |")
     sys.exit(any(value > limit for _, value, limit, _ in rows))
 
 

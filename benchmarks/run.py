@@ -4,18 +4,12 @@ Each measurement is a fresh process, in a network namespace that has loopback on
 """
 
 import argparse
-import importlib.util
 import json
-import os
-import socket
 import statistics
-import struct
-import subprocess
-import sys
-import time
-from fcntl import ioctl
 from pathlib import Path
 from typing import NamedTuple
+
+from harness import has_gpu, isolate, measure, why_not
 
 
 class Row(NamedTuple):
@@ -31,6 +25,9 @@ ROWS = {
     "round-trip": Row("small call, round trip", ("round_trip",), ("ray",), 5),
     "in-flight": Row("small call, 1,000 in flight", ("in_flight",), ("ray",), 15),
     "start-up": Row("script start to first reply", ("start_up",), ("ray",), 6),
+    "streams": Row("1,000 streams, a third hanging up", ("streams",), ("ray",), 20),
+    "one-stream": Row("one stream", ("one_stream",), ("ray",), 20),
+    "64-actors": Row("64 actors, to their first replies", ("many_actors", "64"), ("ray",), 3),
     "host-4k": Row("4 KiB host tensor", ("tensor", f"{4 * KIB}", "cpu"), HOST_PEERS[::-1]),
     "host-64m": Row("64 MiB host tensor", ("tensor", f"{64 * MIB}", "cpu"), HOST_PEERS, 3),
     "gpu-4k": Row("4 KiB GPU tensor", ("tensor", f"{4 * KIB}", "cuda"), ("ray:cuda_ipc",), 3),
@@ -38,53 +35,8 @@ ROWS = {
 }
 
 
-def isolate():
-    """Run this script again in a network namespace of its own. Returns whether we are in one."""
-    if [name for _, name in socket.if_nameindex()] == ["lo"] or "ISOLATED" in os.environ:
-        if "ISOLATED" in os.environ:
-            with socket.socket() as sock:
-                ioctl(sock, 0x8914, struct.pack("16sH22x", b"lo", 1))  # SIOCSIFFLAGS, IFF_UP
-        return True
-    for flags in ("-n", "-rn"):
-        if (
-            subprocess.run(["sh", "-c", f"unshare {flags} true"], capture_output=True).returncode
-            == 0
-        ):
-            command = ["unshare", flags, sys.executable, *sys.argv]
-            os.execvpe("unshare", command, {**os.environ, "ISOLATED": "1"})
-    return False
-
-
-def why_not(system, isolated):
-    if not system.startswith("ray"):
-        return None
-    if not isolated:
-        return "no network namespace can be made for it here"
-    needs = ["ray", "nixl"] if system == "ray:nixl" else ["ray"]
-    missing = [name for name in needs if importlib.util.find_spec(name) is None]
-    return f"{missing[0]} is not installed (the bench extra has it)" if missing else None
-
-
-def has_gpu():
-    probe = "import sys, torch; sys.exit(not torch.cuda.is_available())"
-    return subprocess.run([sys.executable, "-c", probe], capture_output=True).returncode == 0
-
-
-def measure(system, workload):
-    command = [sys.executable, "measure.py", system, *workload]
-    if workload == ("start_up",):
-        command.append(str(time.monotonic()))
-    done = subprocess.run(
-        command, cwd=Path(__file__).parent, capture_output=True, text=True, timeout=300
-    )
-    for line in done.stdout.splitlines():
-        if line.startswith("samples "):
-            return json.loads(line.removeprefix("samples "))
-    sys.exit(f"{system} failed at {' '.join(workload)}:\n{done.stdout}{done.stderr}")
-
-
 def show(name, seconds):
-    if name == "in-flight":
+    if name in ("in-flight", "streams", "one-stream"):
         return f"{1 / seconds:,.0f}/s"
     return f"{seconds * 1e6:,.0f} µs" if seconds < 1e-3 else f"{seconds * 1e3:,.1f} ms"
 
@@ -99,7 +51,8 @@ def report(results):
         mark = "" if row.mark is None else f"{row.mark:g}x"
         if mark and ratio is not None:
             mark += ", met" if ratio >= row.mark else ", MISSED"
-        cells = row.title, show(name, ours), theirs, show(name, medians["floor"])
+        floor = show(name, medians["floor"]) if "floor" in medians else ""
+        cells = row.title, show(name, ours), theirs, floor
         print("|", " | ".join([*cells, f"{ratio:.1f}x" if ratio else "", mark]), "|")
 
 
@@ -117,11 +70,12 @@ def main():
     isolated = isolate()
     names = options.rows or list(ROWS)
     if any(name.startswith("gpu") for name in names) and not has_gpu():
-        print("Skipping the GPU rows: torch sees no GPU.")
+        print("Skipping the GPU rows: there is no GPU.")
         names = [name for name in names if not name.startswith("gpu")]
     rounds = {}
     for name in names:
-        systems = ["actorlite", *(() if options.no_peers else ROWS[name].peers), "floor"]
+        systems = ["actorlite", *(() if options.no_peers else ROWS[name].peers)]
+        systems += ["floor"] * ("stream" not in name)
         for system in list(systems):
             if reason := why_not(system, isolated):
                 print(f"Skipping {system} for {name}: {reason}.")
@@ -129,7 +83,7 @@ def main():
         rounds[name] = {system: [] for system in systems}
         for _ in range(options.rounds):
             for system in systems:
-                median = statistics.median(measure(system, ROWS[name].workload))
+                median = statistics.median(measure("measure.py", system, *ROWS[name].workload))
                 rounds[name][system].append(median)
                 print(f"{name:11} {system:13} {show(name, median)}", flush=True)
     report({n: {s: statistics.median(m) for s, m in each.items()} for n, each in rounds.items()})

@@ -27,6 +27,21 @@ class Actorlite:
     async def get_all(self, refs):
         return [await ref for ref in refs]
 
+    async def first_replies(self, cls, values):
+        group = await self.al.spawn_group(cls, len(values))
+        return await group.echo(self.al.scatter(values))
+
+    closes_streams = True
+
+    async def read(self, actor, items, stop=None):
+        got = []
+        async with actor.count(items) as stream:
+            async for item in stream:
+                got.append(item)
+                if len(got) == stop != items:
+                    break
+        return got
+
 
 class Ray:
     """Plain actors and the blocking ray.get, which is quicker than awaiting Ray's refs."""
@@ -48,8 +63,10 @@ class Ray:
         finally:
             self.ray.shutdown()
 
-    async def spawn(self, cls, *args, gpus=0):
+    async def spawn(self, cls, *args, gpus=0, env=None):
         extra = {"enable_tensor_transport": True} if self.transport else {}
+        if env:
+            extra["runtime_env"] = {"env_vars": env}
         return self.ray.remote(num_cpus=0, num_gpus=gpus, **extra)(cls).remote(*args)
 
     def method(self, actor, name, returns_tensor=False):
@@ -62,6 +79,23 @@ class Ray:
         return self.ray.get(ref)
 
     get_all = get
+
+    async def first_replies(self, cls, values):
+        remote = self.ray.remote(num_cpus=0)(cls)
+        actors = [remote.remote() for _ in values]
+        return self.ray.get([a.echo.remote(v) for a, v in zip(actors, values, strict=True)])
+
+    closes_streams = False  # not checked
+
+    async def read(self, actor, items, stop=None):
+        """An async generator has no back-pressure here, so one that we will leave is kept short."""
+        got, stream = [], actor.count.remote(min(items, 30) if stop else items)
+        async for ref in stream:
+            got.append(self.ray.get(ref))
+            if len(got) == stop != items:
+                self.ray.cancel(stream)
+                break
+        return got
 
 
 def make(name):

@@ -6,6 +6,7 @@ import functools
 import gc
 import importlib.util
 import os
+import subprocess
 import sys
 import threading
 
@@ -17,7 +18,7 @@ import actorlite as al
 from actorlite._actors.process import Process
 from actorlite._actors.runtime import _Session
 from actorlite._wire.messages import AskStats
-from support import ROOT, eventually
+from support import MODEL, ROOT, eventually
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -101,7 +102,7 @@ async def runtime(request, nothing_is_left_over):
 
 @pytest.fixture
 def nvml(monkeypatch):
-    """Eight GPUs on two sockets. Ask for it before `runtime`, and change it before its first use."""
+    """Eight GPUs on two sockets. Name it before `runtime`, and change it before it is used."""
     spec = importlib.util.spec_from_file_location("pynvml", ROOT / "tests/standins/pynvml.py")
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
@@ -121,3 +122,13 @@ async def nothing_is_stored():
         assert report.failure or report.value.objects == report.value.nbytes == 0, peer
     assert len(process.objects.table) == 0
     return True
+
+
+@pytest.fixture(scope="session")
+def model():
+    """Downloads the examples' language model, unless it is in the cache."""
+    patterns = ["*.json", "*.txt", "*.safetensors"]
+    fetch = f"import huggingface_hub as hub; hub.snapshot_download({MODEL!r}, allow_patterns={patterns})"
+    done = subprocess.run([sys.executable, "-c", fetch], capture_output=True, text=True)
+    if done.returncode:
+        pytest.skip(f"{MODEL} cannot be downloaded: {done.stderr.strip().splitlines()[-1]}")

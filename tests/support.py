@@ -17,6 +17,7 @@ import pytest
 import actorlite as al
 
 ROOT = Path(__file__).parent.parent
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 async def eventually(check, seconds=20):

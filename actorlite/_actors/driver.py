@@ -15,7 +15,6 @@ from actorlite._cluster.printing import Printer
 from actorlite._cluster.supervisor import Supervisor
 from actorlite._wire import addresses, doors
 from actorlite._wire.link import Errand
-from actorlite._wire.links import SHUT_DOWN
 from actorlite._wire.messages import Cause, Depart, Dismiss, Settings
 from actorlite._wire.pending import Pending, settled
 from actorlite._wire.threads import IoThread
@@ -29,6 +28,7 @@ class Role:
     address: str
     ready: Pending[None]
     process: Process | None = None
+    orphaned = False  # a client whose runtime has gone
 
     def __init__(self) -> None:
         self.io = IoThread()
@@ -108,7 +108,7 @@ class Client(Role):
         me, driver = welcome.peer, welcome.driver
         process = Process(self.io, me, driver, secret, listener, "A client", (), welcome.settings)
         links, self.process = process.links, process
-        links.handlers[Dismiss] = lambda link, _: links.exited(driver, SHUT_DOWN)
+        links.handlers[Dismiss] = lambda link, _: self._on_lost(driver)
         links.on_lost.append(self._on_lost)
         links.adopt(driver, sock)
         if not self._may_open(self):
@@ -117,5 +117,6 @@ class Client(Role):
     def _on_lost(self, peer: str) -> None:
         """Without the driver, nobody would tell us of any process's end."""
         assert self.process is not None
-        if peer == self.process.links.driver:
+        if peer == self.process.links.driver and not self.orphaned:
+            self.orphaned = True
             self.io.start(self.process.links.close())

@@ -3,6 +3,7 @@
 import asyncio
 from collections import deque
 from collections.abc import AsyncIterator, Iterator
+from time import monotonic
 from typing import Any
 
 from actorlite._actors.jobs import Job
@@ -10,6 +11,8 @@ from actorlite._actors.streams import WINDOW, WINDOW_BYTES
 from actorlite._objects.objects import Objects
 from actorlite._wire.messages import Item
 from actorlite._wire.pending import Pending, settled
+
+TURN = 0.001  # seconds that calls may hold the loop in a row, before its other work gets a turn
 
 _END = object()
 
@@ -23,6 +26,7 @@ class Pump:
         self._where = where
         self._sent = 0
         self._taken = 0
+        self._turn_ends = monotonic() + TURN
         self._stored = deque[tuple[int, int]]()  # (number, bytes) of the unread items with tensors
         self._signal: Pending[None] = settled(None)
 
@@ -39,7 +43,7 @@ class Pump:
                     self._send(item)
                     del item
                     # One that never awaits would otherwise keep the loop from every other call.
-                    if not self._sent % WINDOW or self._is_full() or self._job.cancelled:
+                    if monotonic() > self._turn_ends or self._is_full() or self._job.cancelled:
                         await self._pause()
             finally:
                 if hasattr(source, "aclose"):
@@ -83,5 +87,7 @@ class Pump:
             self._signal = Pending()
             if self._is_full():
                 await self._signal
-        if self._job.cancelled:  # the generator may have swallowed the cancellation itself
+        self._turn_ends = monotonic() + TURN
+        if self._job.cancelled:  # we may be first to see it, or the generator has swallowed it
+            self._job.task = None  # a second cancellation would interrupt its `finally`
             raise asyncio.CancelledError

@@ -9,19 +9,17 @@ import traceback
 from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine
 from time import monotonic
-from types import CoroutineType
+from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any, NoReturn
 
 from actorlite._actors.jobs import Job
 from actorlite._actors.process import Process
-from actorlite._actors.pumping import Pump
-from actorlite._errors import ActorliteError
+from actorlite._actors.pumping import TURN, Pump
+from actorlite._errors import ActorliteError, SerializationError
 from actorlite._objects import failures
 from actorlite._objects.refs import Packed
 from actorlite._wire.link import Link
 from actorlite._wire.messages import Failure, Target
-
-_TURN = 0.001  # seconds of plain methods, after which the loop's other work gets a turn
 
 log = logging.getLogger("actorlite")
 
@@ -83,7 +81,7 @@ class Runner:
         while starts := self._urgent or self._starts:
             if self.is_async(starts[0]):
                 self._context.run(self._begin_task, starts.popleft())
-            elif self._unbegun or self._held > _TURN or asyncio.current_task(self._loop):
+            elif self._unbegun or self._held > TURN or asyncio.current_task(self._loop):
                 self._resuming = True
                 self._loop.call_soon(self._resume)  # after the first steps of those tasks
                 return
@@ -128,6 +126,7 @@ class Runner:
                     begun = job.pump.run(begun)
             elif job.cancelled and job.task is not None:
                 job.task.cancel()
+                job.task = None  # so that it is cancelled only once
             result = await begun
         except BaseException as error:
             self.fail(job, error)
@@ -164,6 +163,11 @@ class Runner:
             self._on_finished(job)
             return
         try:
+            if type(result) in (GeneratorType, AsyncGeneratorType):
+                raise SerializationError(
+                    f"{self._where(job)} returned a generator. To stream its items, make the "
+                    "method a generator itself, with `yield from`, or `async for` and `yield`."
+                )
             packed = self._objects.pack(
                 result, lambda: (f"return from {self._where(job)}", [("result", result)])
             )

@@ -171,7 +171,7 @@ def start(
     }
     join_timeout = settings.duration("join_timeout", join_timeout)
     with _Session.lock:
-        session, process = _Session.running, Process.current
+        session, process = _usable_session(), Process.current
         if session is None and process is None:
             # Imported here, so that an actor's process does without them.
             from actorlite._actors.driver import Driver
@@ -200,7 +200,7 @@ def connect(address: str, *, interface: str | None = None, timeout: float = 30) 
         settings.duration("timeout", timeout),
     )
     with _Session.lock:
-        session = _Session.running
+        session = _usable_session()
         if session is None and Process.current is None:
             from actorlite._actors.driver import Client
             from actorlite._cluster.joining import chosen_interface
@@ -232,6 +232,12 @@ def shutdown() -> Operation[None]:
                 "al.stop(al.context().handle)."
             )
     return Operation("al.shutdown()", settled(None))
+
+
+def _usable_session() -> _Session | None:
+    if _Session.running is not None and _Session.running.role.orphaned:
+        _Session.running.end()
+    return _Session.running
 
 
 def _open_if_wanted(role: Role) -> bool:

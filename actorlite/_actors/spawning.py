@@ -13,6 +13,7 @@ from actorlite._actors.handles import Handle
 from actorlite._actors.process import Process, current
 from actorlite._actors.results import name_rank
 from actorlite._objects.reads import Read
+from actorlite._objects.refs import Cell, Ref
 from actorlite._wire import races
 from actorlite._wire.link import Request
 from actorlite._wire.messages import Actor, Found, Recipe, Spawn, Target, Where, clean_text
@@ -126,12 +127,32 @@ async def _construct(
         return answer.actor
     pairs = zip(answer.peers, arguments, strict=True)
     reads = [objects.reader.read(calls.send_init(objects, p, signature, a)) for p, a in pairs]
-    ranks = {read.landed: rank for rank, read in enumerate(reads)}
-    failed = await races.wait_until(ranks, lambda landed: reads[ranks[landed]].failed)
-    if failed is None:
+    if (failure := await _first_failure(process, answer.peers, reads)) is None:
         return dict(enumerate(reads))
     await reserving.undo(order)  # so its processes and shares are free when the error is raised
-    return {ranks[failed]: reads[ranks[failed]]}
+    return failure
+
+
+async def _first_failure(
+    process: Process, peers: list[str], reads: list[Read[Any]]
+) -> dict[int, Read[Any]] | None:
+    """A rank that dies after its own __init__ counts too: the others may be waiting for it."""
+    links, objects, number = process.links, process.objects, process.links.next_id()
+    deaths = {Cell("spawn_group"): rank for rank in range(len(peers))} if len(peers) > 1 else {}
+    for cell, rank in deaths.items():
+        cell.mark_seen()
+        links.to(peers[rank]).expect(number, cell)  # it is never answered, so only lost
+    ranks = {read.landed: rank for rank, read in enumerate(reads)}
+    inits = races.until(ranks, lambda landed: reads[ranks[landed]].failed)
+    await races.first(inits, *deaths)
+    for peer in peers:
+        links.to(peer).requests.pop(number, None)
+    if inits.done and inits.value is not None:
+        return {ranks[inits.value]: reads[ranks[inits.value]]}
+    for cell, rank in deaths.items():
+        if cell.done:
+            return {rank: objects.reader.read(Ref(objects, (links.me, number), cell))}
+    return None
 
 
 def _finisher(cls: type, size: int | None) -> Callable[[_Outcome], Any]:

@@ -1,6 +1,6 @@
 """The verbs for actors and their calls: `call`, `cancel`, `stop`, `kill`, `watch`, `lookup`."""
 
-from collections.abc import AsyncIterator, Callable, Coroutine, Generator
+from collections.abc import AsyncIterator, Callable, Coroutine, Generator, Sequence
 from typing import Any, TypeVar, overload
 
 import msgspec
@@ -68,16 +68,21 @@ def call(actor: Actors, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) ->
     return Method(actors[0], signatures[0])(*args, **kwargs)
 
 
-def cancel(ref: Ref[Any] | Results[Any] | Stream[Any]) -> Operation[None]:
+def cancel(
+    ref: Ref[Any] | Stream[Any] | Results[Any] | Sequence[Ref[Any] | Stream[Any]],
+) -> Operation[None]:
     """Cancel a call, queued or running, unless it has ended. Its readers get CallCancelledError.
 
     It need not be awaited. The wait ends when the call has stopped in its actor.
     """
-    if isinstance(ref, Stream):
-        return ref.aclose()
-    refs = list(ref) if isinstance(ref, Results) else [ref]
-    check_ref("al.cancel()", refs[0])
-    ends = [each._objects.table.cancel(each._id, each._cell) for each in refs]
+    ends = []
+    calls: list[Any] = list(ref) if isinstance(ref, Results | list | tuple) else [ref]
+    for each in calls:
+        if isinstance(each, Stream):
+            ends.append(each.aclose()._pending)
+        else:
+            check_ref("al.cancel()", each)
+            ends.append(each._objects.table.cancel(each._id, each._cell))
     return Operation("al.cancel()", races.until(ends, races.has_failed), nothing)
 
 

@@ -57,9 +57,19 @@ def add_commands(commands: Any) -> None:
             help="how long to wait for the driver (default %(default)g)",
         )
     run.add_argument("script")
-    run.add_argument("args", nargs=argparse.REMAINDER, help="for the script")
+    run.add_argument("args", nargs="*", default=[], help="for the script")
     run.set_defaults(command=_run)
     node.set_defaults(command=_node)
+
+
+def split_at_script(arguments: list[str]) -> tuple[list[str], list[str]]:
+    """Ours and the script's. argparse would drop a "--" from those, and look for options there."""
+    at = 1
+    while arguments[:1] == ["run"] and at < len(arguments):
+        if not arguments[at].startswith("-"):
+            return arguments[: at + 1], arguments[at + 1 :]
+        at += 1 if "=" in arguments[at] or arguments[at] == "--" else 2
+    return arguments, []
 
 
 def _node(options: argparse.Namespace) -> int:
@@ -99,12 +109,16 @@ def _run_script(command: list[str], door: Door) -> tuple[int, bool]:
     """Its exit code, as a shell would give it, and whether we were told to end."""
     received: list[int] = []
     prctl = ctypes.CDLL(None).prctl
-    script = subprocess.Popen(
-        command,
-        env={**os.environ, **listening.hand_down(door)},
-        pass_fds=[door.listener.fileno()],
-        preexec_fn=lambda: prctl(_ON_PARENTS_DEATH, ctypes.c_ulong(signal.SIGKILL)),
-    )
+    fd = os.dup(door.listener.fileno())  # the listener itself is closed in any fork
+    try:
+        script = subprocess.Popen(
+            command,
+            env={**os.environ, **listening.hand_down(door, fd)},
+            pass_fds=[fd],
+            preexec_fn=lambda: prctl(_ON_PARENTS_DEATH, ctypes.c_ulong(signal.SIGKILL)),
+        )
+    finally:
+        os.close(fd)
 
     def pass_on(number: int, _: object) -> None:
         received.append(number)

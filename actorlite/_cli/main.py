@@ -30,7 +30,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=f"actorlite {RELEASE}")
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
     hosts.add_commands(commands)
-    options = parser.parse_args(arguments)
+    ours, for_script = hosts.split_at_script(list(sys.argv[1:] if arguments is None else arguments))
+    options = parser.parse_args(ours)
+    options.args = for_script
     logging.basicConfig(format="actorlite: %(message)s", level=logging.INFO)
     try:
         code: int = options.command(options)

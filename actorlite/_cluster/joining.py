@@ -7,7 +7,8 @@ import os
 import platform
 import socket
 import sys
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import NamedTuple
 
 from actorlite._cluster import beacon, secret
@@ -54,17 +55,28 @@ async def join(
     introduce: Callable[[tuple[str, int]], Join],
     own_address: str | None,
     timeout: float,
+    patient: bool = False,
 ) -> Admission | Dismiss:
-    """Keep trying for `timeout` seconds, since the driver may not have started yet."""
+    """Keep trying for `timeout` seconds, since the driver may not have started yet.
+
+    `patient`: there is no limit while we are connected, as `actorlite run` keeps its door open.
+    """
     where, obstacle, rejections = addresses.join(*address), "it did not answer", 0
     helpers = Helpers("lookup", most=1)
     try:
-        async with asyncio.timeout(timeout):
+        async with asyncio.timeout(timeout) as limit:
+
+            def on_connected(connected: bool) -> None:
+                if patient and not limit.expired():
+                    now = asyncio.get_running_loop().time()
+                    limit.reschedule(None if connected else limit.when() or now + timeout)
+
             while True:
                 try:
                     hosts = helpers.run(_resolve, address[0])
                     await hosts
-                    return await _try_each(hosts.take(), address[1], introduce, own_address)
+                    attempt = partial(_try, introduce, own_address, on_connected)
+                    return await _try_each([(host, address[1]) for host in hosts.take()], attempt)
                 except Rejected:
                     if (rejections := rejections + 1) >= _MOST_REJECTIONS:
                         text = f"The runtime at {where} has another secret. {secret.ADVICE}"
@@ -74,6 +86,7 @@ async def join(
                 except OSError as error:
                     if obstacle != (obstacle := str(error).rstrip(".")):
                         log.info("Waiting for a runtime at %s: %s.", where, obstacle)
+                on_connected(False)
                 await asyncio.sleep(_RETRY)
     except TimeoutError:
         raise TimeoutError(
@@ -97,23 +110,24 @@ def _resolve(host: str) -> list[str]:
 
 
 async def _try_each(
-    hosts: list[str],
-    port: int,
-    introduce: Callable[[tuple[str, int]], Join],
-    own_address: str | None,
+    candidates: list[tuple[str, int]],
+    attempt: Callable[[tuple[str, int]], Awaitable[Admission | Dismiss]],
 ) -> Admission | Dismiss:
-    for host in hosts[:-1]:
+    for address in candidates[:-1]:
         try:
-            return await _try((host, port), introduce, own_address)
+            return await attempt(address)
         except Rejected:
             raise
         except OSError:
             continue
-    return await _try((hosts[-1], port), introduce, own_address)
+    return await attempt(candidates[-1])
 
 
 async def _try(
-    address: tuple[str, int], introduce: Callable[[tuple[str, int]], Join], own_address: str | None
+    introduce: Callable[[tuple[str, int]], Join],
+    own_address: str | None,
+    on_connected: Callable[[bool], None],
+    address: tuple[str, int],
 ) -> Admission | Dismiss:
     # Looked for each time: a driver that starts later may be the one to make it.
     key = secret.given() or beacon.secret_for(address) or secret.at_home()
@@ -121,6 +135,8 @@ async def _try(
         raise ConnectionError(f"there is no secret here. {secret.ADVICE}")
     with contextlib.ExitStack() as stack:
         sock = stack.enter_context(doors.connect(address, _DIAL_SECONDS))
+        await doors.connected(sock)
+        on_connected(True)
         await handshake.dial(sock, key, "", "", Purpose.JOIN)
         mine = own_address or sock.getsockname()[0]
         if addresses.is_loopback(mine):  # we share the driver's network, so its address is ours too

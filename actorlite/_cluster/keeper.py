@@ -112,7 +112,7 @@ class Keeper:
         at_home = links.me == links.driver
         inherited = (at_home and recipe.inherited_env) or os.environb
         env = environment.for_worker(inherited, visible, threads, seat.rank, self._interface)
-        if not at_home and not os.path.isdir(recipe.cwd):
+        if not os.path.isdir(recipe.cwd):
             recipe = msgspec.structs.replace(recipe, cwd=os.getcwdb())
         self._janitor = self._janitor or Janitor(self._marker)
         # We listen for it, so that its address is known, and can be dialed, before it is up.

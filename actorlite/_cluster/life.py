@@ -54,6 +54,7 @@ class Life:
         self.run: Run | None = None
         self.actor: Actor | None = None  # once it has said that it is ready
         self.intent = Pending[str]()  # why we are ending it
+        self.doomed = False  # it has crashed, or will, and is not to be restarted
         self.changed = Pending[None]()  # replaced each time that it is ready, or ends for good
         self.gone = Pending[Cause]()
         self._supervisor = supervisor
@@ -109,16 +110,17 @@ class Life:
         """Kill it, after `grace` seconds if it is still there. The first reason given stands."""
         if not self.intent.done:
             self.intent.settle(intent)
+            self._signal()
         if grace and not self.gone.done:
             timer = self._links.io.loop.call_later(grace, self.kill, overdue)
             self.gone.subscribe(timer.cancel)
         else:
             self.kill(overdue)
 
-    def shut_down(self) -> None:
+    def shut_down(self, intent: str) -> None:
         if self.run is not None:
             self._links.to(self.run.peer).send(messages.Drain(cancel=True))
-        self.end(obituary.SHUT_DOWN, SHUTDOWN_GRACE)
+        self.end(intent, SHUTDOWN_GRACE)
 
     def kill(self, intent: str | None = None) -> None:
         if self.run is not None and not self.run.exited:
@@ -143,8 +145,9 @@ class Life:
         else:
             facts = run.fault or exit.value.cause
         intent, restarts = self.intent.value if self.intent.done else None, self.seat.restarts
-        again = intent is None and self.actor is not None
+        again = intent is None and self.actor is not None and not self.doomed
         again &= restarts < self.gang.spawn.max_restarts
+        self.doomed = not again
         cause = obituary.describe(run.who, facts, intent, restarts, again)
         orphans = supervisor.announce_exit(run.peer, cause, self.seat.name)
         await run.keeper.ask(messages.Reap(links.next_id(), run.peer), Errand())
@@ -162,9 +165,9 @@ class Life:
         try:
             if self.intent.done:
                 raise CalledOff
-            if self.seat.host not in self._supervisor.scheduler.keepers:
+            if not self._supervisor.scheduler.still_has(self.share):
                 self._release()
-                (self.share,) = await self.gang.place(1, self.intent)
+                (self.share,) = await self.gang.place(1, self.intent, moving=True)
                 self.seat = self.gang.reseat(self.seat, self.share)
             run = await self.launch()
         except CalledOff:
@@ -179,6 +182,7 @@ class Life:
 
     def _check_init(self, run: Run, failure: Failure | None) -> None:
         if failure is not None and failure.traceback:
+            self.doomed = failure.kind == "ObjectLostError"  # its arguments will not come back
             self.fault(run, "failed in __init__ after a restart", f"\n{failure.traceback}")
 
     def _release(self) -> None:

@@ -48,9 +48,9 @@ def open_door(listen: tuple[str, int] | None, hosts: int | None, interface: str 
     return Door(listener, address, key, chosen, hosts or 1)
 
 
-def hand_down(door: Door) -> dict[str, str]:
+def hand_down(door: Door, fd: int) -> dict[str, str]:
     """The environment in which a child's plain `al.start()` uses this door."""
-    fields = os.getpid(), door.listener.fileno(), *door.address, door.interface, door.hosts
+    fields = os.getpid(), fd, *door.address, door.interface, door.hosts
     return {HANDED_DOWN: msgspec.json.encode(fields).decode()}
 
 

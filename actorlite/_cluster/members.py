@@ -115,5 +115,5 @@ class Members:
         link.send(messages.Ok(message.id))
 
     def _on_depart(self, link: Link, depart: messages.Depart) -> None:
-        ends = self._supervisor.end_orders_of(link.peer, obituary.SHUT_DOWN)
+        ends = self._supervisor.end_orders_of(link.peer, obituary.DEPARTED)
         link.confirm(depart.id, races.until(ends, races.has_failed))

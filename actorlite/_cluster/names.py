@@ -59,7 +59,8 @@ class Names:
 
 
 def _is_ending(gang: Gang, rank: int) -> bool:
-    return gang.intent.done or bool(gang.lives and gang.lives[rank].intent.done)
+    life = gang.lives[rank] if gang.lives else None
+    return gang.intent.done or (life is not None and (life.intent.done or life.doomed))
 
 
 def _actor(gang: Gang, rank: int) -> Actor | None:

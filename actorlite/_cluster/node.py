@@ -31,10 +31,12 @@ class Node(NamedTuple):
     own_address: str | None  # of the interface that the user has chosen
     stop: Pending[int]  # settled with the number of a signal
 
-    async def serve(self, timeout: float) -> int | None:
+    async def serve(self, timeout: float, patient: bool = False) -> int | None:
         """Serve one runtime. Returns the script's exit code instead, if there will be no more."""
         introduce = joining.introduction(len(os.sched_getaffinity(0)), self.name)
-        joined = self.io.start(joining.join(self.driver, introduce, self.own_address, timeout))
+        joined = self.io.start(
+            joining.join(self.driver, introduce, self.own_address, timeout, patient)
+        )
         self.stop.subscribe(interrupt := lambda: self.io.call(joined.cancel))
         try:
             admission = await joined
@@ -54,7 +56,7 @@ class Node(NamedTuple):
         code, wait = None, timeout
         while code is None and not self.stop.done:
             try:
-                code, wait = await self.serve(wait), timeout
+                code, wait = await self.serve(wait, patient=True), timeout
             except Lost as lost:  # if the script has crashed, `actorlite run` can still say how
                 log.warning("%s", lost)
                 wait = min(timeout, 10)

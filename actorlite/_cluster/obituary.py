@@ -5,6 +5,8 @@ import signal
 from actorlite._wire.messages import Cause, clean_text
 
 SHUT_DOWN = "ended with the runtime"
+DEPARTED = "ended with the client that had spawned it"
+ORDERLY = (SHUT_DOWN, DEPARTED)  # its calls are cancelled, and it gets a moment to clean up
 
 _CRASH = "Native code crashed in it. "
 _REASONS = {
@@ -36,7 +38,7 @@ def describe(who: str, facts: Cause, intent: str | None, restarts: int, again: b
         if again:
             advice = "It is being restarted. Call again, if that is safe to repeat."
         elif restarts:
-            advice = f"It has used up its max_restarts={restarts}."
+            advice = f"It has been restarted {restarts} time(s), and will not be again."
         else:
             advice = "Spawn it again, or pass max_restarts= to have it restarted."
         advice = _REASONS.get(facts.exit_code or 0, "") + advice

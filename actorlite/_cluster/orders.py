@@ -54,6 +54,7 @@ class Reservation(Order):
         super().__init__(supervisor, link, reserve.id)
         self.pools: dict[Pool, int] = {}  # with the index of each bundle
         self.bundles: list[Bundle] = []
+        self.shares: list[Share] = []
         self.gangs: set[Gang] = set()
         self._reserve = reserve
 
@@ -63,7 +64,7 @@ class Reservation(Order):
         claim = Claim("A placement group", needs, packing.BY_NAME[reserve.strategy])
         claim.permanent = self._supervisor.shares_above(self.id[0])
         try:
-            shares = await scheduler.place(claim, reserve.timeout, self.intent)
+            shares = self.shares = await scheduler.place(claim, reserve.timeout, self.intent)
         except CalledOff:
             self._link.refuse(reserve.id, PlacementError(f"A placement group {self.intent.value}."))
             return
@@ -75,9 +76,9 @@ class Reservation(Order):
             self.bundles.append(Bundle(index, share.pool.host, share.gpus, self.id))
         self._link.send(messages.Reserved(reserve.id, self.bundles))
         await self.intent
-        shutdown, gangs = self.intent.value == obituary.SHUT_DOWN, list(self.gangs)
+        intent, gangs = self.intent.value, list(self.gangs)
         for gang in gangs:
-            gang.end(obituary.SHUT_DOWN if shutdown else "ended with its placement group")
+            gang.end(intent if intent in obituary.ORDERLY else "ended with its placement group")
         for gang in gangs:
             await gang.gone
         scheduler.release(shares)
@@ -92,7 +93,7 @@ class Gang(Order):
         self.inits = inits
         self.lives: list[Life] = []
         self.launched = Pending[None]()  # well or badly
-        self._group: Reservation | None = None
+        self.group: Reservation | None = None
         self._port: tuple[Link, int] | None = None
 
     @property
@@ -124,9 +125,11 @@ class Gang(Order):
     def end(self, intent: str) -> None:
         super().end(intent)
         for life in self.lives:
-            life.shut_down() if intent == obituary.SHUT_DOWN else life.end(intent)
+            life.shut_down(intent) if intent in obituary.ORDERLY else life.end(intent)
 
-    async def place(self, count: int, called_off: Pending[str]) -> list[Share]:
+    async def place(
+        self, count: int, called_off: Pending[str], moving: bool = False
+    ) -> list[Share]:
         spawn, where, scheduler = self.spawn, self.spawn.where, self._supervisor.scheduler
         label = spawn.name or spawn.title
         label = label if count == 1 else f"A group of {count:,} {label}"
@@ -134,7 +137,7 @@ class Gang(Order):
         claim.host = where.host and scheduler.find_host(where.host)
         claim.permanent = () if spawn.shared else self._supervisor.shares_above(self.id[0])
         if where.group is not None:
-            group = self._group = self._supervisor.reservation(where.group, label)
+            group = self.group = self._supervisor.reservation(where.group, label)
             group.gangs.add(self)
             claim.bundles = pools = list(group.pools)
             claim.in_order = spawn.size is not None and not where.inherited
@@ -146,8 +149,10 @@ class Gang(Order):
                     claim.bundles = list(dict.fromkeys(claim.bundles))
         if not spawn.recipe.mask_gpus:
             await scheduler.survey()
+        # The other bundles are most likely held for good, by the other ranks.
+        timeout = 0 if moving and where.group is not None else where.timeout
         try:
-            return await scheduler.place(claim, where.timeout, called_off)
+            return await scheduler.place(claim, timeout, called_off)
         except PlacementError as error:
             if not where.inherited:
                 raise
@@ -155,7 +160,7 @@ class Gang(Order):
             raise type(error)(f"{error} {hint}") from None
 
     def reseat(self, seat: Seat, share: Share) -> Seat:
-        bundle = None if self._group is None else self._group.pools[share.pool]
+        bundle = None if self.group is None else self.group.pools[share.pool]
         return msgspec.structs.replace(seat, host=share.pool.host, gpus=share.gpus, bundle=bundle)
 
     async def _start(self) -> list[str]:
@@ -177,7 +182,7 @@ class Gang(Order):
                 gpu_share=spawn.gpus,
                 gpus=[],
                 rank=rank,
-                bundles=[] if self._group is None else self._group.bundles,
+                bundles=[] if self.group is None else self.group.bundles,
                 bundle=None,
                 restarts=0,
                 restartable=spawn.max_restarts > 0,
@@ -212,5 +217,5 @@ class Gang(Order):
         self.lives, self.inits = [], []  # the first arguments go now, without the cycle collector
         if self._port is not None:
             self._port[0].send(messages.FreePort(self._port[1]))
-        if self._group is not None:
-            self._group.gangs.discard(self)
+        if self.group is not None:
+            self.group.gangs.discard(self)

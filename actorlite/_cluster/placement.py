@@ -4,10 +4,11 @@
 2. One that would not fit even if nothing else were running is refused, and does not wait.
 3. Claims are served in the order made. One that waits holds back later ones, but only from the
    kind of resource that it wants, and only on the hosts or bundles that could serve it.
+   It does not hold back the children of an actor whose end it is waiting for.
 """
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from actorlite._cluster import packing
 from actorlite._cluster.resources import WHOLE, Need, Pool, Share, units
@@ -60,6 +61,9 @@ class Planner:
             claim.refusal = self._why_never(claim)
         return self._serve()
 
+    def has(self, pool: Pool) -> bool:
+        return self.hosts.get(pool.host) is pool.root
+
     def submit(self, claim: Claim) -> None:
         """Afterwards it has its shares, has a refusal, or waits."""
         if not self._try(claim):
@@ -88,15 +92,23 @@ class Planner:
 
     def _pools(self, claim: Claim) -> list[Pool]:
         pools = self.hosts.values() if claim.bundles is None else claim.bundles
-        return [p for p in pools if p.host in self.hosts and claim.host in (None, p.host)]
+        return [p for p in pools if self.has(p) and claim.host in (None, p.host)]
 
     def _try(self, claim: Claim) -> bool:
         pools = self._pools(claim)
         if self._reserved:
             kinds = claim.kinds
-            pools = [p for p in pools if not any((p, kind) in self._reserved for kind in kinds)]
+            ahead = {p: {self._reserved.get((p, kind)) for kind in kinds} - {None} for p in pools}
+            stuck = {w for w in set().union(*ahead.values()) if w and self._waits_on(w, claim)}
+            pools = [pool for pool in pools if ahead[pool] <= stuck]
         claim.shares = _fit(claim, pools, claim.bundles)
         return claim.shares is not None
+
+    def _waits_on(self, waiter: Claim, claim: Claim) -> bool:
+        """Whether the waiter needs what the claim's ancestors hold, who may need it to finish."""
+        if not any(share.need.cpus or share.need.devices for share in claim.permanent):
+            return False
+        return self._why_never(replace(waiter, permanent=claim.permanent)) is not None
 
     def _wait(self, claim: Claim) -> None:
         self.waiting.append(claim)
@@ -129,7 +141,7 @@ class Planner:
             return None
         advice = "Ask for less, or run where there is more."
         if any(share.need.cpus or share.need.devices for share in held):
-            advice = "That leaves out what the actors above it hold, which outlive it."
+            advice = "That leaves out what the actors above it, and their groups, hold."
         return f"{claim.label} asks for {self._shortage(claim, pools)}. {advice}"
 
     def _shortage(self, claim: Claim, pools: list[Pool]) -> str:

@@ -42,6 +42,7 @@ class Pool:
 
     def __init__(self, host: str, cpus: int, gpus: Sequence[Gpu] = (), each: int = WHOLE) -> None:
         self.host = host
+        self.root: Pool = self  # the host's own; one that rejoins under its name has another
         self.cpus = self.free_cpus = cpus
         self.tenants = 0
         self.set_gpus(gpus, each)
@@ -99,7 +100,9 @@ class Share(NamedTuple):
         return [self.pool.gpus[slot] for slot in self.slots]
 
     def as_pool(self) -> Pool:
-        return Pool(self.pool.host, self.need.cpus, self.gpus, self.need.each)
+        pool = Pool(self.pool.host, self.need.cpus, self.gpus, self.need.each)
+        pool.root = self.pool.root
+        return pool
 
     def give_back(self) -> None:
         self.pool._adjust(self.need, self.slots, +1)

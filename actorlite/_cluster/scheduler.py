@@ -42,6 +42,9 @@ class Scheduler:
         self._surveys.pop(name, None)
         self._announce(self._planner.remove_host(name))
 
+    def still_has(self, share: Share) -> bool:
+        return self._planner.has(share.pool)
+
     def find_host(self, name: str) -> str:
         for known in self.keepers:
             if known.lower() == name.lower():

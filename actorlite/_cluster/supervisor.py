@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 import logging
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterator
 from typing import Any
 
 from actorlite._cluster import obituary
@@ -98,13 +98,18 @@ class Supervisor:
             )
         return order
 
-    def shares_above(self, peer: str | None) -> list[Share]:
-        """What an actor and its ancestors hold."""
-        shares = []
+    def lineage(self, peer: str | None) -> Iterator[Life]:
+        """An actor, and its ancestors."""
         while (life := self.lives.get(peer or "")) is not None:
-            shares += [life.share] if life.share is not None else []
+            yield life
             peer = life.gang.owner
-        return shares
+
+    def shares_above(self, peer: str) -> list[Share]:
+        """What they hold, and what their placement groups do."""
+        lives = list(self.lineage(peer))
+        groups = {life.gang.group for life in lives if life.gang.group is not None}
+        shares = [life.share for life in lives if life.share is not None]
+        return shares + [share for group in groups for share in group.shares]
 
     def _on_spawn(self, link: Link, spawn: messages.Spawn) -> None:
         inits, spawn.inits = [self._keep(link, call) for call in spawn.inits], []
@@ -145,13 +150,13 @@ class Supervisor:
         elif life is not None and stop.grace is not None:
             overdue = f"was stopped, and killed after its grace of {stop.grace:g} s"
             life.end("was stopped by al.stop()", stop.grace, overdue)
-            # The stopper may hold calls until it reads our `Locate` answer, which this follows.
-            ping = messages.Ping(self.links.next_id())
-            sent = link.ask(ping, Errand()) if life.seat.restartable else settled(None)
-            sent.subscribe(lambda: self._drain(life, link.peer))
+            self.links.io.start(self._drain(life, link))
         link.confirm(stop.id, settled(None) if life is None else life.gone)
 
-    def _drain(self, life: Life, stopper: str) -> None:
+    async def _drain(self, life: Life, link: Link) -> None:
+        stopper = link.peer
+        if life.seat.restartable:  # it holds calls until it has our answer to its `Locate`
+            await link.ask(messages.Ping(self.links.next_id()), Errand())
         if life.run is not None and not life.run.exited:
             peer = life.run.peer
             callers = (stopper, *{self.links.me, peer, *self._watchers[peer]} - {stopper})
@@ -171,23 +176,30 @@ class Supervisor:
             self.links.io.loop.call_later(_LOST_LINK, life.fault, life.run, event)
 
     def _answering(
-        self, work: Callable[[Any], Coroutine[Any, Any, Message]]
+        self, work: Callable[[Link, Any], Coroutine[Any, Any, Message]]
     ) -> Callable[[Link, Any], object]:
         async def answer(link: Link, request: Any) -> None:
             try:
-                link.send(await work(request))
+                link.send(await work(link, request))
             except Exception as error:
                 link.refuse(request.id, error)
 
         return lambda link, request: self.links.io.start(answer(link, request))
 
-    async def _look_up(self, lookup: messages.Lookup) -> Message:
+    async def _look_up(self, link: Link, lookup: messages.Lookup) -> Message:
+        for life in self.lineage(link.peer):
+            if life.seat.named and life.seat.name == lookup.name and life.actor is None:
+                raise LookupError(
+                    f"{lookup.name!r} is still in its __init__, which may be waiting for this "
+                    "lookup. Use al.context().handle there, and pass that to its children."
+                )
         return messages.Found(lookup.id, await self.names.look_up(lookup.name))
 
-    async def _locate(self, locate: messages.Locate) -> Message:
+    async def _locate(self, link: Link, locate: messages.Locate) -> Message:
         while (life := self.lives.get(locate.actor)) is not None:
             run = life.run
-            usable = run is not None and not run.exited and (run.ready or life.actor is None)
+            takes_calls = life.actor is None or life.intent.done  # even before it is ready
+            usable = run is not None and not run.exited and (run.ready or takes_calls)
             if run is not None and usable and run.peer != locate.lost:
                 return messages.Spawned(locate.id, [run.peer])
             try:
@@ -199,7 +211,7 @@ class Supervisor:
                     raise ActorDiedError(f"{run.who} cannot be reached from here.") from None
         return messages.Ended(locate.id, self._end_of(locate.actor))
 
-    async def _await_end(self, ask: messages.AwaitEnd) -> Message:
+    async def _await_end(self, link: Link, ask: messages.AwaitEnd) -> Message:
         if (life := self.lives.get(ask.actor)) is not None:
             await life.gone
         return messages.Ended(ask.id, self._end_of(ask.actor))

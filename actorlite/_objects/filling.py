@@ -21,7 +21,7 @@ class Target:
         self.path = path
         self.blank = blank
         self.library = libraries.BY_NAME[name]
-        if reason := _why_unwritable(name, tensor):
+        if reason := why_unwritable(name, tensor):
             raise ValueError(f"{path} cannot be filled: {reason}.")
         self.flat: Flat = self.library.describe(tensor)
 
@@ -141,7 +141,7 @@ def _kind(value: object) -> str:
     return "None" if value is None else f"a {type(value).__name__}"
 
 
-def _why_unwritable(library: str, tensor: Any) -> str | None:
+def why_unwritable(library: str, tensor: Any) -> str | None:
     if library == "torch":
         if not libraries.is_plain_torch(tensor):
             return "it is not a dense tensor on the CPU or a GPU"

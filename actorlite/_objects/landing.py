@@ -7,8 +7,6 @@ from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import msgspec
-
 from actorlite import _errors
 from actorlite._objects import outline
 from actorlite._objects.filling import Filling, Target
@@ -152,13 +150,8 @@ class Landing:
         return {index: targets[0].device for index, targets in self.filling.stored.items()}
 
     def _lease(self, packed: Packed, pieces: _Pieces) -> Lease:
-        reader, wish = self._reader, self._order.wish
         assert packed.stored is not None
-        failed = reader.unavailable.get(packed.stored[0], ())
-        if without := {*failed, *(failure.route for failure in self._failed)}:
-            left = tuple(route for route in wish.routes if route not in without)
-            wish = msgspec.structs.replace(wish, routes=left)
-        return Lease(reader.links, reader.patience, packed.stored, wish, pieces)
+        return self._reader.lease(packed.stored, self._order.wish, pieces, self._failed)
 
     def _get(
         self,

@@ -59,6 +59,8 @@ class Objects:
         self.links = links
         self.settings = settings
         self.forked = False  # this is a copy in a forked child
+        self.on_trim: list[Callable[[], None]] = []
+        self.on_close: list[Callable[[], None]] = []
         self.table = RefTable(self, links)
         patience = Patience(links, settings.read_timeout)
         address = doors.address_of(links.me)[0]
@@ -67,12 +69,12 @@ class Objects:
         transports: dict[str, Transport] = {"local": Local(), "shm": Shm(), "cuda_ipc": CudaIpc()}
         transports.update(nixl=self._nixl, tcp=tcp)
         self._helpers = Helpers("store")
-        self._pool = Pool(links, transports, self._helpers)
-        self._store = Store(self.table, self._pool, self._helpers, settings.store_limit)
-        self._server = Server(links, self._store, transports, self._helpers)
+        self.pool = Pool(links, transports, self._helpers)
+        self.store = Store(self.table, self.pool, self._helpers, settings.store_limit)
+        self._server = Server(links, self.store, transports, self._helpers)
         wish = Wish(f"{name} (pid {os.getpid()})", host_id(), gpus, settings.transports)
         wish = msgspec.structs.replace(wish, rdma=has_rdma())
-        self.reader = Reader(links, self.table, self._pool, transports, patience, wish)
+        self.reader = Reader(links, self.table, self.pool, transports, patience, wish)
         self.self_waits = self.reader.self_waits
         links.on_bulk = lambda sock: tcp.serve(self._with_time_limit(sock))
         links.handlers.update({AskStats: self._on_ask_stats, Trim: self._on_trim})
@@ -112,7 +114,7 @@ class Objects:
         self.check_parts(refs, len(flats), describe)
         if not (flats or put):
             return Packed(data, tuple(refs))
-        storage = self._store.add(flats, pickler.inline_bytes if put and data else 0, copy)
+        storage = self.store.add(flats, pickler.inline_bytes if put and data else 0, copy)
         nbytes = sum(flat.layout.nbytes for flat in flats)
         return Packed(data, tuple(refs), storage._id, storage, nbytes)
 
@@ -135,10 +137,15 @@ class Objects:
                 "not one. Revoke it in the actor that put it; a call's result goes with its refs."
             )
         packed = ref._cell.value
-        stored = packed and packed.stored and self._store.revoke(packed.stored[1])
-        if not stored:
+        if packed is None or packed.stored is None:
             return settled(None)
-        return self.links.io.run(self._await_readers, repr(ref), stored, timeout)
+        return self.withdraw(packed.stored[1], repr(ref), timeout)
+
+    def withdraw(self, number: int, name: str, timeout: float | None) -> Pending[None]:
+        """Settled once nobody reads the stored object, and its memory has been given up."""
+        if (stored := self.store.revoke(number)) is None:
+            return settled(None)
+        return self.links.io.run(self._await_readers, name, stored, timeout)
 
     async def _await_readers(self, name: str, stored: Stored, timeout: float | None) -> None:
         try:
@@ -154,11 +161,13 @@ class Objects:
 
     def close(self, readers_gone: bool) -> None:
         """After the links have closed. It blocks, for a bounded time."""
+        while self.on_close:
+            self.on_close.pop()()
         self.reader.close()
         self._helpers.close()
         self.table.close()
-        self._store.close()
-        self._pool.close(readers_gone=not self._server.close() and readers_gone)
+        self.store.close()
+        self.pool.close(readers_gone=not self._server.close() and readers_gone)
 
     def check_parts(self, refs: list[Ref[Any]], tensors: int, describe: Describe) -> None:
         if max(len(refs), tensors) > MOST_PARTS:
@@ -190,11 +199,13 @@ class Objects:
 
     def _on_ask_stats(self, link: Link, ask: AskStats) -> None:
         self.table.collect()
-        reserved = sum(arena.reserved for arena in self._pool.arenas.of_store())
-        stored = self._store.objects, self._store.nbytes, reserved
+        reserved = sum(arena.reserved for arena in self.pool.arenas.of_store())
+        stored = self.store.objects, self.store.nbytes, reserved
         nixl = self._nixl.agent.regions, self._nixl.agent.registrations
         link.send(StatsReport(ask.id, *stored, self.reader.received(), *nixl))
 
     def _on_trim(self, link: Link, trim: Trim) -> None:
+        for drop_cache in self.on_trim:
+            drop_cache()
         self.table.collect()
-        link.confirm(trim.id, self.links.io.run(self._pool.trim))
+        link.confirm(trim.id, self.links.io.run(self.pool.trim))

@@ -6,9 +6,11 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
+import msgspec
+
 from actorlite._errors import SerializationError
 from actorlite._objects.landing import Order
-from actorlite._objects.lease import RouteFailed
+from actorlite._objects.lease import Lease, RouteFailed
 from actorlite._objects.patience import Patience
 from actorlite._objects.pickling import Sideband
 from actorlite._objects.pool import Pool
@@ -75,6 +77,19 @@ class Reader:
             token, io = object(), self.links.io
             self._parked[ref._id] = read, token
             io.call(io.loop.call_later, _PARKED_SECONDS, self._unpark, ref._id, token)
+
+    def lease(
+        self,
+        stored: RefId,
+        wish: Wish,
+        pieces: dict[int, str] | None,
+        failed: Sequence[RouteFailed],
+    ) -> Lease:
+        """Ask for a stored object, by the routes that are not known to fail."""
+        if without := {*self.unavailable.get(stored[0], ()), *(each.route for each in failed)}:
+            left = tuple(route for route in wish.routes if route not in without)
+            wish = msgspec.structs.replace(wish, routes=left)
+        return Lease(self.links, self.patience, stored, wish, pieces)
 
     def unpack(self, packed: Packed, sideband: Sideband | None = None) -> Any:
         sideband = sideband or Sideband(packed.refs)

@@ -47,7 +47,7 @@ class Carrier(Protocol):
 class Cell(Request[Packed | None]):
     """A ref's outcome. After a failure, the value is the exception, if it could be pickled."""
 
-    __slots__ = ("call", "requested", "seen", "carrier")
+    __slots__ = ("call", "requested", "seen", "carrier", "stopping")
 
     def __init__(self, call: str | None = None, requested: bool = True) -> None:
         Request.__init__(self)
@@ -56,6 +56,7 @@ class Cell(Request[Packed | None]):
         self.requested = requested  # a holder asks the owner for it on first need
         self.seen: bool | _Unseen = False
         self.carrier: Carrier | None = None  # that has the call, in the process that made it
+        self.stopping: Pending[Any] | None = None  # see `Carrier.cancel`
 
     def fail(self, failure: Failure) -> None:
         if self.call is not None and not self.seen and failure.kind != "CallCancelledError":

@@ -1,7 +1,7 @@
 """The store: the tensors that this process keeps for readers, and the count of them."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from actorlite._errors import StoreFullError
@@ -41,7 +41,7 @@ class Store:
         self._pool = pool
         self._helpers = helpers
         self._limit = limit
-        self._allocations = Allocations()
+        self.allocations = Allocations()
         self._lock = threading.RLock()
         self._stored: dict[int, Stored] = {}
         self._revoked: dict[int, Stored] = {}  # until their refs go
@@ -50,14 +50,20 @@ class Store:
     def add(self, flats: Sequence[Flat], inline_bytes: int = 0, copy: bool = True) -> Ref[Any]:
         """Store the tensors, on the calling thread. They stay for as long as the ref does."""
         nbytes = inline_bytes + sum(flat.layout.nbytes for flat in flats)
+        arenas = self._pool.arenas
+        if copy:
+            return self.keep(nbytes, lambda: Snapshot(arenas, flats))
+        return self.keep(nbytes, lambda: Live(arenas, self.allocations, flats))
+
+    def keep(self, nbytes: int, make: Callable[[], Contents]) -> Ref[Any]:
+        """Store what `make` gives, if there is room for `nbytes` more."""
         self._table.collect()  # what the caller has just dropped makes room for this
         with self._lock:
             if self._limit is not None and self.nbytes + nbytes > self._limit:
                 raise self._full(nbytes, f"its store_limit is {self._limit:,}")
             self.nbytes += nbytes
-        arenas = self._pool.arenas
         try:
-            contents = Snapshot(arenas, flats) if copy else Live(arenas, self._allocations, flats)
+            contents = make()
         except BaseException as error:
             with self._lock:
                 self.nbytes -= nbytes

@@ -117,9 +117,10 @@ class RefTable:
         """Settled once the ref's call has ended in its actor."""
         links, (owner, number) = self._links, ref
         if cell is None or cell.done or number < 0 or self._objects.forked:
-            return settled(None)
+            return (cell and cell.stopping) or settled(None)
         if cell.carrier is not None:
-            return cell.carrier.cancel(number)
+            cell.stopping = cell.carrier.cancel(number)
+            return cell.stopping
         return links.to(owner).ask(Recall(links.next_id(), number), Errand())
 
     def answer(

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from actorlite._objects.lease import Lease, RouteFailed, Views
 from actorlite._wire.link import Request
@@ -11,14 +11,21 @@ from actorlite_transports import cuda, layout, libraries, tensors
 from actorlite_transports.arena import Arena
 from actorlite_transports.interface import Copy, Offer, Transport, Unavailable
 from actorlite_transports.libraries import Flat
+from actorlite_transports.memory import Region
 
 # A staged read takes two pieces of this size from the producer. Those on a GPU are larger, because
 # two processes take turns on it, and each turn costs a fraction of a millisecond.
 STAGED_ON_HOST = 64 << 20
 STAGED_ON_GPU = 128 << 20
 
-_Ranges = list[tuple[int, int, int]]  # (piece, start, nbytes)
-_Landings = list[tuple[Piece, Flat]]
+
+class Move(NamedTuple):
+    """Some of a piece's bytes, and where they go."""
+
+    piece: Piece
+    start: int
+    target: int
+    nbytes: int
 
 
 class Abandoned(Exception):
@@ -54,10 +61,7 @@ class Transfer:
     def view(self, piece: Piece, make_views: Callable[[], Views]) -> Flat | None:
         """The stored memory itself, if the route allows."""
         offer = self._grant.offers[piece.offer]
-        if not offer.region or not piece.layout.nbytes or piece.index == PICKLE:
-            return None
-        region = self._attempt(offer, self._transports[offer.route].map)
-        if region is None:
+        if not piece.layout.nbytes or piece.index == PICKLE or (region := self.map(offer)) is None:
             return None
         self.views = self.views or make_views()
         self.views.regions[region.id] = region
@@ -74,19 +78,31 @@ class Transfer:
 
     def copy(self, landings: Sequence[tuple[Piece, Flat]]) -> None:
         """Afterwards each tensor is ready for use on the reader's stream."""
-        groups: dict[tuple[int, int], _Landings] = {}
+        by_stream: dict[int, list[Move]] = {}
         for piece, flat in landings:
-            if piece.layout.nbytes:
+            if nbytes := piece.layout.nbytes:
                 stream = tensors.stream_handle(flat.layout, self._streams)
-                groups.setdefault((piece.offer, stream), []).append((piece, flat))
-        for (number, stream), group in groups.items():
+                by_stream.setdefault(stream, []).append(Move(piece, 0, flat.address, nbytes))
+        for stream, moves in by_stream.items():
+            self.move(moves, stream)
+
+    def move(self, moves: Sequence[Move], stream: int) -> None:
+        """Each target is on the device that its piece's offer lands on."""
+        by_offer: dict[int, list[Move]] = {}
+        for move in moves:
+            by_offer.setdefault(move.piece.offer, []).append(move)
+        for number, group in by_offer.items():
             offer = self._grant.offers[number]
             if offer.region:
-                copies = [Copy(p.offset, flat.address, p.layout.nbytes) for p, flat in group]
+                copies = [Copy(piece.offset + start, at, n) for piece, start, at, n in group]
                 self._read(offer, copies, stream)
             else:
                 self._read_staged(offer, group, stream)
-            self.moved[offer.route] += sum(p.layout.nbytes for p, _ in group if p.index != PICKLE)
+            self.moved[offer.route] += sum(m.nbytes for m in group if m.piece.index != PICKLE)
+
+    def map(self, offer: Offer) -> Region | None:
+        """The producer's memory itself, if the route allows."""
+        return self._attempt(offer, self._transports[offer.route].map) if offer.region else None
 
     def finish(self) -> None:
         """Wait until every copy has run."""
@@ -108,46 +124,43 @@ class Transfer:
             self._keep.append(keep)
             self._fences.append(cuda.Fence(offer.lands_on, stream))
 
-    def _read_staged(self, offer: Offer, group: _Landings, stream: int) -> None:
-        """The producer fills one piece while we copy the other."""
-        lease, addresses = self._lease, {piece.index: flat.address for piece, flat in group}
+    def _read_staged(self, offer: Offer, moves: list[Move], stream: int) -> None:
+        """The producer fills one window while we copy the other."""
+        lease, previous = self._lease, None
         size = STAGED_ON_HOST if offer.lands_on is None else STAGED_ON_GPU
-        previous = None
-        for turn, ranges in enumerate(_windows(group, size)):
+        for turn, window in enumerate(windows(moves, size)):
+            ranges = [(move.piece.index, move.start, move.nbytes) for move in window]
             stage = Stage(lease.next_id(), lease.id, turn % 2, offer.route, offer.lands_on, ranges)
-            current = ranges, lease.ask(stage)
+            current = window, lease.ask(stage)
             if previous is not None:
-                self._read_window(*previous, addresses, stream)
+                self._read_window(*previous, stream)
             previous = current
         if previous is not None:
-            self._read_window(*previous, addresses, stream)
+            self._read_window(*previous, stream)
 
-    def _read_window(
-        self, ranges: _Ranges, request: Request[Any], addresses: dict[int, int], stream: int
-    ) -> None:
+    def _read_window(self, window: list[Move], request: Request[Any], stream: int) -> None:
         staged = self._lease.answer(request)
-        offsets, _ = layout.pack(nbytes for _, _, nbytes in ranges)
+        offsets, _ = layout.pack(move.nbytes for move in window)
         copies = [
-            Copy(staged.offset + offset, addresses[index] + start, nbytes)
-            for (index, start, nbytes), offset in zip(ranges, offsets, strict=True)
+            Copy(staged.offset + offset, move.target, move.nbytes)
+            for move, offset in zip(window, offsets, strict=True)
         ]
         self._read(staged.offer, copies, stream)
-        self.finish()  # the next request lets the producer overwrite this piece
+        self.finish()  # the next request lets the producer overwrite this window
 
 
-def _windows(group: _Landings, size: int) -> Iterator[_Ranges]:
-    """Cut tensors into lists of ranges that each pack into `size` bytes."""
-    ranges: _Ranges = []
+def windows(moves: Sequence[Move], size: int) -> Iterator[list[Move]]:
+    """Cut moves into lists that each pack into `size` bytes."""
+    window: list[Move] = []
     room = size
-    for piece, _ in group:
-        start = 0
-        while start < piece.layout.nbytes:
-            nbytes = min(piece.layout.nbytes - start, room)
-            ranges.append((piece.index, start, nbytes))
-            start += nbytes
+    for piece, start, target, left in moves:
+        while left:
+            nbytes = min(left, room)
+            window.append(Move(piece, start, target, nbytes))
+            start, target, left = start + nbytes, target + nbytes, left - nbytes
             room -= layout.round_up(nbytes)
             if not room:
-                yield ranges
-                ranges, room = [], size
-    if ranges:
-        yield ranges
+                yield window
+                window, room = [], size
+    if window:
+        yield window

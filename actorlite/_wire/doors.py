@@ -53,6 +53,17 @@ def connect(address: tuple[str, int], patience: float) -> socket.socket:
     return sock
 
 
+async def connected(sock: socket.socket) -> None:
+    loop, writable = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_writer(sock.fileno(), writable.set)
+    try:
+        await writable.wait()
+    finally:
+        loop.remove_writer(sock.fileno())
+    if code := sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
+        raise OSError(code, os.strerror(code))
+
+
 class Doors:
     def __init__(
         self,

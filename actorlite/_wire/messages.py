@@ -256,6 +256,80 @@ class StatsReport(_Message):
     nixl_registrations: int
 
 
+# Weight channels. The process that made one is its *hub*, and numbers its versions.
+
+
+class Announce(_Message):
+    """To the hub: the sender has a new version. Answered by `Version`."""
+
+    id: int
+    channel: int
+    edition: int  # the publisher's own number for it
+
+
+class Seek(_Message):
+    """To the hub. Answered by `Version` once there is a newer one, unless `Quit` comes first."""
+
+    id: int
+    channel: int
+    newer_than: int
+
+
+class Version(_Message):
+    id: int
+    version: int
+    publisher: str
+    edition: int
+
+
+class Attend(_Message):
+    """To the publisher, which sends `Part`s. Answered only on failure, or by `Ok` if too late."""
+
+    id: int
+    channel: RefId
+    found: Version
+    known: int  # the key of the manifest that the reader has
+
+
+class Part(_Message):
+    attendance: int
+    version: int
+    key: int  # of the whole manifest; 0 if each part brings its own share of it
+    manifest: bytes  # empty if the reader has it
+    stored: int  # the object that holds the bytes, if there are any
+    last: bool
+
+
+class Took(_Message):
+    """Answered by `Ok` if all that the reader has copied so far is of its one version."""
+
+    id: int
+    attendance: int
+    parts: int  # that it is done with
+
+
+class Quit(_Message):
+    """Gives up a `Seek` or an `Attend`."""
+
+    request: int
+    reason: str
+
+
+class Retire(_Message):
+    """From the hub: free versions older than this one, or else all. Answered by `Ok`."""
+
+    id: int
+    channel: int
+    before: int | None
+
+
+class Close(_Message):
+    """To the hub. Answered by `Ok` once every process has freed its share of the channel."""
+
+    id: int
+    channel: int
+
+
 # Placement
 
 
@@ -636,6 +710,7 @@ Message = (
     Refused | Ok | Ping | Call | Result | Item | Credit | Cancel | Recall | Fetch
     | Register | Registered | Release | Acknowledge
     | Read | Grant | Stage | Staged | Verify | Done | Unmap | Trim | AskStats | StatsReport
+    | Announce | Seek | Version | Attend | Part | Took | Quit | Retire | Close
     | Reserve | Reserved | AskHosts | Hosts
     | Spawn | Spawned | Ready | Lookup | Found | Locate | Undo | Stop | AwaitEnd | Ended
     | Watch | Exited | LastCall | Drain | Leaving
@@ -645,5 +720,5 @@ Message = (
 
 PLAIN_ANSWERS = (  # those that carry no refs
     Ok, Grant, Staged, StatsReport, Reserved, Hosts, Spawned, Found, Ended, Surveyed, PortHeld,
-    Launched,
+    Launched, Version,
 )  # fmt: skip

@@ -18,7 +18,7 @@ from actorlite._wire.threads import IoThread
 NODE_SHARE, SHARE = 0.6, 0.8
 
 _USER_TIMEOUT = 18  # TCP_USER_TIMEOUT, which some builds of Python lack
-_INFO = struct.Struct("=3xB20xI28xI")  # of tcp_info: probes, unacked, last_ack_recv
+_INFO = struct.Struct("=3xB20xI24xII")  # of tcp_info: probes, unacked, last_{data,ack}_recv
 _LOOKS = 16  # in the time that a host may be silent
 
 
@@ -74,6 +74,6 @@ class Watchdog:
 
     def _is_silent(self, sock: socket.socket) -> bool:
         info = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _INFO.size)
-        probes, unacknowledged, since_ms = _INFO.unpack(info.ljust(_INFO.size, b"\0"))
+        probes, unacknowledged, *since_ms = _INFO.unpack(info.ljust(_INFO.size, b"\0"))
         # Probes of a full window can be minutes apart, so one unanswered probe proves nothing.
-        return bool(since_ms > self._seconds * 1000 and (unacknowledged or probes > 1))
+        return bool(min(since_ms) > self._seconds * 1000 and (unacknowledged or probes > 1))

@@ -100,13 +100,14 @@ class Learner:
 
 async def main(seed, rounds):
     started, mean = time.monotonic(), 0.0
-    on_cpu = al.options(env={"OMP_NUM_THREADS": "1"})
-    on_gpu = on_cpu.options(gpus=0.5 if torch.cuda.device_count() else 0)
     async with al.start():
+        on_gpu = al.options(
+            gpus=0.5 if any(host.gpus for host in (await al.cluster()).hosts) else 0
+        )
         learner, aggregator, *rollouts = await asyncio.gather(
             on_gpu.spawn(Learner, seed),
             on_gpu.spawn(Aggregator),
-            *(on_cpu.spawn(Rollout, seed * WORKERS + n) for n in range(WORKERS)),
+            *(al.spawn(Rollout, seed * WORKERS + n) for n in range(WORKERS)),
         )
         weights = learner.weights()  # a Ref, at once; so is every other call's result
         for turn in range(1, rounds + 1):

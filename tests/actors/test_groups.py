@@ -136,6 +136,7 @@ async def test_the_first_failure_is_raised_at_once_with_its_rank(caplog):
             results.result()
         with pytest.raises(KeyError, match="On rank 2 of 3"):
             await results
+        await has_noted(group[0], "hang began")
     await has_noted(group[0], "hang ended")
     hanging, pids = group.hang(), await group.pid()
     with pytest.raises(TimeoutError):
@@ -195,3 +196,14 @@ def test_a_dead_rank_fails_the_call_while_the_others_hang_in_a_collective(tmp_pa
                 print(str(error).split(" (")[0])
     """
     assert run_script(tmp_path, source, prefix=offline()) == "[2.0, 2.0]\nOn rank 1 of 2: Rank[1]\n"
+
+
+async def test_a_rank_that_dies_after_its_own_init_undoes_the_group_too():
+    class Early:
+        async def __init__(self):
+            if al.context().rank:
+                await asyncio.Event().wait()
+            asyncio.get_running_loop().call_later(0.05, os._exit, 1)
+
+    with pytest.raises(al.ActorDiedError, match=r"On rank 0 of 2: Early\[0\].*code 1"):
+        await al.spawn_group(Early, 2)

@@ -112,7 +112,7 @@ async def test_a_crashed_actor_comes_back_from_the_same_arguments_until_its_rest
         assert await al.call(actor, lambda self: self.total(*self.kept)) == 3 * LARGE
     late = await al.spawn(Worker)
     assert await al.call(late, lambda _: actor.about("restarts").result()) == [2]
-    assert "used up its max_restarts=2" in await crash(actor)
+    assert "restarted 2 time(s), and will not" in await crash(actor)
     assert (await al.watch(actor)).exit_code == 3
     for call in (actor.echo(1), al.stats(actor), al.call(late, lambda _: actor.echo(1).result())):
         with pytest.raises(al.ActorDiedError):
@@ -203,3 +203,49 @@ async def test_a_rank_restarts_with_its_own_arguments_and_balance_goes_round_it(
         (["a"], "0"),
         (["b"], "1"),
     ]
+    await al.stop(group)  # its first arguments are kept until then
+
+
+async def test_a_crashed_actors_name_is_free_as_soon_as_its_death_is_seen():
+    named = al.options(name="one")
+    for spawn in (named.spawn, named.get_or_spawn, named.spawn):
+        actor = await spawn(Worker)
+        assert await actor.echo(1) == 1
+        await crash(actor)
+
+
+async def test_looking_oneself_up_during_init_is_an_error_and_no_hang():
+    class Curious:
+        async def __init__(self):
+            await al.lookup("me")
+
+    with pytest.raises(LookupError, match="still in its __init__"):
+        await al.options(name="me").spawn(Curious)
+
+
+async def test_an_actor_whose_arguments_are_lost_is_not_restarted_for_ever():
+    def get(_):
+        shared = al.options(name="one", max_restarts=-1)
+        return shared.get_or_spawn(Worker, np.ones(LARGE)).result()
+
+    actor = await al.call(first := await al.spawn(Worker), get)
+    await al.stop(first)
+    await crash(actor)
+    with pytest.raises(al.ActorDiedError, match="ObjectLostError"):
+        await actor.echo(1)
+
+
+async def test_stop_finishes_the_calls_that_wait_for_a_new_init(tmp_path):
+    class Slow(Worker):
+        def __init__(self):
+            if al.context().restarts:
+                self.block(tmp_path / "started", tmp_path / "release")
+
+    actor = await al.options(max_restarts=1).spawn(Slow)
+    await crash(actor)
+    waiting = actor.echo(1)
+    await eventually((tmp_path / "started").exists)
+    stopping = al.stop(actor)
+    await al.cluster()  # the driver has taken the stop
+    (tmp_path / "release").touch()
+    assert await asyncio.gather(waiting, stopping) == [1, None]

@@ -253,3 +253,32 @@ async def test_a_stream_flows_while_a_gigabyte_moves_between_the_same_processes(
         if reading.done():
             break
     assert during > 2 * WINDOW and not (await reading)[:: os.sysconf("SC_PAGESIZE")].any()
+
+
+@pytest.mark.parametrize(("size", "taken"), [(0, WINDOW // 2), (WINDOW_BYTES // 2, 3)])
+async def test_a_finally_that_awaits_runs_to_its_end(source, size, taken):
+    async def careful(self):
+        try:
+            while True:
+                yield np.zeros(size, np.uint8)
+        finally:
+            await asyncio.sleep(0.002)
+            self.log.append("closed")
+
+    for _ in range(10):
+        async with al.call(source, careful) as stream:
+            for _ in range(taken):
+                await anext(stream)
+    assert await source.notes() == ["closed"] * 10
+
+
+async def test_a_slow_generator_that_never_awaits_lets_an_urgent_call_in_after_each_item(source):
+    stream = source.awaiting(make=lambda n: __import__("time").sleep(0.05))
+    await anext(stream)
+    assert await al.call(source, al.urgent(lambda self: self.made)) < WINDOW // 2
+    await al.cancel([stream])
+
+
+async def test_a_method_that_returns_a_generator_is_told_to_yield(source):
+    with pytest.raises(al.SerializationError, match="yield from"):
+        await al.call(source, lambda self: self.plain())

@@ -209,3 +209,18 @@ class Histories(RuleBasedStateMachine):
 
 TestHistories = Histories.TestCase
 TestHistories.settings = settings(max_examples=150, stateful_step_count=30)
+
+
+def test_a_child_passes_a_claim_that_waits_for_its_parent_to_end():
+    hosts = planner(2)
+    parent = submit(hosts, [1])
+    assert submit(hosts, [2]) in hosts.waiting
+    assert submit(hosts, [1], permanent=parent.shares).shares
+
+
+def test_a_host_that_rejoins_does_not_bring_its_old_bundles_back():
+    hosts = planner(1)
+    bundles = [submit(hosts, [1]).shares[0].as_pool()]
+    gpus = hosts.hosts["h0"].gpus
+    hosts.remove_host("h0"), hosts.add_host("h0", 4), hosts.set_gpus("h0", gpus)
+    assert "its host has left" in submit(hosts, [1], "actors", bundles=bundles).refusal

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+from collections.abc import Sequence
 
 from actorlite_transports import cuda
 from actorlite_transports.host import SharedSlab
@@ -34,6 +35,16 @@ def allocation_at(gpu: str, address: int) -> tuple[int, int, int] | None:
         )
     serial, exportable, start, size = (value.value for value in values)
     return (start, size, serial) if exportable and not failed else None
+
+
+def serials(gpu: str, addresses: Sequence[int]) -> list[int]:
+    """The serial of the allocation at each address; 0 where there is none."""
+    ask, value, found = cuda.driver().cuPointerGetAttribute, ctypes.c_uint64(), []
+    pointer, serial = ctypes.byref(value), _ATTRIBUTES[0]
+    with cuda.on(gpu):
+        for address in addresses:
+            found.append(0 if ask(pointer, serial, ctypes.c_uint64(address)) else value.value)
+    return found
 
 
 class DeviceSlab(Region):

@@ -49,6 +49,9 @@ class Library:
     def stream_handle(self, stream: Any) -> int:
         return 0
 
+    def on_stream(self, stream: Any) -> contextlib.AbstractContextManager[object]:
+        return stream or contextlib.nullcontext()
+
     def version(self, tensor: Any) -> int | None:
         """A count of in-place changes, if the library keeps one."""
         return None
@@ -75,7 +78,7 @@ class Torch(Library):
         import torch
 
         dtype, device = getattr(torch, layout.dtype), _torch_device(gpu)
-        with _torch_stream(stream):  # the allocator ties memory to a stream
+        with self.on_stream(stream):  # the allocator ties memory to a stream
             tensor = torch.empty_strided(layout.shape, layout.strides, dtype=dtype, device=device)
         return Flat(layout, tensor.data_ptr(), tensor)
 
@@ -95,11 +98,16 @@ class Torch(Library):
     def assign(self, target: Any, source: Any, stream: Any) -> None:
         import torch
 
-        with _torch_stream(stream), torch.inference_mode():  # any tensor may be written in it
+        with self.on_stream(stream), torch.inference_mode():  # any tensor may be written in it
             target.copy_(source)
 
     def stream_handle(self, stream: Any) -> int:
         return 0 if stream is None else int(stream.cuda_stream)
+
+    def on_stream(self, stream: Any) -> contextlib.AbstractContextManager[object]:
+        import torch
+
+        return contextlib.nullcontext() if stream is None else torch.cuda.stream(stream)
 
     def version(self, tensor: Any) -> int | None:
         return None if tensor.is_inference() else int(tensor._version)
@@ -125,12 +133,6 @@ def is_plain_torch(tensor: Any) -> bool:
 
 def _torch_device(gpu: str | None) -> str:
     return "cpu" if gpu is None else f"cuda:{cuda.index_of(gpu)}"
-
-
-def _torch_stream(stream: Any) -> contextlib.AbstractContextManager[object]:
-    import torch
-
-    return contextlib.nullcontext() if stream is None else torch.cuda.stream(stream)
 
 
 class NumPy(Library):

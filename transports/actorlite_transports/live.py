@@ -13,13 +13,15 @@ from actorlite_transports.libraries import Flat
 from actorlite_transports.memory import Region
 from actorlite_transports.snapshot import Snapshot
 
+Key = tuple[int, int, str | None, int]  # an allocation's address, size, GPU and serial
+
 
 class Allocation(Region):
     """The memory under some of the user's tensors."""
 
     pooled = False
 
-    def __init__(self, key: tuple[int, int, str | None, int]) -> None:
+    def __init__(self, key: Key) -> None:
         super().__init__(*key[:3])
         self.key = key
         self.serial = key[3]
@@ -37,8 +39,7 @@ class Allocations:
         self._lock = threading.RLock()
         self._by_key: dict[object, Allocation] = {}
 
-    def acquire(self, flats: Sequence[Flat]) -> list[Allocation]:
-        found = [_locate(flat) for flat in flats]
+    def acquire(self, found: Sequence[Key]) -> list[Allocation]:
         allocations = []
         with self._lock:
             for key in found:
@@ -50,19 +51,19 @@ class Allocations:
                 allocation.handle = device.ipc_handle(allocation.gpu, allocation.address)
         return allocations
 
-    def release(self, allocations: Sequence[Allocation], flats: Sequence[Flat]) -> list[Region]:
+    def release(self, allocations: Sequence[Allocation], keep: Sequence[object]) -> list[Region]:
         unused: list[Region] = []
         with self._lock:
-            for allocation, flat in zip(allocations, flats, strict=True):
+            for allocation, tensor in zip(allocations, keep, strict=True):
                 allocation.users -= 1
                 if not allocation.users:
-                    allocation.keep = flat
+                    allocation.keep = tensor
                     unused.append(self._by_key.pop(allocation.key))
         return unused
 
 
-def _locate(flat: Flat) -> tuple[int, int, str | None, int]:
-    """(address, size, gpu, serial) of what is to be exported for this tensor.
+def locate(flat: Flat) -> Key:
+    """What is to be exported for this tensor.
 
     An address alone says nothing once it can be freed. A published tensor is kept alive, so it
     cannot be; on a GPU, where the allocator can still be told to let go, CUDA's serial joins it.
@@ -95,7 +96,7 @@ class Live(Contents):
         self._flats = [_own_alias(f) for f, here in zip(flats, in_place, strict=True) if here]
         self._states = list(map(_state, self._flats))
         self._table = allocations
-        self._allocations = allocations.acquire(self._flats)
+        self._allocations = allocations.acquire([locate(flat) for flat in self._flats])
         published = (
             Span(flat.layout, allocation, flat.address - allocation.address)
             for flat, allocation in zip(self._flats, self._allocations, strict=True)

@@ -45,15 +45,7 @@ class Snapshot(Contents):
 
     def _allocate(self, flats: list[Flat]) -> tuple[Block, list[int]]:
         offsets, size = layout.pack(flat.layout.nbytes for flat in flats)
-        block, gpu = None, flats[0].layout.gpu
-        if gpu is not None:
-            try:
-                block = self._arenas.device(gpu).allocate(size)
-            except Unavailable as error:
-                _note_detour(str(error))
-            except MemoryError:
-                _note_detour(f"{gpu} is full")
-        self._blocks.append(block or self._arenas.shared.allocate(size))
+        self._blocks.append(allocate(self._arenas, flats[0].layout.gpu, size))
         return self._blocks[-1], offsets
 
     def _fill(self, block: Block, offsets: list[int], flats: list[Flat]) -> None:
@@ -80,6 +72,18 @@ class Snapshot(Contents):
             handle = tensors.stream_handle(first, streams)
             cuda.enqueue_copies(first.gpu, handle, moves)
             self.fences.append(cuda.Fence(first.gpu, handle))
+
+
+def allocate(arenas: Arenas, gpu: str | None, size: int) -> Block:
+    """On the host, if that GPU cannot have it."""
+    if gpu is not None:
+        try:
+            return arenas.device(gpu).allocate(size)
+        except Unavailable as error:
+            _note_detour(str(error))
+        except MemoryError:
+            _note_detour(f"{gpu} is full")
+    return arenas.shared.allocate(size)
 
 
 def flatten_bytes(chunks: Sequence[Any]) -> Flat:

@@ -1,5 +1,6 @@
 """Makes the tensors that a read lands in, and moves them to where the reader wants them."""
 
+from contextlib import AbstractContextManager
 from typing import Any
 
 import msgspec
@@ -30,6 +31,18 @@ def stream_for(layout: Layout, streams: cuda.Streams) -> Any:
 
 def stream_handle(layout: Layout, streams: cuda.Streams) -> int:
     return libraries.BY_NAME[layout.library].stream_handle(stream_for(layout, streams))
+
+
+def on_stream(layout: Layout, streams: cuda.Streams) -> AbstractContextManager[object]:
+    return libraries.BY_NAME[layout.library].on_stream(stream_for(layout, streams))
+
+
+def keep_until_read(flat: Flat, streams: cuda.Streams) -> None:
+    """Freed on another stream, a tensor's memory could be reused before our copy has run."""
+    if flat.layout.gpu is not None and flat.layout.library == "torch":
+        flat.tensor.record_stream(stream_for(flat.layout, streams))
+    elif flat.layout.gpu is not None:
+        cuda.Fence(flat.layout.gpu, stream_handle(flat.layout, streams)).wait()
 
 
 def allocate(layout: Layout, streams: cuda.Streams, pool: Arena | None = None) -> Flat:

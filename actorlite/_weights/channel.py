@@ -1,0 +1,210 @@
+"""`al.WeightChannel`."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
+from typing import TYPE_CHECKING, Any, Literal, overload
+
+from actorlite._actors import settings
+from actorlite._actors.process import Process, current
+from actorlite._errors import ObjectLostError
+from actorlite._objects.refs import Cell, Ref
+from actorlite._wire.link import Errand
+from actorlite._wire.messages import Close, Failure, RefId
+from actorlite._wire.operation import Operation, nothing
+from actorlite._wire.pending import settled
+from actorlite_transports import layout
+
+if TYPE_CHECKING:
+    import torch
+
+    from actorlite._weights.attendance import Attendance
+    from actorlite._weights.edition import Edition
+    from actorlite._weights.reading import WeightStream
+    from actorlite._weights.service import Service
+
+    Target = torch.nn.Module | Mapping[str, Any]
+    Source = Target | Iterable[tuple[str, Any]]
+
+_binding = threading.Lock()
+
+
+class _Lifetime(Cell):
+    """Behind the ref that every copy of a channel holds. When the last goes, it is closed."""
+
+    __slots__ = ("close",)
+    close: Callable[[], None]
+
+    def __del__(self) -> None:
+        self.close()
+
+
+class WeightChannel:
+    """Carries whole versions of a model from a trainer to its readers. Pass it to both.
+
+    It lasts until it is closed, no process has it, or the process that made it ends.
+    """
+
+    def __init__(self, bucket_bytes: int = 256 << 20) -> None:
+        """`bucket_bytes`: the size of the two buffers that `readers=` publishes through."""
+        self._bucket_bytes = layout.round_up(settings.whole("bucket_bytes", bucket_bytes, least=1))
+        self._token: Ref[Any] | None = None  # from its first use on
+
+    @overload
+    def publish(
+        self,
+        source: Source,
+        *,
+        readers: int | None = None,
+        send: Literal[True] = True,
+        timeout: float | None = None,
+    ) -> Operation[int]: ...
+    @overload
+    def publish(
+        self,
+        source: Source,
+        *,
+        readers: int | None = None,
+        send: bool,
+        timeout: float | None = None,
+    ) -> Operation[int | None]: ...
+    def publish(
+        self,
+        source: Source,
+        *,
+        readers: int | None = None,
+        send: bool = True,
+        timeout: float | None = None,
+    ) -> Operation[int | None]:
+        """Make a module, a mapping or an iterator of (name, tensor) the next version.
+
+        By default it takes a snapshot, which readers pull at their own pace. With `readers=n` it
+        takes none, and ends when n pulls have the version; leave the tensors unchanged till then.
+        An iterator is advanced by whoever waits for this. `send=False` only drains it.
+        """
+        from actorlite._weights import manifest, publishing
+
+        readers, timeout = (
+            settings.limit("readers", readers, 1),
+            settings.seconds("timeout", timeout),
+        )
+        mapping = manifest.as_mapping(source)
+        lazy = _lazy(source) if mapping is None else _gathering(mapping)
+        if not settings.flag("send", send):
+            return publishing.Draining(lazy or iter(()))
+        named = manifest.Named(mapping) if mapping is not None and lazy is None else None
+        service, channel = self._bind()
+        publisher = service.publisher(channel)
+        edition = publisher.begin(readers)
+        edition.outcome.subscribe(lambda: self)  # the channel stays open until then
+        if timeout is not None:
+            service.objects.links.io.call(_set_timer, service, edition, timeout)
+        if named is not None:
+            steps = publisher.from_mapping(edition, named, self._bucket_bytes)
+        else:
+            steps = publisher.from_iterator(edition, lazy or iter(()), self._bucket_bytes)
+        return publishing.Publishing(edition, steps, lazy, service.helpers)
+
+    def pull(
+        self, target: Target, *, newer_than: int = 0, timeout: float | None = None
+    ) -> Operation[int]:
+        """Wait for a version newer than that, and write it into a module or a mapping, in place.
+
+        Do not use the target meanwhile. After a failure it is undefined until a pull succeeds.
+        """
+        from actorlite._weights import manifest, reading
+
+        if (mapping := manifest.as_mapping(target)) is None:
+            raise TypeError(f"pull() fills a module or a mapping, not a {type(target).__name__}.")
+        service, attendance = self._attendance(newer_than, timeout)
+        return reading.Pull(service.objects, attendance, manifest.Named(mapping), service.helpers)
+
+    def stream(self, *, newer_than: int = 0, timeout: float | None = None) -> WeightStream:
+        """Such a version as (name, tensor), for an engine that has a loader of its own."""
+        from actorlite._weights import reading
+
+        service, attendance = self._attendance(newer_than, timeout)
+        return reading.WeightStream(
+            service.objects, attendance, self._bucket_bytes, service.helpers
+        )
+
+    def close(self) -> Operation[None]:
+        """Free its snapshots and buckets, in every process. Whatever is in progress fails."""
+        process = Process.current
+        if process is None or (
+            self._token is not None and self._token._objects is not process.objects
+        ):
+            return Operation("Closing a WeightChannel", settled(None))
+        links, (hub, number) = process.links, self._bind()[1]
+        request = links.to(hub).ask(Close(links.next_id(), number), Errand())
+        return Operation("Closing a WeightChannel", request, nothing)
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._bind()
+        return vars(self)
+
+    def __repr__(self) -> str:
+        return f"al.WeightChannel(bucket_bytes={self._bucket_bytes})"
+
+    def _bind(self) -> tuple[Service, RefId]:
+        from actorlite._weights import service  # which a process with no channel does without
+
+        process = current()
+        mine = service.of(process)
+        with _binding:
+            if self._token is None:
+                number, cell = -process.links.next_id(), _Lifetime()
+                cell.close = partial(process.io.call, mine.hub.close, number)
+                mine.hub.open(number)
+                self._token = Ref(process.objects, (process.links.me, number), cell)
+        if self._token._objects is not process.objects:
+            raise ObjectLostError(
+                "This WeightChannel's runtime has been shut down. Make a new one."
+            )
+        return mine, self._token._id
+
+    def _attendance(self, newer_than: int, timeout: float | None) -> tuple[Service, Attendance]:
+        from actorlite._weights.attendance import Attendance
+
+        newer_than, limit = (
+            settings.whole("newer_than", newer_than),
+            settings.seconds("timeout", timeout),
+        )
+        service, channel = self._bind()
+        attendance = Attendance(service.objects, channel, service.known(channel), newer_than, limit)
+        attendance.stop.subscribe(lambda: self)  # the channel stays open for as long as it lives
+        return service, attendance
+
+
+def _lazy(source: Any) -> Iterator[Any]:
+    if (
+        isinstance(source, str | bytes)
+        or hasattr(source, "shape")
+        or not isinstance(source, Iterable)
+    ):
+        raise TypeError(
+            "publish() takes a module, a mapping or an iterator of (name, tensor), "
+            f"not a {type(source).__name__}."
+        )
+    return iter(source)
+
+
+def _gathering(mapping: Mapping[str, Any]) -> Iterator[Any] | None:
+    """A lazy source that gathers each DTensor, if there are any."""
+    sharded: Any = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
+    if sharded not in set(map(type, mapping.values())):
+        return None
+    return ((n, t.detach().full_tensor() if type(t) is sharded else t) for n, t in mapping.items())
+
+
+def _set_timer(service: Service, edition: Edition, timeout: float) -> None:
+    def expire() -> None:
+        state = f": {edition.describe_wait()}" if edition.readers else ""
+        edition.fail(Failure("TimeoutError", f"publish() did not end in {timeout:g} s{state}."))
+
+    io = service.objects.links.io
+    timer = io.loop.call_later(timeout, expire)
+    edition.outcome.subscribe(partial(io.call, timer.cancel))

@@ -1,0 +1,128 @@
+"""One version in its publisher: the parts made so far, and who is reading them."""
+
+import threading
+from collections.abc import Callable
+
+from actorlite._errors import TransferError
+from actorlite._wire.link import Link
+from actorlite._wire.messages import Attend, Failure, Ok, Part, Refused, Took
+from actorlite._wire.pending import Pending
+
+
+class _Attendant:
+    def __init__(self, known: int) -> None:
+        self.known = known
+        self.took = 0
+
+
+class Edition:
+    """Safe on any thread: `_lock` guards it all.
+
+    With `readers` None it is a snapshot, which anyone may read for as long as it is the newest.
+    """
+
+    def __init__(self, number: int, readers: int | None) -> None:
+        self.number = number
+        self.readers = readers
+        self.version = 0  # until the hub has given it one
+        self.outcome = Pending[int]()  # that of `publish`
+        self.keep: list[object] = []  # what its parts lie in
+        self.changed: Callable[[], str | None] = lambda: None  # names a tensor written to since
+        self.attendants: dict[tuple[Link, int], _Attendant] = {}
+        self._lock = threading.RLock()
+        self._parts: list[tuple[int, bytes, int, bool]] = []  # the fields of `Part`, from `key` on
+        self._taken: dict[int, Pending[None]] = {}
+        self._joined = 0
+        self._finished = 0
+
+    @property
+    def is_open(self) -> bool:
+        if self.readers is None:
+            return self.outcome.failure is None
+        return not self.outcome.done and self._joined < self.readers
+
+    def add(self, key: int, manifest: bytes, stored: int, last: bool) -> None:
+        with self._lock:
+            self._parts.append((key, manifest, stored, last))
+            for (link, number), attendant in self.attendants.items():
+                self._send(link, number, attendant, self._parts[-1])
+
+    def taken(self, count: int) -> Pending[None]:
+        """Settled once every reader is done with that many parts, or the edition has failed."""
+        with self._lock:
+            pending = self._taken.setdefault(count, Pending())
+            self._wake()
+            return pending
+
+    def attend(self, link: Link, attend: Attend) -> None:
+        with self._lock:
+            self._joined += 1
+            attendant = self.attendants[link, attend.id] = _Attendant(attend.known)
+            for part in self._parts:
+                self._send(link, attend.id, attendant, part)
+
+    def took(self, link: Link, took: Took) -> None:
+        with self._lock:
+            key = (link, took.attendance)
+            done = bool(self._parts) and self._parts[-1][3] and took.parts == len(self._parts)
+            checks = done or took.parts == self.attendants[key].took  # a stream asks for each batch
+            if checks and (name := self.changed()) is not None:
+                text = f"{name!r} was changed while it was being published. Await publish() first."
+                self.fail(Failure.of(TransferError(text)))
+            if self.outcome.failure is not None:
+                link.send(Refused(took.id, self._for_readers()))
+                return
+            link.send(Ok(took.id))
+            self.attendants[key].took = took.parts
+            if done:
+                del self.attendants[key]
+                self._finished += 1
+                if self._finished == self.readers:
+                    self._let_go()
+                    self.outcome.settle(self.version)
+            self._wake()
+
+    def quit(self, key: tuple[Link, int], failure: Failure) -> None:
+        with self._lock:
+            if self.attendants.pop(key, None) is not None and self.readers is not None:
+                self.fail(failure)
+
+    def fail(self, failure: Failure) -> None:
+        with self._lock:
+            if not self.outcome.done:
+                self.outcome.fail(failure)
+                self.dismiss(self._for_readers())
+
+    def dismiss(self, failure: Failure) -> None:
+        """Refuse all who are still reading."""
+        with self._lock:
+            attendants, self.attendants = self.attendants, {}
+            for link, number in attendants:
+                link.send(Refused(number, failure))
+            self._let_go()
+            self._wake()
+
+    def describe_wait(self) -> str:
+        return f"{self._joined} of {self.readers} readers had joined, and {self._finished} had it"
+
+    def _let_go(self) -> None:
+        self.keep, self.changed = [], lambda: None
+
+    def _for_readers(self) -> Failure:
+        assert self.outcome.failure is not None
+        text = f"Version {self.version} was withdrawn: {self.outcome.failure.message}"
+        return Failure("TransferError", f"{text} The target is undefined until a pull succeeds.")
+
+    def _send(
+        self, link: Link, number: int, attendant: _Attendant, part: tuple[int, bytes, int, bool]
+    ) -> None:
+        key, manifest, stored, last = part
+        manifest = b"" if key and key == attendant.known else manifest
+        attendant.known = key
+        link.send(Part(number, self.version, key, manifest, stored, last))
+
+    def _wake(self) -> None:
+        least = min((each.took for each in self.attendants.values()), default=0)
+        least = least if self._joined == self.readers else 0
+        for count in [n for n in self._taken if n <= least or self.outcome.done]:
+            self._taken.pop(count).settle(None)

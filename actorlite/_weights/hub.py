@@ -1,0 +1,77 @@
+"""The process that made a channel numbers its versions, and tells readers who has the newest."""
+
+from actorlite._wire import races
+from actorlite._wire.link import Errand, Link
+from actorlite._wire.links import Links
+from actorlite._wire.messages import Announce, Close, Retire, Seek, Version
+from actorlite._wire.pending import Pending, settled
+
+
+def closed() -> ValueError:
+    return ValueError("This WeightChannel has been closed. Make a new one.")
+
+
+class _Channel:
+    def __init__(self) -> None:
+        self.newest = Version(0, 0, "", 0)
+        self.seekers: dict[tuple[Link, int], int] = {}  # and what each has already
+        self.users: set[Link] = set()
+
+
+class Hub:
+    """`open` is for any thread. The rest belongs to the I/O thread."""
+
+    def __init__(self, links: Links) -> None:
+        self._links = links
+        self._channels: dict[int, _Channel] = {}
+        links.handlers.update({Announce: self._on_announce, Seek: self._on_seek})
+        links.handlers[Close] = lambda link, ask: link.confirm(ask.id, self.close(ask.channel))
+
+    def open(self, number: int) -> None:
+        self._channels[number] = _Channel()
+
+    def close(self, number: int) -> Pending[object]:
+        if (channel := self._channels.pop(number, None)) is None:
+            return settled(None)
+        for link, request in channel.seekers:
+            link.refuse(request, closed())
+        ends = [self._retire(link, number, None) for link in channel.users]
+        return races.until(ends, races.has_failed)  # type: ignore[return-value]
+
+    def forget(self, link: Link, request: int | None) -> None:
+        """One of a peer's searches, or all of them."""
+        for channel in list(self._channels.values()):
+            for key in [k for k in channel.seekers if k[0] is link and request in (None, k[1])]:
+                del channel.seekers[key]
+            if request is None:
+                channel.users.discard(link)
+
+    def _find(self, link: Link, ask: Announce | Seek) -> _Channel | None:
+        if (channel := self._channels.get(ask.channel)) is None:
+            link.refuse(ask.id, closed())
+        else:
+            channel.users.add(link)
+        return channel
+
+    def _on_announce(self, link: Link, announce: Announce) -> None:
+        if (channel := self._find(link, announce)) is None:
+            return
+        earlier, version = channel.newest.publisher, channel.newest.version + 1
+        channel.newest = Version(announce.id, version, link.peer, announce.edition)
+        link.send(channel.newest)
+        for key in [key for key, has in channel.seekers.items() if has < version]:
+            del channel.seekers[key]
+            key[0].send(Version(key[1], version, link.peer, announce.edition))
+        if earlier not in ("", link.peer):
+            self._retire(self._links.to(earlier), announce.channel, version)
+
+    def _on_seek(self, link: Link, seek: Seek) -> None:
+        if (channel := self._find(link, seek)) is None:
+            return
+        if (newest := channel.newest).version > seek.newer_than:
+            link.send(Version(seek.id, newest.version, newest.publisher, newest.edition))
+        else:
+            channel.seekers[link, seek.id] = seek.newer_than
+
+    def _retire(self, link: Link, number: int, before: int | None) -> Pending[object]:
+        return link.ask(Retire(self._links.next_id(), number, before), Errand())

@@ -1,0 +1,169 @@
+"""The plan for publishing a mapping: which tensors are read in place, and how the rest pack."""
+
+import contextlib
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from actorlite._objects.objects import Objects
+from actorlite._objects.pool import UNMAP_PATIENCE
+from actorlite._objects.refs import Ref
+from actorlite._weights import manifest
+from actorlite._weights.buckets import Bucket, InPlace
+from actorlite._weights.manifest import Manifest, Named, Row
+from actorlite._wire.pending import Pending, settled
+from actorlite_transports import cuda, device, layout, live, tensors
+from actorlite_transports.batch import Batch, Move
+from actorlite_transports.libraries import Flat
+
+
+def can_export(flat: Flat) -> bool:
+    """Whether it may be worth asking CUDA. Plain host memory cannot be mapped by a reader."""
+    return flat.layout.gpu is not None
+
+
+def is_exportable(key: live.Key) -> bool:
+    return bool(key[3])
+
+
+class Load:
+    """What goes in one bucket."""
+
+    def __init__(self, like: layout.Layout) -> None:
+        self.like = like  # all of it is of this library, on this device
+        self.size = 0
+        self.rows: list[Row] = []
+        self.moves: list[Move] = []
+        self.awkward: list[tuple[int, Row]] = []  # (position in the source, row): to be laid out
+        self._batches: dict[str | None, Batch] = {}
+
+    def fill(self, bucket: Bucket, named: Named, streams: cuda.Streams) -> int:
+        """Queue the copies on the caller's stream, and return that."""
+        gpu, stream = self.like.gpu, tensors.stream_handle(self.like, streams)
+        if bucket.gpu not in self._batches:
+            self._batches[bucket.gpu] = Batch(self.moves, gpu, within=bucket.gpu == gpu)
+        self._batches[bucket.gpu].run(bucket.address, 0, stream)
+        for position, (_, start, nbytes, _, offset) in self.awkward:
+            with tensors.on_stream(self.like, streams):
+                copy = manifest.laid_out(manifest.describe("", named.tensors[position]))
+            Batch([(offset, start, nbytes)], gpu, False).run(bucket.address, copy.address, stream)
+        return stream
+
+
+class SourcePlan:
+    """Good for as long as the source's fingerprint stays the same, and its memory is not freed.
+
+    Readers keep what they read in place mapped, as mapping costs more than copying. So that this
+    pins no memory, the plan ends, and waits for them to unmap, when any such tensor is freed.
+    """
+
+    def __init__(self, objects: Objects, named: Named, bucket_bytes: int | None) -> None:
+        """With no `bucket_bytes` it is for snapshots: one load for each device."""
+        self.key = objects.links.next_id()
+        self.fingerprint = named.fingerprint
+        self.bucket_bytes = bucket_bytes
+        self.loads: list[Load] = []
+        self.in_place: Ref[Any] | None = None
+        self.queues: dict[tuple[str, str | None], layout.Layout] = {}  # one of each kind
+        self._objects = objects
+        self._ended = False
+        self._allocations: dict[live.Key, int] = {}  # and the span of each
+        self._watches: list[weakref.ref[Any]] = []
+        whole, in_place, packed = self._sort(named)
+        for group in packed.values():
+            self._pack(group)
+        if in_place:
+            store, keys = objects.store, list(self._allocations)
+            self.in_place = store.keep(
+                0, lambda: InPlace(objects.pool.arenas, store.allocations, keys)
+            )
+        whole.parts = [in_place] * bool(in_place) + [load.rows for load in self.loads] or [[]]
+        self.manifest = manifest.encode(whole)
+
+    def serves(self, named: Named, bucket_bytes: int | None) -> bool:
+        if self._ended or (self.bucket_bytes, self.fingerprint) != (
+            bucket_bytes,
+            named.fingerprint,
+        ):
+            return False
+        # resize_() frees memory under a storage that lives on, and the address may come back.
+        for gpu in {key[2] for key in self._allocations if key[2] is not None}:
+            keys = [key for key in self._allocations if key[2] == gpu]
+            if device.serials(gpu, [key[0] for key in keys]) != [key[3] for key in keys]:
+                return False
+        return True
+
+    def end(self) -> Pending[None]:
+        """Settled once no reader has the source mapped."""
+        ref, self.in_place, self._watches, self._ended = self.in_place, None, [], True
+        if ref is None or self._objects.forked:
+            return settled(None)
+        ended = self._objects.withdraw(ref._id[1], "The weights", None)
+        ended.subscribe(lambda: ref)  # the store knows it by this ref
+        return ended
+
+    def _sort(
+        self, named: Named
+    ) -> tuple[Manifest, list[Row], dict[Any, list[tuple[int, int, Flat]]]]:
+        whole, in_place, seen = Manifest(), list[Row](), dict[object, int]()
+        packed: dict[Any, list[tuple[int, int, Flat]]] = {}
+        key: live.Key = (0, 0, None, 0)
+        on_freed = _weakly(self._on_freed)
+        for position, (name, tensor) in enumerate(zip(named.names, named.tensors, strict=True)):
+            flat = manifest.describe(name, tensor)
+            view, nbytes = (flat.address or -position, flat.layout), flat.layout.nbytes
+            number = seen.setdefault(view, len(whole.layouts))
+            whole.names.append((name, number))
+            if number < len(whole.layouts):
+                continue
+            whole.layouts.append(flat.layout)
+            kind = flat.layout.library, flat.layout.gpu
+            self.queues.setdefault(kind, flat.layout)
+            if self.bucket_bytes is not None and flat.address and nbytes and can_export(flat):
+                if not key[0] <= flat.address <= key[0] + key[1] - nbytes:
+                    key = live.locate(flat)
+                if is_exportable(key):
+                    span = self._allocations.setdefault(key, len(self._allocations))
+                    in_place.append((number, 0, nbytes, span, flat.address - key[0]))
+                    self._watches.append(weakref.ref(_owner(flat), on_freed))
+                    continue
+            if nbytes:
+                packed.setdefault(kind, []).append((number, position, flat))
+        return whole, in_place, packed
+
+    def _pack(self, group: list[tuple[int, int, Flat]]) -> None:
+        limit, load = self.bucket_bytes or 1 << 62, None
+        for number, position, flat in group:
+            start = 0
+            while left := flat.layout.nbytes - start:
+                if load is None or load.size == limit:
+                    self.loads.append(load := Load(flat.layout))
+                nbytes = min(left, limit - load.size)
+                load.rows.append((number, start, nbytes, 0, load.size))
+                if flat.address:
+                    load.moves.append((load.size, flat.address + start, nbytes))
+                else:
+                    load.awkward.append((position, load.rows[-1]))
+                start += nbytes
+                load.size += layout.round_up(nbytes)
+
+    def _on_freed(self) -> None:
+        with contextlib.suppress(RuntimeError):  # on the I/O thread, which may not wait
+            self.end().block(UNMAP_PATIENCE)
+
+
+def _weakly(method: Callable[[], None]) -> Callable[[object], None]:
+    target = weakref.WeakMethod(method)
+
+    def callback(_: object) -> None:
+        if (alive := target()) is not None:
+            alive()
+
+    return callback
+
+
+def _owner(flat: Flat) -> Any:
+    """What lives exactly as long as its memory."""
+    if flat.layout.library == "torch":
+        return flat.tensor.untyped_storage()
+    return flat.tensor if flat.tensor.base is None else flat.tensor.base

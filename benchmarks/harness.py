@@ -1,0 +1,58 @@
+"""Runs each measurement in a fresh process, in a network namespace that has loopback only."""
+
+import importlib.util
+import json
+import os
+import socket
+import struct
+import subprocess
+import sys
+import time
+from fcntl import ioctl
+from pathlib import Path
+
+
+def isolate():
+    """Run this script again in a network namespace of its own. Returns whether we are in one."""
+    if "ISOLATED" in os.environ:
+        with socket.socket() as sock:
+            ioctl(sock, 0x8914, struct.pack("16sH22x", b"lo", 1))  # SIOCSIFFLAGS, IFF_UP
+        return True
+    if [name for _, name in socket.if_nameindex()] == ["lo"]:
+        return True
+    for flags in ("-n", "-rn"):
+        if not subprocess.run(f"unshare {flags} true", shell=True, capture_output=True).returncode:
+            command = ["unshare", flags, sys.executable, *sys.argv]
+            os.execvpe("unshare", command, {**os.environ, "ISOLATED": "1"})
+    return False
+
+
+def why_not(system, isolated):
+    if not system.startswith("ray"):
+        return None
+    if not isolated:
+        return "no network namespace can be made for it here"
+    needs = ["ray", "nixl"] if system == "ray:nixl" else ["ray"]
+    missing = [name for name in needs if importlib.util.find_spec(name) is None]
+    return f"{missing[0]} is not installed (the bench extra has it)" if missing else None
+
+
+def has_gpu():
+    probe = "import sys, ctypes; sys.exit(ctypes.CDLL('libcuda.so.1').cuInit(0))"
+    return subprocess.run([sys.executable, "-c", probe], capture_output=True).returncode == 0
+
+
+def measure(script, *arguments):
+    """What the script prints after "samples", as JSON."""
+    done = subprocess.run(
+        [sys.executable, script, *arguments],
+        cwd=Path(__file__).parent,
+        env={**os.environ, "LAUNCHED": str(time.monotonic())},
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+    for line in done.stdout.splitlines():
+        if line.startswith("samples "):
+            return json.loads(line.removeprefix("samples "))
+    sys.exit(f"{' '.join(arguments)} failed:\n{done.stdout}{done.stderr}")

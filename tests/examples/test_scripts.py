@@ -1,0 +1,78 @@
+import re
+import subprocess
+import sys
+
+import pytest
+
+from support import ROOT, offline
+
+
+def ppo(*arguments):
+    command = [sys.executable, ROOT / "docs/examples/ppo_cartpole.py", *arguments]
+    return subprocess.run(command, capture_output=True, text=True)
+
+
+def test_ppo_learns_and_its_batches_take_a_fast_route():
+    done = ppo()
+    assert done.returncode == 0, done.stderr
+    assert float(re.search(r"Learned: .* is ([\d.]+)\.", done.stdout)[1]) >= 475
+    assert re.search(r"learner +(shm|cuda_ipc) [\d,]+\n", done.stdout)
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_the_learner_gets_all_its_bytes_by_cuda_ipc():
+    assert re.search(r"learner +cuda_ipc [\d,]+\n", ppo("--rounds=2").stdout)
+
+
+def test_ppo_fails_if_it_does_not_learn():
+    done = ppo("--rounds=1")
+    assert done.returncode == 1 and "Did not learn" in done.stderr
+
+
+def test_the_readmes_example_runs(tmp_path):
+    source = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+    (tmp_path / "example.py").write_text(source)
+    done = subprocess.run([sys.executable, tmp_path / "example.py"], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "") and "loss" in done.stdout
+
+
+def test_the_benchmarks_run_and_check_their_results():
+    command = [sys.executable, ROOT / "benchmarks/run.py", "--no-peers", "--rounds=1"]
+    done = subprocess.run([*command, "start-up", "host-4k"], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "| 4 KiB host tensor |" in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("size", "backend"), [(2, "gloo|NCCL"), pytest.param(1, "NCCL", marks=pytest.mark.gpu)]
+)
+def test_the_sharded_layer_equals_the_unsharded_one(size, backend):
+    example = ROOT / "docs/examples/tensor_parallel.py"
+    command = [*offline(), sys.executable, example, f"--size={size}"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert re.search(rf"bundle {size} on .*\n{size} shards with ({backend})", done.stdout)
+
+
+def test_a_short_chaos_run_finds_no_fault():
+    command = [sys.executable, ROOT / "benchmarks/chaos.py", "--kills=20", "--no-time-limit"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "| kills | 20 |" in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("options", "route"),
+    [([], "shm|cuda_ipc"), pytest.param(["--random-weights"], "cuda_ipc", marks=pytest.mark.gpu)],
+    ids=["pretrained", "random"],
+)
+def test_in_grpo_the_generator_has_the_trainers_weights_after_each_sync(request, options, route):
+    if not options:
+        request.getfixturevalue("model")
+    example = ROOT / "docs/examples/grpo_lm.py"
+    command = [sys.executable, example, "--steps=2", "--questions=1", "--check", *options]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    checksums = re.findall(r"273 tensors are equal, with checksum (\d+)", done.stdout)
+    assert len(checksums) == 2 and re.search(f"came by ({route})\n", done.stdout)
+    assert options or checksums[0] != checksums[1]  # or else the trainer has not moved

@@ -1,0 +1,229 @@
+"""Weight channels with torch modules: on the host, on a GPU, and sharded."""
+
+import asyncio
+
+import pytest
+import torch
+from torch import nn
+
+import actorlite as al
+from cast import Worker
+from support import offline, run_script
+
+BUCKET = 1 << 20
+EXPANDABLE = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
+
+
+def build(seed, device, tied):
+    torch.manual_seed(seed)
+    model = nn.ModuleDict({"embed": nn.Embedding(3000, 256), "head": nn.Linear(256, 3000)})
+    model.update({"conv": nn.Conv2d(4, 4, 3), "norm": nn.BatchNorm1d(3).bfloat16()})
+    for n in range(40):
+        dtype = [torch.float8_e4m3fn, torch.bfloat16, torch.float32][n % 3]
+        model.register_buffer(f"small{n}", torch.randn(1 + 977 * n).to(dtype))
+    model.to(device)
+    model.register_buffer(
+        "unaligned", torch.randint(99, (70_001,), dtype=torch.uint8).to(device)[1:]
+    )
+    model.register_buffer("on_host", torch.randn(5))
+    model.conv.to(memory_format=torch.channels_last)
+    if tied:
+        model.head.weight = model.embed.weight
+    return model
+
+
+def bits(state):
+    return {
+        n: (t.dtype, t.shape, t.cpu().contiguous().view(-1).view(torch.uint8).numpy().tobytes())
+        for n, t in state.items()
+    }
+
+
+def is_version(state, seed):
+    return bits(state) == bits(build(seed, "cpu", tied=True).state_dict())
+
+
+class Side:
+    def __init__(self, channel, tied):
+        self.channel, self.model = channel, build(0, al.context().device, tied)
+        self.stream = torch.cuda.Stream() if al.context().gpus else None
+
+    def publish(self, seed, lazy, readers):
+        state = build(seed, al.context().device, tied=True).state_dict()
+        if self.stream is not None:
+            torch.cuda.synchronize()
+        with torch.cuda.stream(self.stream):
+            if self.stream is not None:
+                torch.cuda._sleep(10**8)  # so the new values are not there yet
+            for name, tensor in self.model.state_dict().items():
+                tensor.copy_(state[name], non_blocking=True)
+            source = ((n, t.clone()) for n, t in self.model.state_dict().items())
+            return self.channel.publish(source if lazy else self.model, readers=readers).result()
+
+    def pull(self, seed):
+        before = [t.data_ptr() for t in self.model.state_dict().values()]
+        with torch.cuda.stream(self.stream):
+            version = self.channel.pull(self.model, newer_than=seed - 1).result()
+        state = self.model.state_dict()
+        return (
+            version == seed
+            and is_version(state, seed)
+            and before == [t.data_ptr() for t in state.values()]
+        )
+
+    def load(self, seed):
+        self.earlier, self.kept = (
+            getattr(self, "kept", None),
+            dict(self.channel.stream(newer_than=seed - 1)),
+        )
+        on_device = self.kept["embed.weight"].device == self.model.embed.weight.device
+        return (
+            on_device
+            and is_version(self.kept, seed)
+            and (seed == 1 or is_version(self.earlier, seed - 1))
+        )
+
+
+def on_gpu(*values):
+    return pytest.param(*values, marks=pytest.mark.gpu)
+
+
+@pytest.mark.parametrize(
+    ("runtime", "gpus", "env", "route"),
+    [
+        ({}, (0, 0), {}, "shm"),
+        on_gpu({}, (0.3, 0.3), {}, "cuda_ipc"),
+        on_gpu({}, (0.3, 0.3), EXPANDABLE, "cuda_ipc"),
+        on_gpu({"transports": ["nixl"]}, (0.3, 0.3), {}, "nixl"),
+        on_gpu({"transports": ["tcp"]}, (0.3, 0.3), {}, "tcp"),
+        on_gpu({}, (0.3, 0), {}, "shm"),
+    ],
+    indirect=["runtime"],
+    ids=["host", "gpu", "expandable", "nixl", "tcp", "gpu to host"],
+)
+async def test_tied_mixed_and_oversized_tensors_arrive_bit_for_bit_in_place(
+    runtime, gpus, env, route
+):
+    channel = al.WeightChannel(BUCKET)
+    trainer, generator = actors = await asyncio.gather(
+        *(al.options(gpus=n, env=env).spawn(Side, channel, tied=not i) for i, n in enumerate(gpus))
+    )
+    modes = [(False, None), (False, None), (False, 1), (False, 1), (True, 1), (True, None)]
+    seed = 0
+    for read in (generator.load, generator.pull):
+        for lazy, readers in modes:
+            seed += 1
+            assert await asyncio.gather(trainer.publish(seed, lazy, readers), read(seed)) == [
+                seed,
+                True,
+            ]
+    assert route in (await al.stats(generator)).received
+    await al.stop(al.Group(actors))
+
+
+async def test_forty_thousand_tiny_tensors(runtime):
+    channel, values = al.WeightChannel(BUCKET), torch.arange(40_000 * 4.0).reshape(-1, 4)
+    source = {f"t{n}": row[: 1 + n % 4] for n, row in enumerate(values)}
+    target = {name: torch.zeros_like(tensor) for name, tensor in source.items()}
+    for version, readers in enumerate((None, 1, 1), 1):
+        values += 1
+        await asyncio.gather(
+            channel.publish(source, readers=readers), channel.pull(target, newer_than=version - 1)
+        )
+        assert torch.equal(torch.cat([*source.values()]), torch.cat([*target.values()]))
+
+
+async def test_a_tensor_changed_during_a_publish_is_an_error_and_autograd_sees_a_pull(runtime):
+    channel, source, target = al.WeightChannel(), nn.Linear(2, 2), nn.Linear(2, 2)
+    publishing, loss = channel.publish(source, readers=1), target.weight.square().sum()
+    source.bias.detach().add_(1)
+    for operation in (channel.pull(target), publishing):
+        with pytest.raises(al.TransferError, match="'bias' was changed"):
+            await operation
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+    with torch.inference_mode():
+        source, target = nn.Linear(2, 2), nn.Linear(2, 2)
+    await asyncio.gather(channel.publish(source, readers=1), channel.pull(target, newer_than=1))
+    assert torch.equal(source.weight, target.weight)
+
+
+@pytest.mark.gpu
+@pytest.mark.whole_gpu
+async def test_weights_read_in_place_take_no_memory_and_pin_none(runtime):
+    def make(self, fill):
+        self.weights = {"w": self.tensor(fill, 1 << 29)}
+
+    def regrow(self, fill):  # as FSDP and Megatron do
+        storage = self.weights["w"].untyped_storage()
+        storage.resize_(0), torch.cuda.empty_cache(), storage.resize_(4 << 29)
+        self.weights["w"].fill_(fill)
+
+    def free(self, drop=False):
+        if drop:
+            del self.weights
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info()[0]
+
+    async def sync(version):
+        publishing = al.call(
+            trainer, lambda self, c: c.publish(self.weights, readers=1).result(), channel
+        )
+        await al.call(
+            reader, lambda s, c: c.pull(s.weights, newer_than=version - 1).result(), channel
+        )
+        await publishing
+        assert await al.call(reader, lambda self: self.weights["w"].min().item()) == version
+
+    channel, pair = al.WeightChannel(), await al.options(gpus=0.5).spawn_group(Worker, 2)
+    trainer, reader = pair
+    await al.call(pair, make, al.scatter([1, 0]))
+    await sync(1)
+    assert (await al.stats(trainer)).reserved_bytes == 0
+    await al.call(trainer, regrow, 2)
+    await sync(2)
+    await al.trim(trainer)
+    await al.call(trainer, regrow, 3)
+    await sync(3)
+    before = await al.call(trainer, free)
+    assert await al.call(trainer, free, drop=True) - before > (4 << 29) - (100 << 20)
+
+
+def test_a_model_sharded_by_fsdp2_is_gathered_by_two_gloo_ranks(tmp_path):
+    source = """
+        import torch, actorlite as al
+
+        def build(seed):
+            torch.manual_seed(seed)
+            return torch.nn.Sequential(*(torch.nn.Linear(65, 65) for _ in range(6)))
+
+        class Trainer:
+            def __init__(self, channel):
+                from torch.distributed.device_mesh import init_device_mesh
+                from torch.distributed.fsdp import fully_shard
+
+                torch.distributed.init_process_group("gloo")
+                self.channel, self.sends = channel, al.context().rank == 0
+                self.model = fully_shard(build(1), mesh=init_device_mesh("cpu", (2,)))
+                assert self.model[0].weight.to_local().shape[0] < 65
+
+            async def publish(self, by_hand, **options):
+                gathered = ((n, t.full_tensor()) for n, t in self.model.state_dict().items())
+                return await self.channel.publish(gathered if by_hand else self.model, send=self.sends, **options)
+
+        with al.start():
+            channel = al.WeightChannel(bucket_bytes=10_000)
+            trainers = al.options(logs="off").spawn_group(Trainer, 2, channel).result()
+            try:  # rank 1 is not left in a collective
+                trainers.publish(True, readers=1, timeout=0.01).result()
+            except TimeoutError:
+                print("timed out")
+            for version, (by_hand, readers) in enumerate([(True, 1), (False, None)], 2):
+                published, target = trainers.publish(by_hand, readers=readers), build(0)
+                channel.pull(target, newer_than=version - 1).result()
+                print(published.result(), all(map(torch.equal, target.parameters(), build(1).parameters())))
+    """
+    assert (
+        run_script(tmp_path, source, prefix=offline())
+        == "timed out\n[2, None] True\n[3, None] True\n"
+    )
