@@ -6,12 +6,12 @@ BIN := .venv/bin
 # Where there is a GPU, add the CuPy build for its driver: ",cuda12" or ",cuda13".
 CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA[A-Z ]* Version: *\(1[23]\)\..*/,cuda\1/p' | head -n 1)
 
-.PHONY: demo test lint bench wheel
+.PHONY: demo test lint bench wheel bytecode
 
-demo: .venv/has-demo
+demo: .venv/has-demo bytecode
 	$(BIN)/python docs/examples/ppo_cartpole.py
 
-test: .venv/has-dev
+test: .venv/has-dev bytecode
 	$(BIN)/python -m pytest
 
 lint: .venv/has-dev
@@ -20,7 +20,7 @@ lint: .venv/has-dev
 	$(BIN)/mypy --strict
 	$(BIN)/lint-imports
 
-bench: .venv/has-bench
+bench: .venv/has-bench bytecode
 	$(BIN)/python benchmarks/run.py
 	$(BIN)/python benchmarks/routes.py
 	$(BIN)/python benchmarks/weights.py
@@ -30,6 +30,10 @@ bench: .venv/has-bench
 
 wheel: $(BIN)/pip
 	$(BIN)/pip wheel --quiet --no-deps --wheel-dir dist .
+
+# As an installed wheel has. Where Python may not write it, each actor would compile afresh.
+bytecode: | $(BIN)/pip
+	@$(BIN)/python -m compileall -q actorlite transports
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("actorlite needs Python 3.11 or later. Try: make PYTHON=python3.12")'

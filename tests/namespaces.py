@@ -27,7 +27,9 @@ class Host:
         # Its first process reaps orphans, and ends, with all the others, when its input does.
         init = f"hostname {name}; ip link set lo up; echo; read _"
         command = ["unshare", "-npfu", "--mount-proc", "--kill-child", "sh", "-c", init]
-        holder = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        holder = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
+        )
         stack.enter_context(holder).stdout.readline()
         (self._init,) = psutil.Process(holder.pid).children()
         self.pid = self._init.pid

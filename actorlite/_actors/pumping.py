@@ -67,7 +67,8 @@ class Pump:
         job, objects = self._job, self._objects
         if not job.cancelled:
             packed = objects.pack(item, lambda: (f"yield from {self._where}", [("item", item)]))
-            job.link.send(Item(job.call.id, objects.table.export(packed, job.link.peer)))
+            payload = objects.table.export(packed, job.link.peer)
+            job.link.send(Item(job.call.id, payload), self._sent - self._taken)
             self._sent += 1
             if packed.nbytes:
                 self._stored.append((self._sent, packed.nbytes))
@@ -83,6 +84,8 @@ class Pump:
     async def _pause(self) -> None:
         if not self._is_full():
             await asyncio.sleep(0)
+        elif len(self._objects.self_waits.calls) == 1:  # nothing more is coming to merge them with
+            self._job.link.outbox.flush()
         while not self._job.cancelled and self._is_full():
             self._signal = Pending()
             if self._is_full():

@@ -13,7 +13,7 @@ from actorlite._wire.pending import Pending, settled
 
 T_co = TypeVar("T_co", covariant=True)
 
-WINDOW = 32  # items that a generator may be ahead of its reader,
+WINDOW = 64  # items that a generator may be ahead of its reader,
 WINDOW_BYTES = 64 << 20  # and bytes of tensors, past which it makes no further item
 
 

@@ -127,7 +127,7 @@ class RefTable:
         self, link: Link, number: int, packed: Packed | None, failure: Failure | None
     ) -> None:
         payload = None if packed is None else self.export(packed, link.peer)
-        link.send(Result(number, payload, failure))
+        link.send(Result(number, payload, failure), len(self._objects.self_waits.calls))
 
     def collect(self) -> None:
         """Act on the handles dropped so far."""

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from actorlite._wire.frames import frame
 from actorlite._wire.messages import Cancel, Cause, Failure, Message, Ok, Refused
-from actorlite._wire.outbox import Outbox
+from actorlite._wire.outbox import BUSY_FROM, Outbox
 from actorlite._wire.pending import Pending, settled
 from actorlite._wire.threads import IoThread
 
@@ -61,8 +61,8 @@ class Link:
         """Whether a new call would be in vain."""
         return self.lost or self.stopped or self.farewell is not None or self.exit is not None
 
-    def send(self, message: Message) -> None:
-        self.outbox.send(frame(message))
+    def send(self, message: Message, in_flight: int = 0) -> None:
+        self.outbox.send(frame(message), in_flight >= BUSY_FROM)
 
     def expect(self, number: int, request: Request[Any]) -> None:
         self.requests[number] = request
@@ -72,7 +72,7 @@ class Link:
     def ask(self, message: Any, request: Request[Any] | None = None) -> Request[Any]:
         request = request or Request()
         self.expect(message.id, request)
-        self.send(message)
+        self.send(message, len(self.requests))
         return request
 
     def cancel(self, number: int) -> Pending[Any]:

@@ -35,7 +35,7 @@ class _LinkToSelf(Link):
         super().__init__(links.me, links.io, links.next_id)
         self._links = links
 
-    def send(self, message: Message) -> None:
+    def send(self, message: Message, in_flight: int = 0) -> None:
         self._links.io.call(self._links.dispatch, self, message)
 
 

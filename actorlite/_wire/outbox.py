@@ -7,6 +7,10 @@ from time import monotonic
 from actorlite._wire.threads import IoThread
 
 _BURST_GAP = 25e-6  # well under a round trip, so a caller that awaits each reply never bursts
+# Each direct write lets the I/O thread take the GIL, which widens the next gap. So that this cannot
+# keep a busy link from ever merging, a sender that knows that it is busy gets a wider one.
+_BUSY_GAP = 250e-6
+BUSY_FROM = 8  # calls or items in flight
 _BURST_LENGTH = 3  # a call and the bookkeeping around it is not yet load
 _MERGED_BYTES = 8 << 10  # then the sender writes, so that the peer can start on them
 
@@ -30,7 +34,7 @@ class Outbox:
         """The bytes that the kernel has not taken yet."""
         return len(self._buffer)
 
-    def send(self, frame: bytes) -> None:
+    def send(self, frame: bytes, busy: bool = False) -> None:
         with self._lock:
             if self._closed:
                 return
@@ -38,7 +42,8 @@ class Outbox:
             if self._blocked:
                 return
             now = monotonic()
-            self._burst = self._burst + 1 if now - self._last_send < _BURST_GAP else 0
+            gap = _BUSY_GAP if busy else _BURST_GAP
+            self._burst = self._burst + 1 if now - self._last_send < gap else 0
             if self._burst < _BURST_LENGTH or len(self._buffer) >= _MERGED_BYTES:
                 self._write()
                 self._last_send = monotonic()

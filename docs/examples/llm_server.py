@@ -9,7 +9,7 @@ It needs fastapi, uvicorn and transformers. A hang-up frees the request; SIGTERM
 import argparse
 import asyncio
 import json
-from contextlib import asynccontextmanager
+from contextlib import aclosing, asynccontextmanager
 
 import uvicorn
 from fastapi import FastAPI, HTTPException
@@ -101,25 +101,36 @@ async def generate(request: Request):
             413, f"The prompt has {len(prompt)} tokens; the limit is {LONGEST_PROMPT}."
         )
 
-    async def lines():
-        tokens, sent = [], ""
-        try:
-            # When the client hangs up, leaving these blocks cancels both calls, wherever they are.
-            with app.state.prefill.prefill(prompt) as prefilled:
-                stream = app.state.decode.decode(
-                    prefilled, request.max_tokens, tokenizer.eos_token_id
-                )
-                async with stream:
-                    async for token in stream:
-                        tokens.append(token)
-                        # A character may take several tokens, and shows as U+FFFD until its last.
-                        text = tokenizer.decode(tokens, skip_special_tokens=True).rstrip("\ufffd")
-                        yield json.dumps({"token": token, "text": text[len(sent) :]}) + "\n"
-                        sent = text
-        except al.ActorliteError as error:
-            yield json.dumps({"error": type(error).__name__}) + "\n"
+    return Streaming(lines(prompt, request.max_tokens), media_type="application/x-ndjson")
 
-    return StreamingResponse(lines(), media_type="application/x-ndjson")
+
+async def lines(prompt, limit):
+    """When the client hangs up, leaving either block cancels its call, queued or running."""
+    state, tokens, sent = app.state, [], ""
+    try:
+        with state.prefill.prefill(prompt) as prefilled:
+            try:
+                await al.wait([prefilled])  # moves no tensor
+                stream = state.decode.decode(prefilled, limit, state.tokenizer.eos_token_id)
+            finally:
+                del prefilled  # so the prefill actor frees the cache once the decoder has its own
+        async with stream:
+            async for token in stream:
+                tokens.append(token)
+                # A character may take several tokens, and shows as U+FFFD until its last.
+                text = state.tokenizer.decode(tokens, skip_special_tokens=True).rstrip("\ufffd")
+                yield json.dumps({"token": token, "text": text[len(sent) :]}) + "\n"
+                sent = text
+    except al.ActorliteError as error:
+        yield json.dumps({"error": type(error).__name__}) + "\n"
+
+
+class Streaming(StreamingResponse):
+    """Starlette leaves a generator that it has given up on to the garbage collector."""
+
+    async def __call__(self, *connection):
+        async with aclosing(self.body_iterator):
+            await super().__call__(*connection)
 
 
 @app.get("/health")

@@ -204,7 +204,7 @@ class Histories(RuleBasedStateMachine):
             self.planner.release(held[0].shares)
         assert not self.planner.waiting
         for pool in self.planner.hosts.values():
-            assert vars(pool) == vars(pool.emptied())
+            assert vars(pool) == {**vars(pool.emptied()), "root": pool}
 
 
 TestHistories = Histories.TestCase

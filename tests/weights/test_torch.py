@@ -121,6 +121,26 @@ async def test_tied_mixed_and_oversized_tensors_arrive_bit_for_bit_in_place(
     await al.stop(al.Group(actors))
 
 
+@pytest.mark.gpu
+async def test_neighbouring_allocations_are_copied_apart(runtime):
+    def make(self, fill):
+        self.weights = {f"w{n}": self.tensor(fill + n, 8 << 20) for n in range(8)}
+
+    channel, pair = al.WeightChannel(), await al.options(gpus=0.5).spawn_group(Worker, 2)
+    await al.call(pair, make, al.scatter([1, 0]))
+    for version, readers in enumerate((1, None)):
+        await asyncio.gather(
+            al.call(
+                pair[0], lambda s, c, n: c.publish(s.weights, readers=n).result(), channel, readers
+            ),
+            al.call(
+                pair[1], lambda s, c, n: c.pull(s.weights, newer_than=n).result(), channel, version
+            ),
+        )
+    means = await al.call(pair[1], lambda self: [w.mean().item() for w in self.weights.values()])
+    assert means == list(range(1, 9))
+
+
 async def test_forty_thousand_tiny_tensors(runtime):
     channel, values = al.WeightChannel(BUCKET), torch.arange(40_000 * 4.0).reshape(-1, 4)
     source = {f"t{n}": row[: 1 + n % 4] for n, row in enumerate(values)}

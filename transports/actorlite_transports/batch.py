@@ -44,7 +44,7 @@ class Batch:
 
     def __init__(self, moves: Iterable[Move], gpu: str | None, within: bool) -> None:
         self._gpu = gpu
-        self._moves = _merged(moves)
+        self._moves = list(moves)  # neighbours are not merged: CUDA copies within one allocation
         self._table: Any = None
         self._blocks = 0
         small = [move for move in self._moves if move[2] < SMALL] if within else []
@@ -81,19 +81,6 @@ class Batch:
         cuda.enqueue_copies(gpu, side, [(self._table.ptr, rows.buffer_info()[0], nbytes)])
         cuda.Fence(gpu, side).wait()
         self._blocks = len(rows) // 3
-
-
-def _merged(moves: Iterable[Move]) -> list[Move]:
-    """Neighbours on both sides become one copy."""
-    merged: list[Move] = []
-    for target, source, nbytes in moves:
-        if merged:
-            at, of, n = merged[-1]
-            if at + n == target and of + n == source:
-                merged[-1] = at, of, n + nbytes
-                continue
-        merged.append((target, source, nbytes))
-    return merged
 
 
 @functools.cache

@@ -3,13 +3,12 @@
 CuPy makes the runtime calls. What it has no binding for is asked of the driver library directly.
 """
 
-import contextlib
 import ctypes
 import functools
 import sys
 import time
 import uuid
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from actorlite_transports.interface import Unavailable
@@ -68,6 +67,7 @@ def gpus() -> list[str]:
     return found
 
 
+@functools.cache
 def index_of(gpu: str) -> int:
     if gpu not in gpus():
         raise Unavailable(f"CUDA does not see {gpu} in this process")
@@ -89,18 +89,25 @@ def current_streams() -> Streams:
     return streams
 
 
-@contextlib.contextmanager
-def on(gpu: str) -> Iterator[Any]:
+class on:
     """CuPy's runtime with `gpu` current, and the user's own device put back afterwards."""
-    cuda, index = runtime(), index_of(gpu)
-    previous = cuda.getDevice()
-    cuda.setDevice(index)
-    try:
-        yield cuda
-    finally:
+
+    __slots__ = ("_index", "_previous")
+
+    def __init__(self, gpu: str) -> None:
+        runtime()  # its absence is the better error
+        self._index = index_of(gpu)
+
+    def __enter__(self) -> Any:
+        cuda = runtime()
+        self._previous = cuda.getDevice()
+        cuda.setDevice(self._index)
+        return cuda
+
+    def __exit__(self, *error: object) -> None:
         # A thread that has no device reports 0, and selecting that would start a context on it.
-        if previous != index and _has_context(previous):
-            cuda.setDevice(previous)
+        if self._previous != self._index and _has_context(self._previous):
+            runtime().setDevice(self._previous)
 
 
 def _has_context(index: int) -> bool:
@@ -127,6 +134,14 @@ def side_stream(gpu: str) -> int:
 def synchronize(gpu: str) -> None:
     with on(gpu) as cuda:
         cuda.deviceSynchronize()
+
+
+def drain(gpu: str, stream: int) -> None:
+    """Wait for the work queued on a stream so far. An idle one costs no event."""
+    with on(gpu) as cuda:
+        idle = cuda.streamQuery(stream) == 0
+    if not idle:
+        Fence(gpu, stream).wait()
 
 
 class Fence:

@@ -19,6 +19,9 @@ BOUNCE_BYTES = 16 << 20
 
 _SLOWEST = 100e6  # bytes a second; NIXL reports no progress, so size extends the deadline
 _AFTER_LOSS = 1.0  # seconds for UCX to notice by itself that a peer has gone
+_SET_TIMER_SLACK = 29  # PR_SET_TIMERSLACK
+
+_prctl = ctypes.PyDLL(None).prctl
 
 
 class _Handle(msgspec.Struct, array_like=True, frozen=True, gc=False):
@@ -65,7 +68,7 @@ class Nixl(Transport):
             if handle.ipc is not None and same_kernel(handle.host, self._host):
                 self._keep_mapped(peer, offer, gpu, handle.ipc)
             # UCX writes on a stream of its own, and earlier kernels may still use this memory.
-            cuda.Fence(gpu, stream).wait()
+            cuda.drain(gpu, stream)
         try:
             if gpu is None and peer not in self._passive:
                 self._read_by_bounce(peer, remote, copies)
@@ -133,6 +136,7 @@ class Nixl(Transport):
         ticket, began = self.agent.begin(peer, remote, moves), time.monotonic()
         self._deadlines[ticket] = began + self._patience + sum(m.nbytes for m in moves) / _SLOWEST
         left_running = False
+        _prctl(_SET_TIMER_SLACK, ctypes.c_ulong(1000))  # this helper's naps would be 50 µs too long
         try:
             while not self.agent.is_done(ticket):
                 now = time.monotonic()
@@ -142,7 +146,7 @@ class Nixl(Transport):
                     else:
                         self.agent.stop(because_of=ticket)
                     raise Stalled(now - began)
-                time.sleep(min((now - began) / 32, 0.002))  # late by 3% at most, and never spinning
+                time.sleep(min((now - began) / 64, 0.002))  # late by 2% at most, and never spinning
         finally:
             del self._deadlines[ticket]
             if not left_running:
