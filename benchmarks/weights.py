@@ -7,7 +7,6 @@ import asyncio
 import json
 import os
 import statistics
-import sys
 import threading
 import time
 
@@ -64,7 +63,6 @@ async def series(call, trainer, reader, sync, seed, rounds):
 
     cold, extra = await checked(seed, with_peak_memory)
     warm = [await timed(sync) for _ in range(rounds - 1)] + [await checked(seed + 1, timed)]
-    print(sync.__name__, f"{cold:.3f}", *(f"{each:.4f}" for each in warm), file=sys.stderr)
     return {"cold": cold, "warm": statistics.median(warm), "extra": extra}
 
 

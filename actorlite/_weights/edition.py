@@ -27,7 +27,7 @@ class Edition:
         self.version = 0  # until the hub has given it one
         self.outcome = Pending[int]()  # that of `publish`
         self.keep: list[object] = []  # what its parts lie in
-        self.changed: Callable[[], str | None] = lambda: None  # names a tensor written to since
+        self._changed: Callable[[], str | None] = lambda: None
         self.attendants: dict[tuple[Link, int], _Attendant] = {}
         self._lock = threading.RLock()
         self._parts: list[tuple[int, bytes, int, bool]] = []  # the fields of `Part`, from `key` on
@@ -46,6 +46,12 @@ class Edition:
             self._parts.append((key, manifest, stored, last))
             for (link, number), attendant in self.attendants.items():
                 self._send(link, number, attendant, self._parts[-1])
+
+    def watch(self, changed: Callable[[], str | None]) -> None:
+        """`changed` names a tensor of the source that has been written to, if it knows of one."""
+        with self._lock:
+            if not self.outcome.done:
+                self._changed = changed
 
     def taken(self, count: int) -> Pending[None]:
         """Settled once every reader is done with that many parts, or the edition has failed."""
@@ -66,7 +72,7 @@ class Edition:
             key = (link, took.attendance)
             done = bool(self._parts) and self._parts[-1][3] and took.parts == len(self._parts)
             checks = done or took.parts == self.attendants[key].took  # a stream asks for each batch
-            if checks and (name := self.changed()) is not None:
+            if checks and (name := self._changed()) is not None:
                 text = f"{name!r} was changed while it was being published. Await publish() first."
                 self.fail(Failure.of(TransferError(text)))
             if self.outcome.failure is not None:
@@ -106,7 +112,7 @@ class Edition:
         return f"{self._joined} of {self.readers} readers had joined, and {self._finished} had it"
 
     def _let_go(self) -> None:
-        self.keep, self.changed = [], lambda: None
+        self.keep, self._changed = [], lambda: None
 
     def _for_readers(self) -> Failure:
         assert self.outcome.failure is not None

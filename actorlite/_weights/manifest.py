@@ -2,7 +2,7 @@
 
 import operator
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import msgspec
@@ -14,8 +14,6 @@ from actorlite_transports.libraries import Flat
 MOST_TENSORS = 250_000  # their manifest must fit a frame
 
 Row = tuple[int, int, int, int, int]  # (tensor, start in it, nbytes, span, offset in that)
-
-_FORM = operator.attrgetter("shape", "dtype")
 
 
 class Manifest(msgspec.Struct, array_like=True, gc=False):
@@ -43,7 +41,7 @@ def as_mapping(value: Any) -> Mapping[Any, Any] | None:
 
 
 class Named:
-    """A mapping's tensors. Equal fingerprints mean that a plan made for one serves the other."""
+    """A mapping's tensors. If they fit another's fingerprint, a plan made for that serves them."""
 
     def __init__(self, mapping: Mapping[Any, Any]) -> None:
         self.names, self.tensors = list(mapping), list(mapping.values())
@@ -51,17 +49,28 @@ class Named:
         torch: Any = sys.modules.get("torch")
         plain = (torch.Tensor, torch.nn.Parameter) if torch is not None else ()
         self.torch: list[Any] = self.tensors
-        try:
-            if not set(map(type, self.tensors)).issubset(plain):
-                raise TypeError
+        self._marks: list[Callable[[Any], object]] = [_slow_mark]
+        if self.tensors and set(map(type, self.tensors)).issubset(plain):
             # C loops only: this runs for each version, on tens of thousands of tensors.
-            tests = ("data_ptr", "is_contiguous", "is_conj", "is_neg") if self.tensors else ()
-            marks = [list(map(getattr(torch.Tensor, test), self.tensors)) for test in tests]
-            self.fingerprint: object = self.names, list(map(_FORM, self.tensors)), marks
-        except (TypeError, RuntimeError):  # the slow way also names what is wrong
+            tests = ("data_ptr", "size", "is_contiguous", "is_conj", "is_neg")
+            self._marks = [operator.attrgetter("dtype"), *(getattr(torch.Tensor, t) for t in tests)]
+        else:
             self.torch = [t for t in self.tensors if libraries.name_of(t) == "torch"]
-            flats = map(describe, self.names, self.tensors)
-            self.fingerprint = self.names, [(*flat[:2], _is_locked(flat)) for flat in flats]
+
+    def fingerprint(self) -> list[list[Any]]:
+        for name, tensor in zip(self.names, self.tensors, strict=True):
+            _library_of(name, tensor)
+        return [self.names, *(list(map(mark, self.tensors)) for mark in self._marks)]
+
+    def fits(self, fingerprint: list[list[Any]]) -> bool:
+        names, *columns = fingerprint
+        if names != self.names or len(columns) != len(self._marks):
+            return False
+        pairs = zip(self._marks, columns, strict=True)
+        try:
+            return all(all(map(operator.eq, map(mark, self.tensors), was)) for mark, was in pairs)
+        except (TypeError, ValueError, RuntimeError):  # a new plan will say what is wrong
+            return False
 
     def versions(self) -> list[int]:
         """torch's counts of in-place changes. Tensors made in inference mode have none."""
@@ -71,13 +80,14 @@ class Named:
             return [0 if tensor.is_inference() else tensor._version for tensor in self.torch]
 
     def mark_changed(self) -> None:
-        """We are about to write to them behind torch's back."""
+        """We have written to them behind torch's back."""
         if self.torch:
             sys.modules["torch"].autograd.graph.increment_version(self.torch)
 
 
-def _is_locked(flat: Flat) -> bool:
-    return flat.layout.library == "numpy" and not flat.tensor.flags.writeable
+def _slow_mark(tensor: Any) -> object:
+    layout, address, _ = describe("", tensor)
+    return layout, address, layout.library == "numpy" and tensor.flags.writeable
 
 
 def check_count(count: int) -> None:
@@ -85,8 +95,7 @@ def check_count(count: int) -> None:
         raise ValueError(f"A version has at most {MOST_TENSORS:,} tensors. Use several channels.")
 
 
-def describe(name: object, tensor: Any) -> Flat:
-    """With the layout that it travels in. Its address is 0 unless it already lies like that."""
+def _library_of(name: object, tensor: Any) -> str:
     library = libraries.name_of(tensor)
     if not isinstance(name, str) or library is None:
         raise TypeError(
@@ -94,6 +103,12 @@ def describe(name: object, tensor: Any) -> Flat:
         )
     if not libraries.is_plain_torch(tensor) if library == "torch" else tensor.dtype.hasobject:
         raise ValueError(f"{name!r} is not a dense tensor on the CPU or a GPU.")
+    return library
+
+
+def describe(name: object, tensor: Any) -> Flat:
+    """With the layout that it travels in. Its address is 0 unless it already lies like that."""
+    library = _library_of(name, tensor)
     layout, address, _ = libraries.BY_NAME[library].describe(tensor)
     strides, step = [], 1
     for length in reversed(layout.shape):

@@ -51,19 +51,22 @@ class Publisher:
     def from_mapping(self, edition: Edition, named: Named, bucket_bytes: int) -> Steps:
         streams, live = cuda.current_streams(), edition.readers is not None
         plan, limit = self._plan, bucket_bytes if live else None
+        if live:
+            self._announce(edition)  # readers can be on their way while we check the plan
         if plan is None or not plan.serves(named, limit):
             self.drop_plan()
             plan = self._plan = SourcePlan(self._objects, named, limit)
-        edition.keep.append(plan)  # for its batches
+        edition.keep += [plan, named] if live else [plan]
         sent = int(plan.in_place is not None or not plan.loads)
-        if live:
-            self._announce(edition)
-            edition.keep.append(named)
-            edition.changed = partial(_changed, named, named.versions())
         if sent:
             stored = plan.in_place._id[1] if plan.in_place is not None else 0
             queues = [(q.gpu, tensors.stream_handle(q, streams)) for q in plan.queues.values()]
-            self._send(edition, queues, plan.key, plan.manifest, stored, not plan.loads, None)
+            if live and all(gpu is None or cuda.is_idle(gpu, stream) for gpu, stream in queues):
+                edition.add(plan.key, plan.manifest, stored, not plan.loads)
+            else:
+                self._send(edition, queues, plan.key, plan.manifest, stored, not plan.loads, None)
+        if live:
+            edition.watch(partial(_changed, named, named.versions()))
         sizes = {load.like.gpu: load.size for load in sorted(plan.loads, key=lambda it: it.size)}
         for turn, load in enumerate(plan.loads):
             if live and turn >= 2:

@@ -78,7 +78,7 @@ class Pull(Operation[int]):
     def __init__(self, objects: Objects, attendance: Attendance, named: Named, helpers: Helpers):
         known = attendance.known
         plan, known.plan = known.plan, None  # ours alone, until we give it back
-        if plan is None or plan.fingerprint != named.fingerprint:
+        if plan is None or not named.fits(plan.fingerprint):
             plan = TargetPlan(named)
         self._stop = attendance.stop
         job = _Filling(attendance, _Copier(objects, attendance), named, plan, helpers)
@@ -150,10 +150,12 @@ class _Filling:
         if stale:
             self._plan = TargetPlan(named)
         self._plan.match(attendance.manifest, attendance.whole or part.last, untouched=not index)
-        if not index:
-            named.mark_changed()
         queues, awkward = self._plan.part(index)
-        copier.copy(part, queues)
+        try:
+            copier.copy(part, queues)
+        finally:
+            if not index:
+                named.mark_changed()
         for position, row in awkward:  # one at a time, so the extra memory is one tensor's
             target = manifest.describe("", named.tensors[position])
             if position not in self._detours:

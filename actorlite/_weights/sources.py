@@ -60,7 +60,7 @@ class SourcePlan:
     def __init__(self, objects: Objects, named: Named, bucket_bytes: int | None) -> None:
         """With no `bucket_bytes` it is for snapshots: one load for each device."""
         self.key = objects.links.next_id()
-        self.fingerprint = named.fingerprint
+        self._fingerprint = named.fingerprint()
         self.bucket_bytes = bucket_bytes
         self.loads: list[Load] = []
         self.in_place: Ref[Any] | None = None
@@ -70,6 +70,10 @@ class SourcePlan:
         self._allocations: dict[live.Key, int] = {}  # and the span of each
         self._watches: list[weakref.ref[Any]] = []
         whole, in_place, packed = self._sort(named)
+        self._serials = [
+            device.Serials(gpu, {key[0]: key[3] for key in self._allocations if key[2] == gpu})
+            for gpu in {key[2] for key in self._allocations if key[2] is not None}
+        ]
         for group in packed.values():
             self._pack(group)
         if in_place:
@@ -81,17 +85,10 @@ class SourcePlan:
         self.manifest = manifest.encode(whole)
 
     def serves(self, named: Named, bucket_bytes: int | None) -> bool:
-        if self._ended or (self.bucket_bytes, self.fingerprint) != (
-            bucket_bytes,
-            named.fingerprint,
-        ):
+        if self._ended or self.bucket_bytes != bucket_bytes or not named.fits(self._fingerprint):
             return False
         # resize_() frees memory under a storage that lives on, and the address may come back.
-        for gpu in {key[2] for key in self._allocations if key[2] is not None}:
-            keys = [key for key in self._allocations if key[2] == gpu]
-            if device.serials(gpu, [key[0] for key in keys]) != [key[3] for key in keys]:
-                return False
-        return True
+        return all(serials.unchanged() for serials in self._serials)
 
     def end(self) -> Pending[None]:
         """Settled once no reader has the source mapped."""

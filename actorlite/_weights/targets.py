@@ -24,7 +24,7 @@ class TargetPlan:
     """It holds addresses, and no tensor. It serves for as long as the fingerprint is the same."""
 
     def __init__(self, named: Named) -> None:
-        self.fingerprint = named.fingerprint
+        self.fingerprint = named.fingerprint()
         self.manifest: Manifest | None = None
         self._flats: dict[str, tuple[int, Flat]] = {}  # with its position in the target
         self._matched = 0  # of the manifest's names

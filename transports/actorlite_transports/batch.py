@@ -11,11 +11,10 @@ from actorlite_transports import cuda, memory
 
 Move = tuple[int, int, int]  # (target, source, nbytes)
 
-# Launching a copy takes about as long as moving a few MiB, so smaller ones share one kernel.
-SMALL = 4 << 20
+# Each copy costs a launch and a gap on the GPU, so from this many on they share one kernel.
 FEWEST_FOR_A_KERNEL = 16
-_BYTES_A_BLOCK = 64 << 10
-_THREADS = 256
+_BYTES_A_BLOCK = 128 << 10
+_THREADS = 1024
 _WRAP = 1 << 64
 
 _KERNEL = """
@@ -47,10 +46,14 @@ class Batch:
         self._moves = list(moves)  # neighbours are not merged: CUDA copies within one allocation
         self._table: Any = None
         self._blocks = 0
-        small = [move for move in self._moves if move[2] < SMALL] if within else []
-        if gpu is not None and len(small) >= FEWEST_FOR_A_KERNEL and _kernel(gpu) is not None:
-            self._upload(gpu, small)
-            self._moves = [move for move in self._moves if move[2] >= SMALL]
+        if (
+            gpu is not None
+            and within
+            and len(self._moves) >= FEWEST_FOR_A_KERNEL
+            and _kernel(gpu) is not None
+        ):
+            self._upload(gpu, self._moves)
+            self._moves = []
 
     def run(self, target_base: int, source_base: int, stream: int) -> None:
         """On a GPU they are only queued. Keep the batch until they have run."""
@@ -92,6 +95,6 @@ def _kernel(gpu: str) -> Any:
             kernel = cupy.RawKernel(_KERNEL, "copy_many")
             kernel.compile()
     except Exception as error:
-        log.warning("Small tensors are copied one by one, as CuPy cannot compile: %s", error)
+        log.warning("Tensors are copied one by one, as CuPy cannot compile: %s", error)
         return None
     return kernel

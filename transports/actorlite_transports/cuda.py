@@ -136,12 +136,10 @@ def synchronize(gpu: str) -> None:
         cuda.deviceSynchronize()
 
 
-def drain(gpu: str, stream: int) -> None:
-    """Wait for the work queued on a stream so far. An idle one costs no event."""
+def is_idle(gpu: str, stream: int) -> bool:
+    """Far cheaper than a fence, for which the GPU must first switch to this process."""
     with on(gpu) as cuda:
-        idle = cuda.streamQuery(stream) == 0
-    if not idle:
-        Fence(gpu, stream).wait()
+        return bool(cuda.streamQuery(stream) == 0)
 
 
 class Fence:

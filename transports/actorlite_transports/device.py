@@ -2,7 +2,8 @@
 
 import contextlib
 import ctypes
-from collections.abc import Sequence
+import itertools
+from collections.abc import Mapping
 
 from actorlite_transports import cuda
 from actorlite_transports.host import SharedSlab
@@ -37,14 +38,21 @@ def allocation_at(gpu: str, address: int) -> tuple[int, int, int] | None:
     return (start, size, serial) if exportable and not failed else None
 
 
-def serials(gpu: str, addresses: Sequence[int]) -> list[int]:
-    """The serial of the allocation at each address; 0 where there is none."""
-    ask, value, found = cuda.driver().cuPointerGetAttribute, ctypes.c_uint64(), []
-    pointer, serial = ctypes.byref(value), _ATTRIBUTES[0]
-    with cuda.on(gpu):
-        for address in addresses:
-            found.append(0 if ask(pointer, serial, ctypes.c_uint64(address)) else value.value)
-    return found
+class Serials:
+    """Asks whether the allocations at some addresses are still the same ones."""
+
+    def __init__(self, gpu: str, serials: Mapping[int, int]) -> None:
+        self._gpu = gpu
+        self._expected = list(serials.values())
+        self._found = (ctypes.c_uint64 * len(serials))()
+        self._addresses = list(map(ctypes.c_uint64, serials))
+        self._slots = [ctypes.byref(self._found, 8 * n) for n in range(len(serials))]
+
+    def unchanged(self) -> bool:
+        ask, serial = cuda.driver().cuPointerGetAttribute, itertools.repeat(_ATTRIBUTES[0])
+        with cuda.on(self._gpu):
+            failed = any(map(ask, self._slots, serial, self._addresses))
+        return not failed and self._found[:] == self._expected
 
 
 class DeviceSlab(Region):

@@ -68,7 +68,8 @@ class Nixl(Transport):
             if handle.ipc is not None and same_kernel(handle.host, self._host):
                 self._keep_mapped(peer, offer, gpu, handle.ipc)
             # UCX writes on a stream of its own, and earlier kernels may still use this memory.
-            cuda.drain(gpu, stream)
+            if not cuda.is_idle(gpu, stream):
+                cuda.Fence(gpu, stream).wait()
         try:
             if gpu is None and peer not in self._passive:
                 self._read_by_bounce(peer, remote, copies)
