@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from support import ROOT, offline
+from support import ROOT, offline, run_script
 
 
 def ppo(*arguments):
@@ -29,11 +29,25 @@ def test_ppo_fails_if_it_does_not_learn():
     assert done.returncode == 1 and "Did not learn" in done.stderr
 
 
-def test_the_readmes_example_runs(tmp_path):
-    source = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
-    (tmp_path / "example.py").write_text(source)
-    done = subprocess.run([sys.executable, tmp_path / "example.py"], capture_output=True, text=True)
-    assert (done.returncode, done.stderr) == (0, "") and "loss" in done.stdout
+PAGES = [
+    page
+    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md"))
+    if "```python" in page.read_text()
+]
+
+
+@pytest.mark.parametrize("page", sorted(PAGES), ids=lambda page: page.name)
+def test_the_programs_in_the_docs_run(tmp_path, page):
+    for source in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
+        run_script(tmp_path, source)
+
+
+def test_the_docs_links_lead_somewhere():
+    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+        for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+            text = (page.parent / path if path else page).read_text()
+            headings = re.findall(r"^#+ (.*)", text.lower(), re.MULTILINE)
+            assert not anchor or anchor in [title.replace(" ", "-") for title in headings], page
 
 
 def test_the_benchmarks_run_and_check_their_results():
