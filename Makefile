@@ -11,8 +11,9 @@ CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA[A-Z ]* Version: *\(1[2
 demo: .venv/has-demo bytecode
 	$(BIN)/python docs/examples/ppo_cartpole.py
 
+# Some tests need a GPU to themselves, so where there is one they run one at a time.
 test: .venv/has-dev bytecode
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest $(if $(CUDA),,--numprocesses=2 --dist=loadfile)
 
 lint: .venv/has-dev
 	$(BIN)/ruff check .

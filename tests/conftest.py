@@ -61,8 +61,15 @@ def resources():
         "processes": {p.pid for p in psutil.Process().children(recursive=True)} | marked(),
         "descriptors": {entry for entry in descriptors if not entry[1].startswith("/proc")},
         "threads": {thread.name for thread in threading.enumerate()},
-        "shared memory": mappings | set(os.listdir("/dev/shm")),
+        "shared memory": mappings | {name for name in os.listdir("/dev/shm") if is_ours(name)},
     }
+
+
+def is_ours(name):
+    """Beside another test, the files that its libraries have open meanwhile are not."""
+    return "PYTEST_XDIST_WORKER" not in os.environ or not name.startswith(
+        ("sem.", "cuda", "nccl", "torch")
+    )
 
 
 def marked():

@@ -58,7 +58,7 @@ class Attendance:
         self.link = objects.links.to(channel[0])  # the hub, and then the publisher
         self._objects = objects
         self._channel = channel
-        self._newer_than = newer_than
+        self._newer_than = self._asked = newer_than
         self._timeout = timeout
         self._deadline = None if timeout is None else time.monotonic() + timeout
         self._request = 0
@@ -98,9 +98,9 @@ class Attendance:
             race = races.until([*outcomes, self.stop], lambda _: True)
             if not race.block(self._deadline and self._deadline - time.monotonic()):
                 race.settle(None)
-                what = f"Version {self.version} had not all come"
+                what = f"The target is undefined: version {self.version} had not all come"
                 if self.version is None:
-                    what = f"No version newer than {self._newer_than} could be had"
+                    what = f"No version newer than {self._asked} could be had"
                 raise TimeoutError(f"{what} after {self._timeout:g} s.")
         if self.stop.done:
             raise TransferError("It was cancelled.")

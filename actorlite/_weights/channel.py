@@ -23,8 +23,8 @@ if TYPE_CHECKING:
 
     from actorlite._weights.attendance import Attendance
     from actorlite._weights.edition import Edition
-    from actorlite._weights.reading import WeightStream
     from actorlite._weights.service import Service
+    from actorlite._weights.streaming import WeightStream
 
     Target = torch.nn.Module | Mapping[str, Any]
     Source = Target | Iterable[tuple[str, Any]]
@@ -115,19 +115,21 @@ class WeightChannel:
 
         Do not use the target meanwhile. After a failure it is undefined until a pull succeeds.
         """
-        from actorlite._weights import manifest, reading
+        from actorlite._weights import manifest, pulling
 
         if (mapping := manifest.as_mapping(target)) is None:
             raise TypeError(f"pull() fills a module or a mapping, not a {type(target).__name__}.")
         service, attendance = self._attendance(newer_than, timeout)
-        return reading.Pull(service.objects, attendance, manifest.Named(mapping), service.helpers)
+        return pulling.Pull(
+            service.objects, attendance, target, manifest.Named(mapping), service.helpers
+        )
 
     def stream(self, *, newer_than: int = 0, timeout: float | None = None) -> WeightStream:
         """Such a version as (name, tensor), for an engine that has a loader of its own."""
-        from actorlite._weights import reading
+        from actorlite._weights import streaming
 
         service, attendance = self._attendance(newer_than, timeout)
-        return reading.WeightStream(
+        return streaming.WeightStream(
             service.objects, attendance, self._bucket_bytes, service.helpers
         )
 

@@ -4,9 +4,16 @@ import threading
 from collections.abc import Callable
 
 from actorlite._errors import TransferError
+from actorlite._weights.buckets import Bucket
 from actorlite._wire.link import Link
 from actorlite._wire.messages import Attend, Failure, Ok, Part, Refused, Took
 from actorlite._wire.pending import Pending
+
+
+def was_changed(name: str) -> TransferError:
+    return TransferError(
+        f"{name!r} was changed while it was being published. Await publish() first."
+    )
 
 
 class _Attendant:
@@ -27,6 +34,7 @@ class Edition:
         self.version = 0  # until the hub has given it one
         self.outcome = Pending[int]()  # that of `publish`
         self.keep: list[object] = []  # what its parts lie in
+        self.buckets: dict[tuple[str | None, int], Bucket] = {}  # by device, and which of the two
         self._changed: Callable[[], str | None] = lambda: None
         self.attendants: dict[tuple[Link, int], _Attendant] = {}
         self._lock = threading.RLock()
@@ -73,8 +81,7 @@ class Edition:
             done = bool(self._parts) and self._parts[-1][3] and took.parts == len(self._parts)
             checks = done or took.parts == self.attendants[key].took  # a stream asks for each batch
             if checks and (name := self._changed()) is not None:
-                text = f"{name!r} was changed while it was being published. Await publish() first."
-                self.fail(Failure.of(TransferError(text)))
+                self.fail(Failure.of(was_changed(name)))
             if self.outcome.failure is not None:
                 link.send(Refused(took.id, self._for_readers()))
                 return

@@ -27,7 +27,7 @@ class Copies:
 
     def __init__(self, gpu: str | None) -> None:
         self.gpu = gpu
-        self.moves: dict[int, tuple[int, int, int]] = {}  # by target: (span, offset, nbytes)
+        self.moves: dict[tuple[int, int], tuple[int, int]] = {}  # (target, nbytes): (span, offset)
         self.prepared: tuple[object, Batch, int] | None = None  # for spans that lie so; its bytes
 
 
@@ -63,7 +63,7 @@ class Fetcher:
         prepared, shape = copies.prepared, (mapped.gpu, mapped.spans)
         if prepared is None or prepared[0] != shape:
             moves = [
-                (at, mapped.spans[s] + offset, n) for at, (s, offset, n) in copies.moves.items()
+                (at, mapped.spans[s] + offset, n) for (at, n), (s, offset) in copies.moves.items()
             ]
             batch = Batch(moves, copies.gpu, within=mapped.gpu == copies.gpu)
             prepared = copies.prepared = shape, batch, sum(n for _, _, n in moves)
@@ -102,7 +102,7 @@ class Fetcher:
 
     def _move(self, moving: Transfer, grant: Grant, copies: Copies, stream: int) -> None:
         direct, by_host = list[Move](), list[Move]()
-        for target, (span, offset, nbytes) in copies.moves.items():
+        for (target, nbytes), (span, offset) in copies.moves.items():
             piece = grant.pieces[span]
             lands = grant.offers[piece.offer].lands_on == copies.gpu
             (direct if lands else by_host).append(Move(piece, offset, target, nbytes))

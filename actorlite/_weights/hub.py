@@ -14,6 +14,8 @@ def closed() -> ValueError:
 class _Channel:
     def __init__(self) -> None:
         self.newest = Version(0, 0, "", 0)
+        self.live = False
+        self.withdrawn = False  # it was live, and its publisher has ended
         self.seekers: dict[tuple[Link, int], int] = {}  # and what each has already
         self.users: set[Link] = set()
 
@@ -45,6 +47,7 @@ class Hub:
                 del channel.seekers[key]
             if request is None:
                 channel.users.discard(link)
+                channel.withdrawn |= channel.live and channel.newest.publisher == link.peer
 
     def _find(self, link: Link, ask: Announce | Seek) -> _Channel | None:
         if (channel := self._channels.get(ask.channel)) is None:
@@ -58,6 +61,7 @@ class Hub:
             return
         earlier, version = channel.newest.publisher, channel.newest.version + 1
         channel.newest = Version(announce.id, version, link.peer, announce.edition)
+        channel.live, channel.withdrawn = announce.live, False
         link.send(channel.newest)
         for key in [key for key, has in channel.seekers.items() if has < version]:
             del channel.seekers[key]
@@ -68,7 +72,7 @@ class Hub:
     def _on_seek(self, link: Link, seek: Seek) -> None:
         if (channel := self._find(link, seek)) is None:
             return
-        if (newest := channel.newest).version > seek.newer_than:
+        if (newest := channel.newest).version > seek.newer_than and not channel.withdrawn:
             link.send(Version(seek.id, newest.version, newest.publisher, newest.edition))
         else:
             channel.seekers[link, seek.id] = seek.newer_than

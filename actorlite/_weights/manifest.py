@@ -3,7 +3,7 @@
 import operator
 import sys
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -40,6 +40,13 @@ def as_mapping(value: Any) -> Mapping[Any, Any] | None:
     return value if isinstance(value, Mapping) else None
 
 
+class Fingerprint(NamedTuple):
+    names: list[Any]
+    addresses: list[int]
+    columns: list[list[Any]]
+    signs: dict[int, tuple[bool, bool]]  # by position, for those that can have a lazy one
+
+
 class Named:
     """A mapping's tensors. If they fit another's fingerprint, a plan made for that serves them."""
 
@@ -49,28 +56,61 @@ class Named:
         torch: Any = sys.modules.get("torch")
         plain = (torch.Tensor, torch.nn.Parameter) if torch is not None else ()
         self.torch: list[Any] = self.tensors
+        self._storages: list[Any] = []
+        self._address: Callable[[Any], int] = _address_if_torch
         self._marks: list[Callable[[Any], object]] = [_slow_mark]
         if self.tensors and set(map(type, self.tensors)).issubset(plain):
             # C loops only: this runs for each version, on tens of thousands of tensors.
-            tests = ("data_ptr", "size", "is_contiguous", "is_conj", "is_neg")
-            self._marks = [operator.attrgetter("dtype"), *(getattr(torch.Tensor, t) for t in tests)]
+            kind, self._address = torch.Tensor, torch.Tensor.data_ptr
+            self._marks = [operator.attrgetter("dtype"), kind.size, kind.is_contiguous]
         else:
-            self.torch = [t for t in self.tensors if libraries.name_of(t) == "torch"]
+            kinds = map(_library_of, self.names, self.tensors)
+            self.torch = [t for t, kind in zip(self.tensors, kinds, strict=True) if kind == "torch"]
 
-    def fingerprint(self) -> list[list[Any]]:
-        for name, tensor in zip(self.names, self.tensors, strict=True):
-            _library_of(name, tensor)
-        return [self.names, *(list(map(mark, self.tensors)) for mark in self._marks)]
+    def fingerprint(self) -> Fingerprint:
+        signs = {}
+        for position, (name, tensor) in enumerate(zip(self.names, self.tensors, strict=True)):
+            if _library_of(name, tensor) == "torch" and (
+                tensor.is_complex() or tensor.numel() == 1
+            ):
+                signs[position] = _signs(tensor)  # any other with a lazy sign is not contiguous
+        columns = [list(map(mark, self.tensors)) for mark in self._marks]
+        return Fingerprint(self.names, list(map(self._address, self.tensors)), columns, signs)
 
-    def fits(self, fingerprint: list[list[Any]]) -> bool:
-        names, *columns = fingerprint
+    def fits(self, fingerprint: Fingerprint) -> bool:
+        names, _, columns, signs = fingerprint
         if names != self.names or len(columns) != len(self._marks):
             return False
-        pairs = zip(self._marks, columns, strict=True)
+        pairs, tensors = zip(self._marks, columns, strict=True), self.tensors
         try:
-            return all(all(map(operator.eq, map(mark, self.tensors), was)) for mark, was in pairs)
+            return (
+                self.moved(fingerprint) is None
+                and all(all(map(operator.eq, map(mark, tensors), was)) for mark, was in pairs)
+                and all(_signs(tensors[position]) == was for position, was in signs.items())
+            )
         except (TypeError, ValueError, RuntimeError):  # a new plan will say what is wrong
             return False
+
+    def moved(
+        self, fingerprint: Fingerprint, start: int = 0, stop: int | None = None
+    ) -> str | None:
+        """The name of one that has been given other memory, as by `module.to()`, if any has."""
+        now, was = (
+            list(map(self._address, self.tensors[start:stop])),
+            fingerprint.addresses[start:stop],
+        )
+        return None if now == was else str(self.names[start + _first_difference(now, was)])
+
+    def hold(self) -> None:
+        """Keep the memory that they have now, since we work with its addresses."""
+        if self.torch:
+            self._storages = list(map(sys.modules["torch"].Tensor.untyped_storage, self.torch))
+
+    def changed(self, fingerprint: Fingerprint, versions: list[int]) -> str | None:
+        if (now := self.versions()) == versions:
+            return self.moved(fingerprint)
+        tensor = self.torch[_first_difference(now, versions)]
+        return str(next(n for n, t in zip(self.names, self.tensors, strict=True) if t is tensor))
 
     def versions(self) -> list[int]:
         """torch's counts of in-place changes. Tensors made in inference mode have none."""
@@ -90,6 +130,18 @@ def _slow_mark(tensor: Any) -> object:
     return layout, address, layout.library == "numpy" and tensor.flags.writeable
 
 
+def _address_if_torch(tensor: Any) -> int:
+    return int(tensor.data_ptr()) if libraries.name_of(tensor) == "torch" else 0
+
+
+def _signs(tensor: Any) -> tuple[bool, bool]:
+    return tensor.is_conj(), tensor.is_neg()
+
+
+def _first_difference(one: list[int], other: list[int]) -> int:
+    return list(map(operator.eq, one, other)).index(False)
+
+
 def check_count(count: int) -> None:
     if count > MOST_TENSORS:
         raise ValueError(f"A version has at most {MOST_TENSORS:,} tensors. Use several channels.")
@@ -101,8 +153,8 @@ def _library_of(name: object, tensor: Any) -> str:
         raise TypeError(
             f"Weights are tensors with string names, and {name!r} is a {type(tensor).__name__}."
         )
-    if not libraries.is_plain_torch(tensor) if library == "torch" else tensor.dtype.hasobject:
-        raise ValueError(f"{name!r} is not a dense tensor on the CPU or a GPU.")
+    if not libraries.is_plain_torch(tensor) if library == "torch" else tensor.dtype.kind in "OVT":
+        raise ValueError(f"{name!r} is not a dense tensor of numbers, on the CPU or a GPU.")
     return library
 
 

@@ -1,14 +1,14 @@
 """A process's side of publishing to one channel: turns a source into an edition's parts."""
 
 import threading
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from functools import partial
 from typing import Any
 
 from actorlite._objects.objects import Objects
 from actorlite._weights import hub, manifest
 from actorlite._weights.buckets import Bucket
-from actorlite._weights.edition import Edition
+from actorlite._weights.edition import Edition, was_changed
 from actorlite._weights.manifest import Manifest, Named
 from actorlite._weights.sources import SourcePlan
 from actorlite._wire import races
@@ -45,6 +45,8 @@ class Publisher:
                 )
             edition = Edition(self._objects.links.next_id(), readers)
             self.editions[edition.number] = edition
+            if readers is not None:  # ours again only if it succeeds, so no stray fill reaches them
+                edition.buckets, self._buckets = self._buckets, {}
         edition.outcome.subscribe(partial(self._on_outcome, edition))
         return edition
 
@@ -52,7 +54,7 @@ class Publisher:
         streams, live = cuda.current_streams(), edition.readers is not None
         plan, limit = self._plan, bucket_bytes if live else None
         if live:
-            self._announce(edition)  # readers can be on their way while we check the plan
+            self._announce_in_turn(edition)  # readers can be on their way while we check the plan
         if plan is None or not plan.serves(named, limit):
             self.drop_plan()
             plan = self._plan = SourcePlan(self._objects, named, limit)
@@ -66,11 +68,14 @@ class Publisher:
             else:
                 self._send(edition, queues, plan.key, plan.manifest, stored, not plan.loads, None)
         if live:
-            edition.watch(partial(_changed, named, named.versions()))
+            named.hold()
+            edition.watch(partial(named.changed, plan.fingerprint, named.versions()))
         sizes = {load.like.gpu: load.size for load in sorted(plan.loads, key=lambda it: it.size)}
         for turn, load in enumerate(plan.loads):
             if live and turn >= 2:
                 yield edition.taken(sent + turn - 1)
+                if (name := named.moved(plan.fingerprint, *load.positions)) is not None:
+                    raise was_changed(name)
             gpu = load.like.gpu
             bucket = self._bucket(edition, gpu, sizes[gpu] if live else load.size, turn)
             queue = gpu, load.fill(bucket, named, streams)
@@ -79,9 +84,23 @@ class Publisher:
 
     def from_iterator(self, edition: Edition, source: Iterator[Any], bucket_bytes: int) -> Steps:
         """Each tensor is copied before the next is asked for, as the source may reuse it."""
+        queues: set[tuple[str | None, int]] = set()
+        memory = edition.keep, edition.buckets
+        try:
+            yield from self._pack(edition, source, bucket_bytes, queues)
+        except BaseException:  # copies into a bucket that was never sent may still be queued
+            self._sender.submit(_outlast, _fences(queues), memory)
+            raise
+
+    def _pack(
+        self,
+        edition: Edition,
+        source: Iterator[Any],
+        bucket_bytes: int,
+        queues: set[tuple[str | None, int]],
+    ) -> Steps:
         live, whole, part = edition.readers is not None, Manifest(), Manifest(parts=[[]])
         names: set[str] = set()
-        queues: set[tuple[str | None, int]] = set()
         bucket, gpu, used, turn, stored = None, None, 0, 0, []
 
         def flush(last: bool) -> None:
@@ -95,7 +114,7 @@ class Publisher:
             part, bucket, turn = Manifest(parts=[[]]), None, turn + 1
 
         if live:
-            self._announce(edition)
+            self._announce_in_turn(edition)
         for item in source:
             name, flat = _next_tensor(item, names)
             del item
@@ -148,6 +167,11 @@ class Publisher:
             if self._newest is not None and self._newest.version < before:
                 self._newest = None
             for number, edition in list(self.editions.items()):
+                if edition.readers and edition.is_open and 0 < edition.version < before:
+                    text = (
+                        f"Another process published version {before} before this had its readers."
+                    )
+                    edition.fail(Failure("TransferError", text))
                 kept = edition is self._newest and edition.is_open
                 if edition.outcome.done and not edition.attendants and not kept:
                     del self.editions[number]
@@ -176,7 +200,7 @@ class Publisher:
         if edition.readers is None:
             edition.keep.append(bucket := Bucket(self._objects, gpu, size))
             return bucket
-        key, buckets = (gpu, turn % 2), self._buckets
+        key, buckets = (gpu, turn % 2), edition.buckets
         if key not in buckets or buckets[key].size != size:
             buckets.pop(key, None)
             buckets[key] = Bucket(self._objects, gpu, size)
@@ -193,13 +217,11 @@ class Publisher:
         keep: object,
     ) -> None:
         """Once the work on those streams has run. `keep` is what that work reads or writes."""
-        fences = [cuda.Fence(gpu, stream) for gpu, stream in queues if gpu is not None]
-        held = keep, edition.keep, self._buckets
+        fences, held = _fences(queues), (keep, edition.keep, edition.buckets)
 
         def send(held: object) -> None:
             try:
-                for fence in fences:
-                    fence.wait()
+                _outlast(fences, held)
                 edition.add(key, encoded, stored, last)
                 if last and edition.readers is None and not edition.outcome.done:
                     self._announce(edition)
@@ -208,9 +230,18 @@ class Publisher:
 
         self._sender.submit(send, held)
 
+    def _announce_in_turn(self, edition: Edition) -> None:
+        """An earlier snapshot may still be with the sender, and must get the lower number."""
+        if any(e is not edition and not e.outcome.done for e in list(self.editions.values())):
+            self._sender.submit(self._announce, edition)
+        else:
+            self._announce(edition)
+
     def _announce(self, edition: Edition) -> None:
         links, (home, number) = self._objects.links, self._channel
-        request = links.to(home).ask(Announce(links.next_id(), number, edition.number))
+        request = links.to(home).ask(
+            Announce(links.next_id(), number, edition.number, edition.readers is not None)
+        )
         request.subscribe(partial(self._on_announced, edition, request))
 
     def _on_announced(self, edition: Edition, request: Request[Version]) -> None:
@@ -226,16 +257,19 @@ class Publisher:
             edition.outcome.settle(edition.version)
 
     def _on_outcome(self, edition: Edition) -> None:
-        if edition.outcome.failure is not None and edition.readers is not None:
-            self._buckets = {}  # a fill may still be running
+        buckets, edition.buckets = edition.buckets, {}
+        if buckets and edition.outcome.failure is None and edition.number in self.editions:
+            self._buckets = buckets
         self._objects.links.io.call(self.sweep)
 
 
-def _changed(named: Named, before: list[int]) -> str | None:
-    if (now := named.versions()) == before:
-        return None
-    tensor = next(t for t, a, b in zip(named.torch, before, now, strict=True) if a != b)
-    return str(next(n for n, t in zip(named.names, named.tensors, strict=True) if t is tensor))
+def _fences(queues: Iterable[tuple[str | None, int]]) -> list[cuda.Fence]:
+    return [cuda.Fence(gpu, stream) for gpu, stream in queues if gpu is not None]
+
+
+def _outlast(fences: list[cuda.Fence], memory: object) -> None:
+    for fence in fences:
+        fence.wait()
 
 
 def _next_tensor(item: Any, names: set[str]) -> tuple[str, Any]:

@@ -26,6 +26,7 @@ class Publishing(Operation[int]):
         super().__init__("publish()", edition.outcome)
         self._edition = edition
         self._lazy = lazy
+        self._waited = False
         self._steps = _Stepper(edition, steps)
         if lazy is None and self._steps.advance() is not None:  # a snapshot is taken by now
             helpers.submit(self._steps.run)
@@ -44,10 +45,18 @@ class Publishing(Operation[int]):
             raise
 
     def __del__(self) -> None:
-        if self._lazy is not None:
+        if self._lazy is not None or (self._waited and self._edition.readers is not None):
             self._edition.fail(_ABANDONED)
 
     def _block(self, timeout: float | None) -> bool:
+        self._waited = True  # so if it is dropped unfinished, its caller has given up
+        try:
+            return self._drive(timeout)
+        except KeyboardInterrupt:
+            self._edition.fail(_ABANDONED)
+            raise
+
+    def _drive(self, timeout: float | None) -> bool:
         deadline = None if timeout is None else time.monotonic() + timeout
         try:
             while self._lazy is not None and (wait := self._steps.advance()) is not None:

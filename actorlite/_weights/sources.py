@@ -32,6 +32,7 @@ class Load:
     def __init__(self, like: layout.Layout) -> None:
         self.like = like  # all of it is of this library, on this device
         self.size = 0
+        self.positions = (0, 0)  # the range of the source that its tensors are in
         self.rows: list[Row] = []
         self.moves: list[Move] = []
         self.awkward: list[tuple[int, Row]] = []  # (position in the source, row): to be laid out
@@ -60,7 +61,7 @@ class SourcePlan:
     def __init__(self, objects: Objects, named: Named, bucket_bytes: int | None) -> None:
         """With no `bucket_bytes` it is for snapshots: one load for each device."""
         self.key = objects.links.next_id()
-        self._fingerprint = named.fingerprint()
+        self.fingerprint = named.fingerprint()
         self.bucket_bytes = bucket_bytes
         self.loads: list[Load] = []
         self.in_place: Ref[Any] | None = None
@@ -85,7 +86,7 @@ class SourcePlan:
         self.manifest = manifest.encode(whole)
 
     def serves(self, named: Named, bucket_bytes: int | None) -> bool:
-        if self._ended or self.bucket_bytes != bucket_bytes or not named.fits(self._fingerprint):
+        if self._ended or self.bucket_bytes != bucket_bytes or not named.fits(self.fingerprint):
             return False
         # resize_() frees memory under a storage that lives on, and the address may come back.
         return all(serials.unchanged() for serials in self._serials)
@@ -129,12 +130,14 @@ class SourcePlan:
         return whole, in_place, packed
 
     def _pack(self, group: list[tuple[int, int, Flat]]) -> None:
-        limit, load = self.bucket_bytes or 1 << 62, None
+        limit, load, first = self.bucket_bytes or 1 << 62, None, 0
         for number, position, flat in group:
             start = 0
             while left := flat.layout.nbytes - start:
                 if load is None or load.size == limit:
                     self.loads.append(load := Load(flat.layout))
+                    first = position
+                load.positions = first, position + 1
                 nbytes = min(left, limit - load.size)
                 load.rows.append((number, start, nbytes, 0, load.size))
                 if flat.address:

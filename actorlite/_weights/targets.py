@@ -17,7 +17,7 @@ def add_move(queues: ByQueue, flat: Flat, row: Row) -> None:
     kind = flat.layout.library, flat.layout.gpu
     if kind not in queues:
         queues[kind] = flat.layout, Copies(flat.layout.gpu)
-    queues[kind][1].moves[flat.address + start] = span, offset, nbytes
+    queues[kind][1].moves[flat.address + start, nbytes] = span, offset
 
 
 class TargetPlan:

@@ -265,6 +265,7 @@ class Announce(_Message):
     id: int
     channel: int
     edition: int  # the publisher's own number for it
+    live: bool  # it is no snapshot, and so will be gone once its readers have it
 
 
 class Seek(_Message):

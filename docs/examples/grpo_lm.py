@@ -127,8 +127,9 @@ async def main(steps, questions, samples, seed, random_weights, check):
     text, choose, history, began = Text(random_weights), random.Random(seed), [], time.monotonic()
     async with al.start():
         host, channel = (await al.cluster()).hosts[0], al.WeightChannel()
-        # They take turns, so each may use every core.
-        shared = al.options(gpus=0.5 if host.gpus else 0, env={"OMP_NUM_THREADS": str(host.cpus)})
+        # They take turns, so each may use every core, and leaves them free while it waits.
+        threads = {"OMP_NUM_THREADS": str(host.cpus), "OMP_WAIT_POLICY": "passive"}
+        shared = al.options(gpus=0.5 if host.gpus else 0, env=threads)
         trainer, generator, reward = await asyncio.gather(
             shared.spawn(Trainer, channel, random_weights, seed),
             shared.spawn(Generator, channel, random_weights, seed + 1),

@@ -287,7 +287,7 @@ async def test_interrupts_in_the_middle_of_sending_neither_repeat_nor_reorder_ca
         for _ in range(100):
             try:
                 armed.append(True)
-                while True:
+                while armed:  # an interrupt that lands in a finalizer is swallowed there
                     sent += 1
                     actor.note(sent)
             except KeyboardInterrupt:

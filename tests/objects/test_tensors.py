@@ -142,7 +142,7 @@ async def test_idle_memory_goes_back_to_the_system_in_producer_and_reader(monkey
     assert mapped() == await al.call(reader, mapped) == 1
     del ref
     await eventually(lambda: mapped() == al.call(reader, mapped).result() == 0)
-    await eventually(lambda: not Process.current.objects._pool.arenas.landing.reserved)
+    await eventually(lambda: not Process.current.objects.pool.arenas.landing.reserved)
     assert (await al.stats()).reserved_bytes == 0
 
 

@@ -372,3 +372,46 @@ async def test_a_channel_that_nobody_has_any_more_frees_its_snapshots():
         await stores(trainer, 0)
     finally:
         gc.enable()
+
+
+async def test_targets_that_overlap_are_each_written_whole(channel):
+    source, target = np.arange(1.0, 9), np.zeros(8)
+    await channel.publish({"qkv": source, "q": source[:2]})
+    await channel.pull({"qkv": target, "q": target[:2]})
+    assert (target == source).all()
+    with pytest.raises(ValueError, match="of numbers"):
+        channel.publish({"w": np.zeros(2, "f4,i4")}, readers=1)
+    assert await channel.pull({"qkv": target, "q": target[:2]}) == 1
+
+
+async def test_versions_are_numbered_in_the_order_of_the_calls(channel):
+    target = weights(0)
+    for first in range(1, 21, 2):
+        older, newer = channel.publish(weights(1)), channel.publish(weights(2), readers=1)
+        pulled = channel.pull(target, newer_than=first)
+        assert await asyncio.gather(older, newer, pulled) == [first, first + 1, first + 1]
+        assert holds(target, 2)
+
+
+async def test_a_stream_that_was_cut_short_does_not_pass_for_a_whole_one(channel):
+    await channel.publish(weights(1))
+    stream = channel.stream()
+    next(stream), stream.close()
+    with pytest.raises(al.TransferError, match="before its end"):
+        list(stream)
+
+
+async def test_a_publish_that_is_overtaken_or_given_up_ends_and_readers_wait_for_the_next(channel):
+    trainer, reader = await sides(channel, 2)
+    overtaken = trainer.publish(1, readers=1)
+    await stores(trainer, 2)
+    with pytest.raises(TimeoutError):
+        channel.publish(weights(2), readers=1).result(timeout=0.05)
+    with pytest.raises(al.TransferError, match="published version 2 before"):
+        await overtaken
+    assert await asyncio.gather(trainer.publish(3, readers=1), reader.pull()) == [3, (3, 3)]
+    await al.kill(trainer)
+    waiting = reader.pull()
+    await al.stats(reader)
+    gc.collect()  # pytest.raises keeps the operation that was given up
+    assert await asyncio.gather(channel.publish(weights(4), readers=1), waiting) == [4, (4, 4)]

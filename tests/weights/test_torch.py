@@ -247,3 +247,26 @@ def test_a_model_sharded_by_fsdp2_is_gathered_by_two_gloo_ranks(tmp_path):
         run_script(tmp_path, source, prefix=offline())
         == "timed out\n[2, None] True\n[3, None] True\n"
     )
+
+
+async def test_a_module_that_is_moved_meanwhile_gives_an_error_and_not_freed_memory(runtime):
+    channel, source, target = al.WeightChannel(4096), nn.Linear(999, 99), nn.Linear(999, 99)
+    pulling = channel.pull(target)
+    target.half()
+    await channel.publish(source)
+    with pytest.raises(ValueError, match="'weight' was given other memory"):
+        await pulling
+    publishing = channel.publish(source, readers=1)
+    source.half()
+    for operation in (channel.pull(target.float(), newer_than=1), publishing):
+        with pytest.raises(al.TransferError, match="'weight' was changed"):
+            await operation
+
+
+async def test_a_module_whose_state_dict_makes_copies_is_refused_as_a_target(runtime):
+    target = nn.Linear(2, 2)
+    target.register_state_dict_post_hook(
+        lambda _, state, *__: state.update(bias=state["bias"].half())
+    )
+    with pytest.raises(ValueError, match="new copy of 'bias' each time"):
+        al.WeightChannel().pull(target)
