@@ -197,7 +197,8 @@ async def test_without_cupy_gpu_tensors_go_through_the_host_and_that_is_logged(t
         look = al.call(reader, lambda _, t: (t.is_cuda, t.sum().item()), source.tensor())
         assert await look == (True, LARGE)
     await al.stop(bare)
-    assert capsys.readouterr().err.count("cuda12 or cuda13 extra") == 2  # storing, and reading
+    # Once for storing, and once for each of the two routes between GPUs.
+    assert capsys.readouterr().err.count("cuda12 or cuda13 extra") == 3
 
 
 def test_a_driver_that_uses_the_gpu_itself(tmp_path):

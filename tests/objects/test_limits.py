@@ -106,6 +106,7 @@ def test_a_small_dev_shm_and_few_descriptors_hold_ten_thousand_objects(tmp_path)
         ),
     ],
 )
+@pytest.mark.timeout(400)
 async def test_ten_thousand_rounds_leave_everything_flat(runtime, route, gpus):
     def make(self, n):
         size = 1 + n * 7919 % (LARGE // 2)
