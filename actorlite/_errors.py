@@ -45,6 +45,10 @@ class QueueFullError(ActorliteError):
     """The actor has as many unfinished calls as it may. This one was not run."""
 
 
+class Unsendable(TypeError):
+    """One of actorlite's own objects is where it cannot go. The message says what to do."""
+
+
 _PUBLIC: list[type[ActorliteError]] = [ActorliteError, *ActorliteError.__subclasses__()]
 BY_NAME = {kind.__name__: kind for kind in (*_PUBLIC, PlacementTimeoutError)}
 

@@ -10,6 +10,7 @@ from actorlite._actors.calls import Arguments, Signature
 from actorlite._actors.handles import Handle, actor_of, calling_process, signature_of
 from actorlite._actors.process import Process
 from actorlite._actors.results import Results
+from actorlite._errors import Unsendable
 from actorlite._objects.objects import Objects
 from actorlite._objects.refs import Packed, Ref
 from actorlite._wire.messages import Actor
@@ -30,7 +31,7 @@ class Scatter(Generic[T]):
         self.items = items
 
     def __reduce__(self) -> NoReturn:
-        raise TypeError(
+        raise Unsendable(
             "al.scatter() is only for a direct argument of a group's call, or of spawn_group()."
         )
 
@@ -86,6 +87,11 @@ class Group(Generic[A_co]):
             return self._actorlite[index]
         except IndexError:
             raise IndexError(f"There is no rank {index}: the group has {len(self)}.") from None
+        except TypeError:
+            text = (
+                f"A group takes a rank or a slice, not {index!r}. For any others, use al.Group()."
+            )
+            raise TypeError(text) from None
 
     def __eq__(self, other: object) -> bool:
         return self._actorlite == other._actorlite if isinstance(other, Group) else NotImplemented

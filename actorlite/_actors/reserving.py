@@ -109,7 +109,8 @@ def _amounts(index: int, bundle: object) -> tuple[float, float]:
     for key, value in bundle.items():
         kind = _KEYS.get(str(key).strip().lower())
         if kind is None or kind in amounts:
-            raise ValueError(f"{name} takes 'cpus' and 'gpus', once each, and it has {key!r}.")
+            fault = f"{key!r} twice" if kind else repr(key)
+            raise ValueError(f"{name} takes 'cpus' and 'gpus', once each, and it has {fault}.")
         amounts[kind] = value
     cpus = settings.amount(f"{name}['cpus']", amounts.get("cpus", 0))
     gpus = settings.gpus(f"{name}['gpus']", amounts.get("gpus", 0))

@@ -4,7 +4,7 @@ import time
 from collections.abc import Generator, Iterator, Sequence
 from typing import Any, NoReturn, Self, TypeVar, overload
 
-from actorlite._errors import ActorliteError
+from actorlite._errors import ActorliteError, Unsendable
 from actorlite._objects.refs import Ref
 from actorlite._wire import races
 from actorlite._wire.operation import Operation, check_seconds
@@ -12,12 +12,12 @@ from actorlite._wire.operation import Operation, check_seconds
 T_co = TypeVar("T_co", covariant=True)
 
 
-def name_rank(error: BaseException, rank: int, size: int) -> None:
+def name_rank(error: BaseException, rank: int, size: int, call: str | None) -> None:
     """The user's own exception keeps its arguments, and gets a note."""
     if isinstance(error, ActorliteError) and len(error.args) == 1:
         error.args = (f"On rank {rank} of {size}: {error.args[0]}",)
     else:
-        vars(error).setdefault("__notes__", []).append(f"On rank {rank} of {size}.")
+        vars(error).setdefault("__notes__", []).append(f"On rank {rank} of {size}, in {call}().")
 
 
 class Results(Operation[list[T_co]]):
@@ -37,7 +37,7 @@ class Results(Operation[list[T_co]]):
             try:
                 values.append((yield from read.__await__()))
             except Exception as error:
-                name_rank(error, rank, len(self))
+                name_rank(error, rank, len(self), self._refs[rank]._cell.call)
                 raise
         return values
 
@@ -50,7 +50,7 @@ class Results(Operation[list[T_co]]):
             try:
                 values.append(read.result(timeout and timeout - (time.monotonic() - began)))
             except Exception as error:
-                name_rank(error, rank, len(self))
+                name_rank(error, rank, len(self), self._refs[rank]._cell.call)
                 raise
         return values
 
@@ -86,7 +86,7 @@ class Results(Operation[list[T_co]]):
             ref.__exit__()
 
     def __reduce__(self) -> NoReturn:
-        raise TypeError(
+        raise Unsendable(
             "A group's results cannot be sent as they are. Use al.scatter(results) to give each "
             "rank its own, *results for all the values, or list(results) for the refs."
         )

@@ -189,7 +189,7 @@ class Runner:
         if failures.can_travel(error):
             try:
                 packed = self._objects.pack(error, lambda: ("send an exception", []))
-            except (ActorliteError, MemoryError):
+            except (ActorliteError, MemoryError, TypeError):
                 packed = None  # it arrives as a RemoteError
         self._answer(job, packed, failures.describe(error, self._where(job), relayed))
 

@@ -54,10 +54,12 @@ def gpus(name: str, value: object) -> float:
 
 
 def whole(name: str, value: object, least: int = 0) -> int:
-    number = amount(name, value)
-    if not number.is_integer() or not least <= number < 2**63:
-        raise ValueError(f"{name} must be a whole number, {least} or more, not {value!r}.")
-    return int(number)
+    unit = " of bytes" * name.endswith(("bytes", "store_limit"))
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a whole number{unit}, not {value!r}.")
+    if not (least <= float(value) < 2**63 and float(value).is_integer()):
+        raise ValueError(f"{name} must be a whole number{unit}, {least} or more, not {value!r}.")
+    return int(value)  # type: ignore[call-overload, no-any-return]
 
 
 def limit(name: str, value: object, least: int = 0) -> int | None:
@@ -71,7 +73,7 @@ def seconds(name: str, value: object) -> float | None:
 
 
 def restarts(name: str, value: object) -> float:
-    return math.inf if value in (-1, math.inf) else whole(name, value)
+    return -1 if value == math.inf else whole(name, value, least=-1)
 
 
 def choice(name: str, value: object, known: Collection[str]) -> str:

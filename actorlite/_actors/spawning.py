@@ -1,5 +1,6 @@
 """The spawner's side of starting actors: has the driver start them, and calls their __init__."""
 
+import math
 import os
 import site
 import sys
@@ -54,7 +55,7 @@ def spawn(
         recipe=recipe,
         name=given.get("name"),
         shared=shared,
-        max_restarts=restarts,
+        max_restarts=math.inf if restarts < 0 else restarts,
         inits=[
             calls.to_message(objects, 0, signature, each, links.driver)
             for each in (distinct if restarts else ())
@@ -171,7 +172,7 @@ def _finisher(cls: type, size: int | None) -> Callable[[_Outcome], Any]:
             try:
                 handles.append(read.result())
             except Exception as error:
-                name_rank(error, rank, size)
+                name_rank(error, rank, size, f"{cls.__name__}.__init__")
                 raise
         return groups.Group(handles)
 

@@ -4,6 +4,7 @@ import threading
 from collections import deque
 from typing import Any, Generic, NoReturn, Self, TypeVar
 
+from actorlite._errors import CallCancelledError, Unsendable
 from actorlite._objects.objects import Objects
 from actorlite._objects.refs import Cell, Packed, Ref
 from actorlite._wire.link import Link
@@ -49,7 +50,7 @@ class Stream(Generic[T_co]):
     by dropping the stream.
     """
 
-    __slots__ = ("_ref", "_feed", "_taken", "_closed", "__weakref__")
+    __slots__ = ("_ref", "_feed", "_taken", "_closed", "_cut", "__weakref__")
 
     def __init__(self, ref: Ref[Any]) -> None:
         assert isinstance(ref._cell, Feed)
@@ -57,6 +58,7 @@ class Stream(Generic[T_co]):
         self._feed = ref._cell
         self._taken = 0  # since the last credit
         self._closed: Pending[Any] | None = None
+        self._cut = False  # it was cancelled, so its end must not pass for the generator's own
 
     def __aiter__(self) -> Self:
         return self
@@ -74,8 +76,8 @@ class Stream(Generic[T_co]):
             if packed.stored is None:
                 return self._pay(objects.reader.unpack(packed), WINDOW // 2)
             return self._pay(await objects.ref_to(packed), 1)
-        except BaseException:
-            self._close()
+        except BaseException as error:
+            self._close(cut=not isinstance(error, Exception))
             raise
 
     def __iter__(self) -> Self:
@@ -93,8 +95,8 @@ class Stream(Generic[T_co]):
             if packed.stored is None:
                 return self._pay(objects.reader.unpack(packed), WINDOW // 2)
             return self._pay(objects.ref_to(packed).result(), 1)
-        except BaseException:
-            self._close()
+        except BaseException as error:
+            self._close(cut=not isinstance(error, Exception))
             raise
 
     def aclose(self) -> Operation[None]:
@@ -132,7 +134,7 @@ class Stream(Generic[T_co]):
         raise TypeError(f"{self._feed.call}() is a generator. Read it with `async for`, or `for`.")
 
     def __reduce__(self) -> NoReturn:
-        raise TypeError(
+        raise Unsendable(
             "A Stream is read by the process that opened it. Send the handle, and call the "
             "generator from there."
         )
@@ -154,6 +156,11 @@ class Stream(Generic[T_co]):
         return items.popleft()[0] if items and self._closed is None else None
 
     def _has_failed(self) -> bool:
+        if self._cut:
+            raise CallCancelledError(
+                f"The stream from {self._feed.call}() was cancelled before its end, by al.cancel() "
+                "or with the task that was reading it. Call the generator again."
+            )
         return self._closed is None and self._feed.failure is not None
 
     def _pay(self, item: Any, every: int) -> T_co:
@@ -164,10 +171,11 @@ class Stream(Generic[T_co]):
         taken: T_co = item
         return taken
 
-    def _close(self) -> Pending[Any]:
+    def _close(self, cut: bool = False) -> Pending[Any]:
         if self._closed is None:
+            self._cut = cut
             self._feed.mark_seen()
-            self._closed = settled(None)  # before a reader is woken, which then sees a plain end
+            self._closed = settled(None)  # before a reader is woken, which then sees the end
             self._closed = self._ref._objects.table.cancel(self._ref._id, self._feed)
             self._feed.items.clear()
         return self._closed

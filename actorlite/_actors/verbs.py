@@ -79,6 +79,7 @@ def cancel(
     calls: list[Any] = list(ref) if isinstance(ref, Results | list | tuple) else [ref]
     for each in calls:
         if isinstance(each, Stream):
+            each._close(cut=True)
             ends.append(each.aclose()._pending)
         else:
             check_ref("al.cancel()", each)

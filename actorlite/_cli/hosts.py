@@ -86,7 +86,7 @@ def _run(options: argparse.Namespace) -> int:
     command = [sys.executable, "--", options.script, *options.args]
     if task is None:
         if not os.path.exists(options.script):
-            raise ValueError(f"There is no script {options.script!r}.")
+            raise ValueError(f"There is no script {options.script!r}. Give a Python file's path.")
         os.execv(sys.executable, command)
     door = _open_door(task, options.interface)
     with door.listener:

@@ -98,7 +98,13 @@ class Keeper:
                 raise OSError("its host is shutting down")
             link.send(self._launch(launch))
         except (OSError, ValueError, RuntimeError) as error:
-            text = f"{launch.seat.name}'s process cannot be started on {launch.seat.host}: {error}."
+            path = getattr(error, "filename", None)
+            why = f"{os.fsdecode(path)!r}: {getattr(error, 'strerror', '')}" if path else error
+            text = f"{launch.seat.name}'s process cannot be started on {launch.seat.host}: {why}."
+            if path:
+                text += (
+                    " Check prefix= (one word an item), python=, and the folder for logs='file'."
+                )
             link.refuse(launch.id, ActorDiedError(text))
 
     def _launch(self, launch: Launch) -> Launched:

@@ -14,6 +14,8 @@ from actorlite._wire.link import Link
 from actorlite._wire.messages import Cause, Join, Settings
 from actorlite._wire.pending import Pending
 
+_UNANSWERED_TICKS = 5  # each is half of `host_timeout`
+
 log = logging.getLogger("actorlite")
 
 
@@ -87,8 +89,22 @@ class Members:
         else:
             self._nodes[peer] = name
             supervisor.scheduler.add_host(name, link, join.cpus)
+            links.io.start(self._keep_pinging(link))
             joined, self._joined = self._joined, Pending()
             joined.settle(None)
+
+    async def _keep_pinging(self, link: Link) -> None:
+        """A node that is stopped, as by Ctrl-Z, is on a host that is not silent.
+
+        Ticks are counted, and not timed, so that our own stall is not blamed on it.
+        """
+        ping, ticks = link.ask(messages.Ping(self._links.next_id())), 0
+        while not link.lost:
+            await asyncio.sleep(self._settings.host_timeout / 2)
+            if ping.done:
+                ping, ticks = link.ask(messages.Ping(self._links.next_id())), 0
+            elif (ticks := ticks + 1) >= _UNANSWERED_TICKS:
+                self._links.lose(link, "its node has stopped answering")
 
     def _name(self, join: Join) -> str:
         taken = {name.lower() for name in self._supervisor.scheduler.keepers}

@@ -53,7 +53,9 @@ class Names:
 
         others = [other for other in self._holders if other != name]
         close = difflib.get_close_matches(name, others, 1)
-        close += [other for other in others if other.lower() == name.lower()]
+        close += [
+            other for other in others if other.lower() in (name.lower(), f"{name.lower()}[0]")
+        ]
         hint = f"Did you mean {close[-1]!r}?" if close else "Spawn one with al.options(name=...)."
         raise LookupError(f"There is no actor named {name!r}. {hint}")
 

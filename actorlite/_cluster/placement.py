@@ -161,6 +161,8 @@ class Planner:
         for need in dict.fromkeys(claim.needs):
             if not any(pool.could_hold(need) for pool in pools):
                 return f"{_amounts(need.cpus, need.gpus)} on one {unit}, and no {unit} has that"
+        if claim.strategy is packing.strict_spread and len(claim.needs) > len(pools):
+            return f"{len(claim.needs):,} hosts with 'strict_spread', and there are {len(pools):,}"
         parts = f"{_amounts(cpus, gpus)} in {len(claim.needs):,} parts"
         if claim.strategy.__name__ in packing.BY_NAME:
             parts += f" with strategy {claim.strategy.__name__!r}"

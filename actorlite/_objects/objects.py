@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from actorlite._errors import ActorliteError, ObjectLostError, SerializationError
+from actorlite._errors import ActorliteError, ObjectLostError, SerializationError, Unsendable
 from actorlite._objects import blame
 from actorlite._objects.patience import Patience
 from actorlite._objects.pickling import Pickler
@@ -96,7 +96,7 @@ class Objects:
         pickler = Pickler(refs or [], inline=copy)
         try:
             pickler.dump(value)
-        except (ActorliteError, MemoryError):
+        except (ActorliteError, MemoryError, Unsendable):
             raise
         except Exception as error:
             raise blame.explain(*describe(), error) from error

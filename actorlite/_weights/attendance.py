@@ -101,7 +101,9 @@ class Attendance:
                 what = f"The target is undefined: version {self.version} had not all come"
                 if self.version is None:
                     what = f"No version newer than {self._asked} could be had"
-                raise TimeoutError(f"{what} after {self._timeout:g} s.")
+                over = f" Version {self._newer_than} is over: it had readers=, or it failed."
+                over *= self.version is None and self._newer_than != self._asked
+                raise TimeoutError(f"{what} after {self._timeout:g} s.{over}")
         if self.stop.done:
             raise TransferError("It was cancelled.")
 

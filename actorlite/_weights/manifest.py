@@ -143,16 +143,18 @@ def _first_difference(one: list[int], other: list[int]) -> int:
 
 
 def check_count(count: int) -> None:
+    if not count:
+        raise ValueError("There is no tensor in these weights. An iterator can be used only once.")
     if count > MOST_TENSORS:
         raise ValueError(f"A version has at most {MOST_TENSORS:,} tensors. Use several channels.")
 
 
 def _library_of(name: object, tensor: Any) -> str:
     library = libraries.name_of(tensor)
-    if not isinstance(name, str) or library is None:
-        raise TypeError(
-            f"Weights are tensors with string names, and {name!r} is a {type(tensor).__name__}."
-        )
+    if not isinstance(name, str):
+        raise TypeError(f"The name of a weight is a string, not {name!r}.")
+    if library is None:
+        raise TypeError(f"Weights are tensors, and {name!r} is a {type(tensor).__name__}.")
     if not libraries.is_plain_torch(tensor) if library == "torch" else tensor.dtype.kind in "OVT":
         raise ValueError(f"{name!r} is not a dense tensor of numbers, on the CPU or a GPU.")
     return library

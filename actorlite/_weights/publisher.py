@@ -143,6 +143,7 @@ class Publisher:
                     flush(last=False)
             tensors.keep_until_read(flat, streams)
             del flat
+        manifest.check_count(len(names))
         flush(last=True)
         key, encoded = self._objects.links.next_id(), b"" if live else manifest.encode(whole)
         for turn, number in enumerate(stored, 1):

@@ -116,7 +116,7 @@ class Links:
         while any(link.sockets for link in links) and self.io.loop.time() < deadline:
             await asyncio.sleep(0.001)
         for link in links:
-            self._lose(link)
+            self.lose(link)
             link.fail_requests(link.exit or SHUT_DOWN)
 
     def _add(self, peer: str, dial: bool) -> Link:
@@ -137,7 +137,7 @@ class Links:
             sock = await self.doors.dial(link.peer, Purpose.MESSAGES)
         except (OSError, ProtocolError) as error:
             if not link.sockets:
-                self._lose(link, str(error))
+                self.lose(link, str(error))
         else:
             self._attach(link, sock)
 
@@ -166,7 +166,7 @@ class Links:
             return
         read = link.sockets[sock] = partial(self._read, link, sock, FrameDecoder())
         self.io.loop.add_reader(sock.fileno(), batched, read)
-        self._watchdog.watch(sock, partial(self._lose, link, "its host has fallen silent"))
+        self._watchdog.watch(sock, partial(self.lose, link, "its host has fallen silent"))
         link.outbox.attach(sock)
 
     def _read(self, link: Link, sock: socket.socket, decoder: FrameDecoder) -> bool:
@@ -176,7 +176,7 @@ class Links:
         except BlockingIOError:
             return False
         except TimeoutError:
-            self._lose(link, "its host has fallen silent")
+            self.lose(link, "its host has fallen silent")
             return False
         except OSError:
             received = 0
@@ -184,7 +184,7 @@ class Links:
             self._hang_up(link)
             self._detach(link, sock)
             if not link.sockets:
-                self._lose(link)
+                self.lose(link)
             return False
         handlers = self.handlers
         try:
@@ -197,7 +197,7 @@ class Links:
             # Skipping a message would leave someone waiting for ever. A lost link fails them.
             bug = not isinstance(error, ProtocolError)
             log.warning("Closed the connection with %s: %s.", link.peer, error, exc_info=bug)
-            self._lose(link, str(error))
+            self.lose(link, str(error))
         return not link.lost
 
     def _hang_up(self, link: Link) -> None:
@@ -212,7 +212,7 @@ class Links:
         del link.sockets[sock]
         sock.close()
 
-    def _lose(self, link: Link, reason: str = "its connection closed") -> None:
+    def lose(self, link: Link, reason: str = "its connection closed") -> None:
         if link.lost:
             return
         link.lost, link.reason = True, reason
@@ -240,14 +240,14 @@ class Links:
         elif link.sockets:
             self.io.loop.call_later(_PATIENCE, self._cut_off, link)
         else:
-            self._lose(link)
+            self.lose(link)
 
     def _cut_off(self, link: Link) -> None:
         """A fork of the peer keeps its sockets open, or we have been too busy to read them."""
         for read in list(link.sockets.values()):
             while not link.lost and read():
                 pass
-        self._lose(link)
+        self.lose(link)
 
     def _on_leaving(self, link: Link, message: Leaving) -> None:
         link.farewell = message.cause

@@ -4,7 +4,7 @@ import logging
 import math
 import numbers
 from collections.abc import Callable, Generator
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar
 
 from actorlite._wire.pending import Pending
 from actorlite._wire.threads import IoThread
@@ -87,6 +87,11 @@ class Undoable(Operation[T_co]):
         if self._open and not self._waited and not self._io.closed:
             log.warning("%s was undone, because it was dropped and never awaited.", self._what)
         self._undo()
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> NoReturn:
+            raise AttributeError(f"{name!r} was asked of an operation, not of its value. Await it.")
 
     def _block(self, timeout: float | None) -> bool:
         self._waited = True

@@ -95,9 +95,9 @@ async def test_scatter_gives_each_rank_only_its_own_as_a_direct_argument():
     assert (await arrays[1])[0] == 2 and len(arrays) == 2
     with pytest.raises(ValueError, match="3 items for 2 ranks"):
         group.echo(al.scatter([1, 2, 3]))
-    with pytest.raises(al.SerializationError, match="only for a direct argument of a group"):
+    with pytest.raises(TypeError, match="only for a direct argument of a group"):
         group[0].echo(al.scatter([1]))
-    with pytest.raises(al.SerializationError, match=r"Use al\.scatter\(results\)"):
+    with pytest.raises(TypeError, match=r"Use al\.scatter\(results\)"):
         group.echo(arrays)
 
 
@@ -134,7 +134,7 @@ async def test_the_first_failure_is_raised_at_once_with_its_rank(caplog):
     with al.call(group, work, al.scatter([False, False, True])) as results:
         with pytest.raises(KeyError, match="On rank 2 of 3"):
             results.result()
-        with pytest.raises(KeyError, match="On rank 2 of 3"):
+        with pytest.raises(KeyError, match=r"On rank 2 of 3, in Worker\[2\]\.work"):
             await results
         await has_noted(group[0], "hang began")
     await has_noted(group[0], "hang ended")

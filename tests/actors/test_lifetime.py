@@ -65,7 +65,7 @@ async def test_an_actor_gets_its_env_and_our_path_and_directory(tmp_path, monkey
         ({"gpus": float("nan")}, ValueError, "finite"),
         ({"cpus": -1}, ValueError, "not negative"),
         ({"max_concurrency": 0}, ValueError, "1 or more"),
-        ({"store_limit": "1GB"}, TypeError, "store_limit must be a number"),
+        ({"store_limit": "1GB"}, TypeError, "store_limit must be a whole number of bytes"),
         ({"env": {"A": 1}}, TypeError, "strings only"),
         ({"env": {"A=B": ""}}, ValueError, "cannot set 'A=B'"),
         ({"env": {"A ": ""}}, ValueError, "no space"),
@@ -75,6 +75,13 @@ async def test_an_actor_gets_its_env_and_our_path_and_directory(tmp_path, monkey
 def test_a_bad_option_is_refused_at_once(given, error, text):
     with pytest.raises(error, match=text):
         al.options(**given)
+
+
+async def test_a_spawn_that_was_not_awaited_says_so():
+    spawning = al.spawn(Worker)
+    with pytest.raises(AttributeError, match="Await it"):
+        spawning.echo(1)
+    await spawning
 
 
 def test_spawn_takes_a_class():

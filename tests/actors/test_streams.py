@@ -144,7 +144,13 @@ async def test_leaving_a_stream_closes_its_generator(source, generate, how):
         await anext(streams[0])
         if how in ("aclose", "al.cancel"):
             await (streams[0].aclose() if how == "aclose" else al.cancel(streams[0]))
-            assert await source.notes() == ["began", "closed"] and list(streams[0]) == []
+            assert await source.notes() == ["began", "closed"]
+            with (
+                contextlib.nullcontext()
+                if how == "aclose"
+                else pytest.raises(al.CallCancelledError)
+            ):
+                assert list(streams[0]) == []
         elif how == "async with":
             async with streams[0]:
                 pass
@@ -172,6 +178,8 @@ async def test_a_reader_cancelled_before_the_first_item_closes_it_even_under_any
     await eventually(lambda: source.count_made().result() == 2)
     with pytest.raises(TimeoutError):
         await asyncio.wait_for(anext(streams[0]), 0.01)
+    with pytest.raises(al.CallCancelledError, match="before its end"):
+        await anext(streams[0])
     with anyio.move_on_after(0.01):
         await read(streams[1])
     await eventually(lambda: source.notes().result().count("closed") == 2)
@@ -225,7 +233,7 @@ async def test_a_generator_that_never_awaits_lets_other_calls_in(source):
 async def test_misuse_of_a_stream_says_what_to_do(source):
     with pytest.raises(TypeError, match="async for"):
         await source.plain(1)
-    with pytest.raises(al.SerializationError, match="read by the process that opened it"):
+    with pytest.raises(TypeError, match="read by the process that opened it"):
         source.echo(source.plain(1))
     with pytest.raises(RuntimeError, match="same actor"):
         await al.call(source, lambda _: list(al.context().handle.plain(1)))

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import signal
 import socket
 import subprocess
 import sys
@@ -324,3 +325,14 @@ def test_a_client_whose_driver_has_gone_can_connect_to_the_next(tmp_path, monkey
         with pytest.raises(al.ActorDiedError):
             hanging.result()
     al.shutdown().result()
+
+
+async def test_a_stopped_node_does_not_hang_the_shutdown():
+    async with al.start(listen="127.0.0.1:0", host_timeout=3) as runtime:
+        with command("actorlite", "node", "--join", runtime.address, "--name", "far") as node:
+            await has_hosts(2)
+            pid = await (await al.options(host="far").spawn(Worker)).pid()
+            node.send_signal(signal.SIGSTOP)
+            await al.shutdown()
+            node.send_signal(signal.SIGCONT)
+            assert node.wait() == 1 and is_gone(pid)

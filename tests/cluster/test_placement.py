@@ -87,7 +87,7 @@ def test_ranks_share_a_gpu_only_when_there_are_too_few_and_two_groups_line_up():
         ("pack", [0] * 4, 4, "asks for cpus=16, and the cluster has 12."),
         ("spread", [5], 0, "gpus=5 on one host, and no host has that"),
         ("strict_pack", [1] * 5, 0, "in 5 parts with strategy 'strict_pack'"),
-        ("strict_spread", [1] * 4, 0, "do not fit the 3 host(s)"),
+        ("strict_spread", [1] * 4, 0, "4 hosts with 'strict_spread', and there are 3"),
     ],
 )
 def test_what_can_never_fit_is_refused_with_what_is_short(strategy, gpus, cpus, text):

@@ -328,6 +328,9 @@ async def test_a_failing_source_loses_no_earlier_snapshot(channel):
         (source(), KeyError, "mine"),
         ([("a", np.ones(1))] * 2, ValueError, "'a' twice"),
         ([np.ones(3)], TypeError, r"yields \(name, tensor\)"),
+        (iter(()), ValueError, "no tensor"),
+        ({}, ValueError, "no tensor"),
+        ({0: np.ones(1)}, TypeError, "is a string, not 0"),
         ({"a": 1}, TypeError, "'a' is a int"),
         (np.ones(3), TypeError, "takes a module"),
     ]:
