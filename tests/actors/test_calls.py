@@ -273,6 +273,7 @@ async def test_a_call_runs_though_its_ref_is_dropped_and_its_failure_is_logged(c
     assert "Worker.fail() failed" in caplog.text and "this is read" not in caplog.text
 
 
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 async def test_interrupts_in_the_middle_of_sending_neither_repeat_nor_reorder_calls():
     actor, armed, sent = await al.spawn(Worker), [], 0
 

@@ -48,7 +48,7 @@ async def test_a_value_larger_than_the_hosts_free_memory_is_refused_before_it_is
 
 async def test_idle_slabs_make_way_and_a_reader_with_no_room_says_so(runtime, monkeypatch):
     al.put(np.ones(LARGE))  # leaves an idle slab of 2 MiB
-    store = al.put(1)._objects._pool.arenas.shared
+    store = al.put(1)._objects.pool.arenas.shared
     monkeypatch.setattr(host, "_available", lambda: (9 << 20) - store.reserved)
     ref = al.put(np.ones(LARGE * 4))
     with pytest.raises(al.StoreFullError, match="reader has no room"):

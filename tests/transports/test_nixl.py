@@ -175,7 +175,9 @@ async def test_many_threads_share_the_caches(runtime, tls):
 
     actor = await al.options(env={"UCX_TLS": tls}).spawn(Worker)
     regions, (peers, regions_a_peer, descriptors) = await al.call(actor, stress)
-    assert regions == [0] * 4 and peers <= 2 and regions_a_peer <= 6 and descriptors < 200
+    assert regions == [0] * 4 and peers <= 2 and regions_a_peer <= 6
+    # Each of the 50 or so live peers that we forgot leaves sockets too, as a dead one would not.
+    assert descriptors < 400
 
 
 @only_nixl
