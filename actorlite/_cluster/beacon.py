@@ -18,7 +18,6 @@ _NAME = "actorlite-runtime"
 
 
 class Beacon(msgspec.Struct):
-    pid: int
     network: int  # the inode of its namespace
     address: tuple[str, int]
     secret: bytes
@@ -27,7 +26,7 @@ class Beacon(msgspec.Struct):
 def light(address: tuple[str, int], secret: bytes) -> io.FileIO:
     file = forks.private(memory_file(_NAME))
     os.fchmod(file.fileno(), 0o600)
-    file.write(msgspec.msgpack.encode(Beacon(os.getpid(), _network(), address, secret)))
+    file.write(msgspec.msgpack.encode(Beacon(_network(), address, secret)))
     return file
 
 
