@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import os
+import re
 import signal
 
 import numpy as np
@@ -26,6 +27,7 @@ ON_GPU = [
 
 class Route:
     def __init__(self, title):
+        self.title = title
         self.name, self.gpu = title.split()[0], title.endswith("on gpu")
         env = {"UCX_TLS": "tcp"} if title == "nixl over tcp" else {}
         self.options = al.options(env={**env, "OMP_NUM_THREADS": "1"}, gpus=0.25 * self.gpu)
@@ -140,7 +142,7 @@ async def test_a_producer_killed_during_reads_gives_right_values_or_typed_errors
         await al.call(reader, read_array, ref, impatient.name)
 
 
-async def test_a_reader_killed_during_reads_leaves_the_producer_free(impatient):
+async def test_a_reader_killed_during_reads_leaves_the_producer_free(impatient, capsys):
     def read_and_die(_, ref, name):
         al.get(ref, transport=name).result()
         reads = [al.get(ref, transport=name) for _ in range(12)]
@@ -152,15 +154,24 @@ async def test_a_reader_killed_during_reads_leaves_the_producer_free(impatient):
     with pytest.raises(al.ActorDiedError):
         await al.call(reader, read_and_die, al.by_ref(ref), impatient.name)
     successor = await impatient.options.spawn(Worker)
-    assert await al.call(successor, read_array, al.by_ref(ref), impatient.name) == {3}
+    try:
+        assert await al.call(successor, read_array, al.by_ref(ref), impatient.name) == {3}
+    except al.ObjectLostError:
+        await al.kill(producer)  # so that all of its output has come
+        by_ucx = re.search(r"ucp_request.inl:\d+ +Fatal: unexpected error", capsys.readouterr().err)
+        if by_ucx and impatient.title == "nixl over tcp":
+            pytest.xfail("UCX aborts when it cannot send a reply: a limit in docs/transports.md")
+        raise
     del ref
     gc.collect()
     await stores(producer, 0)
 
 
 async def test_a_producer_stopped_mid_read_gives_an_error_and_no_late_write(impatient):
-    async def read_and_stop(self, ref, name, pid):
+    async def read_and_stop(self, ref, small, name, pid):
         self.buffer = np.zeros(128 * LARGE, np.float32)
+        for _ in range(20):  # reads that end at once must not make the next one less careful
+            await al.get(small, transport=name)
         await al.get(ref, transport=name, into=self.buffer)
         self.buffer[:] = 0
         reading = al.get(ref, transport=name, into=self.buffer)
@@ -174,10 +185,10 @@ async def test_a_producer_stopped_mid_read_gives_an_error_and_no_late_write(impa
 
     (producer, reader), name = await impatient.pair(), impatient.name
     ref = al.by_ref(await al.call(producer, lambda s: al.put(s.array(3, 128 * LARGE), copy=False)))
-    pid = await producer.pid()
+    small, pid = al.by_ref(producer.array(3, 4096)), await producer.pid()
     try:
         with pytest.raises(al.TransferError, match="has not answered a read"):
-            await al.call(reader, read_and_stop, ref, name, pid)
+            await al.call(reader, read_and_stop, ref, small, name, pid)
     finally:
         os.kill(pid, signal.SIGCONT)
     assert await al.call(reader, read_array, ref, name) == {3}

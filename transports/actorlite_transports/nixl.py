@@ -39,7 +39,6 @@ class Nixl(Transport):
         self._patience = patience
         self._exported: dict[int, tuple[str, bytes]] = {}  # by region: the agent, and the handle
         self._deadlines: dict[Ticket, float] = {}
-        self._passive: set[str] = set()  # peers whose host memory is read without their help
         self._host = host_id()
         self._mapped: dict[str, dict[int, Region | None]] = {}  # see `_keep_mapped`
         self._stragglers: set[threading.Thread] = set()
@@ -71,12 +70,10 @@ class Nixl(Transport):
             if not cuda.is_idle(gpu, stream):
                 cuda.Fence(gpu, stream).wait()
         try:
-            if gpu is None and peer not in self._passive:
+            if gpu is None:
                 self._read_by_bounce(peer, remote, copies)
                 return
-            moves = [
-                Move(Memory(at, n, gpu is not None), at, offset, n) for offset, at, n in copies
-            ]
+            moves = [Move(Memory(at, n, on_gpu=True), at, offset, n) for offset, at, n in copies]
             with _on(gpu):
                 self._transfer(peer, remote, moves)
         except (Unavailable, Stalled):
@@ -92,7 +89,6 @@ class Nixl(Transport):
             for ticket in list(self._deadlines):
                 if ticket.peer.name == peer:
                     self._deadlines[ticket] = time.monotonic() + _AFTER_LOSS
-            self._passive.discard(peer)
             self.agent.forget(peer)
 
     def close(self) -> None:
@@ -117,6 +113,8 @@ class Nixl(Transport):
         """Over TCP the peer sends the bytes, so a read stalls with it, and cannot be called off.
 
         It lands in a buffer of ours, which a stalled read can keep for as long as it takes.
+        NIXL does not say what carries a read, and one that has ended at once may still have gone
+        by TCP, so all host reads come this way.
         """
         size = min(sum(copy.nbytes for copy in copies), BOUNCE_BYTES)
         buffer = ctypes.create_string_buffer(size)
@@ -127,13 +125,12 @@ class Nixl(Transport):
                 moves.append(Move(bounce, here, offset, nbytes))
                 onward.append((target, here, nbytes))
                 here += nbytes
-            if self._transfer(peer, remote, moves, expendable=buffer).ended_at_once:
-                self._passive.add(peer)
+            self._transfer(peer, remote, moves, expendable=buffer)
             memory.copy(onward)
 
     def _transfer(
         self, peer: str, remote: Remote, moves: list[Move], expendable: object = None
-    ) -> Ticket:
+    ) -> None:
         ticket, began = self.agent.begin(peer, remote, moves), time.monotonic()
         self._deadlines[ticket] = began + self._patience + sum(m.nbytes for m in moves) / _SLOWEST
         left_running = False
@@ -152,7 +149,6 @@ class Nixl(Transport):
             del self._deadlines[ticket]
             if not left_running:
                 self.agent.end(ticket)
-        return ticket
 
     def _leave_running(self, ticket: Ticket, buffer: object) -> None:
         def wait(buffer: object) -> None:

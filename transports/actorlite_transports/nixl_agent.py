@@ -73,7 +73,6 @@ class Ticket:
         self.targets = targets
         self.agent = agent
         self.request: int | None = None
-        self.ended_at_once = False  # so the peer took no part in it
 
 
 class Agent:
@@ -203,7 +202,7 @@ class Agent:
                 nixl.nixlXferDList(_kind(remote.memory), sources),
                 remote.agent,
             )
-            ticket.ended_at_once = self._nixl.postXferReq(ticket.request) == nixl.NIXL_SUCCESS
+            self._nixl.postXferReq(ticket.request)
         except Exception:
             ticket.peer.expired = True
             raise
