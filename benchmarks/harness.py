@@ -28,11 +28,12 @@ def isolate():
 
 
 def why_not(system, isolated):
-    if not system.startswith("ray"):
+    name, _, variant = system.partition(":")
+    if name not in ("ray", "monarch", "xoscar"):
         return None
     if not isolated:
         return "no network namespace can be made for it here"
-    needs = ["ray", "nixl"] if system == "ray:nixl" else ["ray"]
+    needs = [name, "nixl"] if variant == "nixl" else [name]
     missing = [name for name in needs if importlib.util.find_spec(name) is None]
     return f"{missing[0]} is not installed (the bench extra has it)" if missing else None
 
@@ -40,6 +41,10 @@ def why_not(system, isolated):
 def has_gpu():
     probe = "import sys, ctypes; sys.exit(ctypes.CDLL('libcuda.so.1').cuInit(0))"
     return subprocess.run([sys.executable, "-c", probe], capture_output=True).returncode == 0
+
+
+class Failed(SystemExit):
+    pass
 
 
 def measure(script, *arguments):
@@ -55,4 +60,4 @@ def measure(script, *arguments):
     for line in done.stdout.splitlines():
         if line.startswith("samples "):
             return json.loads(line.removeprefix("samples "))
-    sys.exit(f"{' '.join(arguments)} failed:\n{done.stdout}{done.stderr}")
+    raise Failed(f"{' '.join(arguments)} failed:\n{done.stdout}{done.stderr}")

@@ -1,12 +1,14 @@
 """Runs one workload on one system, checks every result, and prints the samples as JSON."""
 
 import asyncio
+import itertools
 import json
+import math
 import os
 import sys
 import time
 
-from actors import Consumer, Counting, Echo, Producer
+from actors import Aggregator, Counting, Echo, Learner, Rollout
 
 
 def check(got, expected):
@@ -14,14 +16,21 @@ def check(got, expected):
         raise SystemExit(f"wrong result: expected {expected!r}, got {got!r}")
 
 
-async def timed(step, seconds, least):
-    """Each step's duration, over at least `seconds` and `least` steps, after a warm-up."""
+class Samples(list):
+    cold = None  # the very first step, which is not among them
+
+
+async def timed(step, seconds, least, each=1):
+    """Each step's duration over `each`, for at least `seconds` and `least` steps, once warm."""
+    samples, numbers = Samples(), itertools.count()
     for share in (0.3, 1):
-        samples, end = [], time.perf_counter() + seconds * share
+        samples.clear()
+        end = time.perf_counter() + seconds * share
         while len(samples) < least * share or time.perf_counter() < end:
             began = time.perf_counter()
-            await step(len(samples))
-            samples.append(time.perf_counter() - began)
+            await step(next(numbers))
+            samples.append((time.perf_counter() - began) / each)
+        samples.cold = samples.cold or samples[0]
     return samples
 
 
@@ -29,6 +38,16 @@ async def start_up(system):
     echo = system.method(await system.spawn(Echo), "echo")
     check(await system.get(echo(7)), 7)
     return [time.monotonic() - float(os.environ["LAUNCHED"])]
+
+
+async def memory(system):
+    """Bytes, with each shared page split among the processes that map it."""
+    await start_up(system)
+    await asyncio.sleep(2)  # for processes that a system starts in the background
+    import psutil
+
+    me = psutil.Process()
+    return [sum(each.memory_full_info().pss for each in (me, *me.children(recursive=True)))]
 
 
 async def round_trip(system):
@@ -47,7 +66,7 @@ async def in_flight(system):
     async def step(_):
         check(await system.get_all([echo(n) for n in values]), values)
 
-    return [seconds / len(values) for seconds in await timed(step, seconds=2, least=7)]
+    return await timed(step, seconds=2, least=7, each=len(values))
 
 
 async def many_actors(system, count):
@@ -62,7 +81,7 @@ async def one_stream(system):
     async def step(_):
         check(await system.read(actor, 2000), list(range(2000)))
 
-    return [seconds / 2000 for seconds in await timed(step, seconds=2, least=3)]
+    return await timed(step, seconds=2, least=3, each=2000)
 
 
 async def streams(system):
@@ -74,37 +93,53 @@ async def streams(system):
         read = (system.read(actor, 30 if n == 30 else 10**9, stop=n) for n in counts)
         check(await asyncio.gather(*read), [list(range(n)) for n in counts])
 
-    samples = await timed(step, seconds=2, least=1)
+    samples = await timed(step, seconds=2, least=1, each=sum(counts))
     if system.closes_streams:
         check(await system.get(system.method(actor, "open_streams")()), 0)
-    return [seconds / sum(counts) for seconds in samples]
+    return samples
 
 
-async def tensor(system, nbytes, device):
-    gpus = 0.5 if device == "cuda" else 0
-    producer = await system.spawn(Producer, int(nbytes), device, gpus=gpus)
-    total = system.method(await system.spawn(Consumer, gpus=gpus), "total")
-    rest = await system.get(system.method(producer, "sum_of_rest")())
-    make = system.method(producer, "make", returns_tensor=True)
+async def tensors(system, nbytes, device, count="1", live=""):
+    """From the producer's call until the consumer has summed them."""
+    hand_over, rest = await system.pair((int(nbytes), device, int(count)), bool(live))
 
     async def step(n):
-        check(await system.get(total(make(n))), (rest + n, device))
+        check(tuple(await hand_over(n)), (rest + n, device))
 
     return await timed(step, seconds=1.5, least=15)
 
 
+async def job(system, device):
+    """Two rollouts, an aggregator and a learner. Each loss is checked against a plain run."""
+    gpus, losses = 0.25 * (device == "cuda"), []
+    rollouts = [await system.spawn(Rollout, seed, device, gpus=gpus) for seed in (1, 2)]
+    aggregator = await system.spawn(Aggregator, gpus=gpus)
+    learner = await system.spawn(Learner, device, gpus=gpus)
+    plays = [system.method(rollout, "play", returns_tensor=True) for rollout in rollouts]
+    merge = system.method(aggregator, "merge", returns_tensor=True)
+    weights = system.method(learner, "weights", returns_tensor=True)
+    learn = system.method(learner, "learn")
+
+    async def step(n):
+        latest = weights()
+        losses.append(await system.get(learn(merge(*(play(latest, n) for play in plays)))))
+
+    samples = await timed(step, seconds=3, least=15)
+    rollouts, learner = [Rollout(seed, device) for seed in (1, 2)], Learner(device)
+    for n, loss in enumerate(losses):
+        batches = (rollout.play(learner.weights(), n) for rollout in rollouts)
+        expected = learner.learn(Aggregator().merge(*batches))
+        check(expected if math.isclose(loss, expected, abs_tol=1e-5) else loss, expected)
+    return samples
+
+
 async def main(name, workload, *arguments):
-    if name == "floor":
-        import floors
+    import systems
 
-        system = floors.Copies() if workload == "tensor" else floors.Calls()
-    else:
-        import systems
-
-        system = systems.make(name)
-    with system.running():
+    system = systems.make(name, workload)
+    async with system.running():
         samples = await globals()[workload](system, *arguments)
-    print("samples", json.dumps(samples))
+    print("samples", json.dumps({"warm": samples, "cold": getattr(samples, "cold", None)}))
 
 
 if __name__ == "__main__":

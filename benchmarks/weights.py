@@ -121,7 +121,7 @@ async def run_ray(name, cases):
             system.ray.kill(actor)
         return {name: found}
 
-    with system.running():
+    async with system.running():
         pairs = {}
         for each in cases:
             env = {"PYTORCH_CUDA_ALLOC_CONF": f"expandable_segments:{each == 'expandable'}"}

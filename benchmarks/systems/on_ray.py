@@ -1,67 +1,69 @@
-"""One small interface over actorlite and Ray, so that both run the same workloads."""
+"""Ray with plain actors and the blocking ray.get, which is quicker than awaiting its refs.
+
+A variant is a tensor transport, or "zero-copy", whose readers get read-only views of its store.
+"""
 
 import contextlib
 import os
 
-
-class Actorlite:
-    """Default settings, awaited on the stock asyncio loop."""
-
-    def __init__(self):
-        import actorlite
-
-        self.al = actorlite
-
-    def running(self):
-        return self.al.start()
-
-    async def spawn(self, cls, *args, gpus=0):
-        return await self.al.options(gpus=gpus).spawn(cls, *args)
-
-    def method(self, actor, name, returns_tensor=False):
-        return getattr(actor, name)
-
-    async def get(self, ref):
-        return await ref
-
-    async def get_all(self, refs):
-        return [await ref for ref in refs]
-
-    async def first_replies(self, cls, values):
-        group = await self.al.spawn_group(cls, len(values))
-        return await group.echo(self.al.scatter(values))
-
-    closes_streams = True
-
-    async def read(self, actor, items, stop=None):
-        got = []
-        async with actor.count(items) as stream:
-            async for item in stream:
-                got.append(item)
-                if len(got) == stop != items:
-                    break
-        return got
+from actors import Consumer, Producer
+from systems import Base
 
 
-class Ray:
-    """Plain actors and the blocking ray.get, which is quicker than awaiting Ray's refs."""
+class Registered(Producer):
+    def __init__(self, *shape):
+        from ray.experimental import register_nixl_memory
 
-    def __init__(self, transport=None):
+        super().__init__(*shape)
+        for tensor in self.tensors:
+            register_nixl_memory(tensor)
+
+    def publish(self, stamp):
+        import ray
+
+        return ray.put(self.make(stamp), _tensor_transport="nixl")
+
+
+class Filler(Consumer):
+    def __init__(self, *shape):
+        from ray.experimental import register_nixl_memory
+
+        super().__init__(*shape)
+        for tensor in self.targets:
+            register_nixl_memory(tensor)
+
+    def fill(self, ref):
+        import ray
+
+        ray.experimental.set_target_for_ref(ref, self.targets)
+        ray.get(ref)
+        return self.total(self.targets)
+
+
+class System(Base):
+    def __init__(self, variant):
+        super().__init__(variant)
         os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+        os.environ["RAY_ENABLE_ZERO_COPY_TORCH_TENSORS"] = str(int(variant == "zero-copy"))
         # Without it, NIXL reads GPU memory on a one-GPU host at under 1 GB/s.
         os.environ.setdefault("UCX_CUDA_IPC_ENABLE_GET_ZCOPY", "on")
         import ray
 
         self.ray = ray
-        self.transport = transport
+        self.transport = variant if variant in ("nixl", "cuda_ipc") else None
 
-    @contextlib.contextmanager
-    def running(self):
+    @contextlib.asynccontextmanager
+    async def running(self):
         self.ray.init(include_dashboard=False, logging_level="ERROR", _node_ip_address="127.0.0.1")
         try:
             yield
         finally:
             self.ray.shutdown()
+
+    async def pair(self, shape, live):
+        if self.transport == "nixl":  # with registered memory and target buffers
+            return await self.pair_of(Registered, Filler, shape, "publish", "fill", False)
+        return await super().pair(shape, live)
 
     async def spawn(self, cls, *args, gpus=0, env=None):
         extra = {"enable_tensor_transport": True} if self.transport else {}
@@ -85,8 +87,6 @@ class Ray:
         actors = [remote.remote() for _ in values]
         return self.ray.get([a.echo.remote(v) for a, v in zip(actors, values, strict=True)])
 
-    closes_streams = False  # not checked
-
     async def read(self, actor, items, stop=None):
         """An async generator has no back-pressure here, so one that we will leave is kept short."""
         got, stream = [], actor.count.remote(min(items, 30) if stop else items)
@@ -96,8 +96,3 @@ class Ray:
                 self.ray.cancel(stream)
                 break
         return got
-
-
-def make(name):
-    """`name` is "actorlite", "ray", or "ray:<tensor transport>"."""
-    return Actorlite() if name == "actorlite" else Ray(name.partition(":")[2] or None)

@@ -1,10 +1,10 @@
-"""The floors: each workload with no framework, behind the interface of systems.py.
+"""The floors: each workload with no framework, behind the systems' interface.
 
 Calls are a bare msgspec echo between two processes. As in actorlite, each side reads on an I/O
 thread, runs the "user code" on an asyncio loop in the main thread, and writes directly.
 
 Tensors are the two copies that value semantics need (the snapshot, and the reader's own), into
-warm memory, in one process and with no message at all.
+warm memory, in one process and with no message at all. The whole job is its code in one process.
 """
 
 import asyncio
@@ -16,6 +16,9 @@ import sys
 import threading
 
 import msgspec
+
+from actors import Consumer, Producer
+from systems import Base
 
 SIZE = 19  # every message is padded to this, so that there is no framing to pay for
 encode, decode = msgspec.msgpack.Encoder().encode, msgspec.msgpack.Decoder().decode
@@ -35,12 +38,12 @@ def read_forever(sock, loop, on_messages):
         loop.call_soon_threadsafe(on_messages, messages)
 
 
-class Calls:
-    @contextlib.contextmanager
-    def running(self):
+class Calls(Base):
+    @contextlib.asynccontextmanager
+    async def running(self):
         with socket.create_server(("127.0.0.1", 0)) as listener:
             port = str(listener.getsockname()[1])
-            with subprocess.Popen([sys.executable, __file__, port]):
+            with subprocess.Popen([sys.executable, "-m", __name__, port]):
                 self.sock = listener.accept()[0]
                 self.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 self.loop = asyncio.get_running_loop()
@@ -85,7 +88,7 @@ class Calls:
         return [await future for future in futures]
 
 
-class Copies:
+class Copies(Base):
     def running(self):
         return contextlib.nullcontext()
 
@@ -93,11 +96,21 @@ class Copies:
         return cls(*args)
 
     def method(self, actor, name, returns_tensor=False):
-        method = getattr(actor, name)
-        if not returns_tensor:
-            return method
-        snapshot, own = actor.tensor.clone(), actor.tensor.clone()
-        return lambda stamp: own.copy_(snapshot.copy_(method(stamp)))
+        return getattr(actor, name)
+
+    async def pair(self, shape, live):
+        producer, consumer, rest = await self.spawn_pair(Producer, Consumer, shape)
+        snapshots = [] if live else [[tensor.clone() for tensor in producer.tensors]]
+
+        async def hand_over(stamp):
+            for sources, targets in itertools.pairwise(
+                [producer.make(stamp), *snapshots, consumer.targets]
+            ):
+                for source, target in zip(sources, targets, strict=True):
+                    target.copy_(source)
+            return consumer.total(consumer.targets)
+
+        return hand_over, rest
 
     async def get(self, value):
         return value

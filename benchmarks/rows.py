@@ -1,0 +1,69 @@
+"""What run.py measures, on which peers, and the marks that we aim for."""
+
+from typing import NamedTuple
+
+KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
+
+
+class Row(NamedTuple):
+    title: str
+    workload: tuple[str, ...]  # a function of measure.py, and its arguments
+    peers: tuple[str, ...]
+    marks: dict[str, float]  # how many times better than a peer at its best, or than "best" of all
+    unit: str = "time"  # or "rate", or "bytes"
+    floor: bool = True
+    at_most: float | None = None  # seconds
+
+    def show(self, figure):
+        if self.unit == "rate":
+            return f"{1 / figure:,.{0 if figure < 0.01 else 1}f}/s"
+        if self.unit == "bytes":
+            return f"{figure / MIB:,.0f} MiB"
+        if figure < 1e-3:
+            return f"{figure * 1e6:,.0f} µs"
+        return f"{figure * 1e3:,.{1 if figure < 0.1 else 0}f} ms"
+
+
+def tensors(nbytes, device, count=1, live=""):
+    return "tensors", str(nbytes), device, str(count), live
+
+
+RAY = ("ray",)
+ALL = ("ray", "monarch", "xoscar")
+RAY_ON_HOST = ("ray", "ray:zero-copy", "ray:nixl")
+ON_HOST = (*RAY_ON_HOST, "monarch", "monarch:buffers", "xoscar", "xoscar:buffers")
+IN_PLACE = ("ray:nixl", "monarch:buffers", "xoscar:buffers")
+ON_GPU = ("ray", "ray:cuda_ipc", "ray:nixl")
+
+ROWS = {
+    "round-trip": Row("small call, round trip", ("round_trip",), ALL, {"ray": 8, "best": 2}),
+    "in-flight": Row(
+        "small calls, 1,000 in flight", ("in_flight",), ALL, {"ray": 25, "best": 7}, "rate"
+    ),
+    "start-up": Row("script start to first reply", ("start_up",), ALL, {"ray": 8, "monarch": 1}),
+    "memory": Row("memory, driver and one actor", ("memory",), ALL, {"ray": 8}, "bytes"),
+    "host-4k": Row("4 KiB tensor", tensors(4 * KIB, "cpu"), ON_HOST, {"best": 2}),
+    "host-64m": Row("64 MiB tensor", tensors(64 * MIB, "cpu"), ON_HOST, {"best": 5}),
+    "host-256": Row(
+        "256 tensors of 256 KiB", tensors(256 * KIB, "cpu", 256), ON_HOST, {"best": 2.5}
+    ),
+    "host-live": Row(
+        "64 MiB, copy=False and into=", tensors(64 * MIB, "cpu", 1, "live"), IN_PLACE, {}
+    ),
+    "job": Row("a whole job's steps", ("job", "cpu"), RAY_ON_HOST[:2], {}, "rate"),
+    "streams": Row(
+        "1,000 streams, a third hanging up", ("streams",), RAY, {"ray": 20}, "rate", False
+    ),
+    "one-stream": Row("one stream", ("one_stream",), RAY, {"ray": 20}, "rate", False),
+    "64-actors": Row("64 actors, to their first replies", ("many_actors", "64"), RAY, {"ray": 3}),
+    "gpu-4k": Row("4 KiB GPU tensor", tensors(4 * KIB, "cuda"), ON_GPU, {"ray": 3}, at_most=1.2e-3),
+    "gpu-1g": Row("1 GiB GPU tensor", tensors(GIB, "cuda"), ON_GPU[1:], {"ray": 3}, at_most=3.3e-3),
+    "gpu-live": Row(
+        "1 GiB GPU, copy=False and into=",
+        tensors(GIB, "cuda", 1, "live"),
+        ON_GPU[1:],
+        {"ray": 6},
+        at_most=1.6e-3,
+    ),
+    "gpu-job": Row("a whole job's steps, on the GPU", ("job", "cuda"), ON_GPU, {}, "rate"),
+}

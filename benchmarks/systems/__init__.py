@@ -1,0 +1,45 @@
+"""One small interface over every system, so that all run the same workloads."""
+
+import importlib
+
+from actors import Consumer, Producer
+
+
+def make(name, workload=None):
+    """`name` is "floor", or a system with any variant after a colon, such as "ray:nixl"."""
+    name, _, variant = name.partition(":")
+    if name == "floor":
+        from systems import floors
+
+        return floors.Copies() if workload in ("tensors", "job") else floors.Calls()
+    return importlib.import_module(f"systems.on_{name}").System(variant)
+
+
+class Base:
+    """A system has `running`, `spawn` and `method`, and replaces what else does not suit it."""
+
+    closes_streams = False  # whether that is checked
+
+    def __init__(self, variant=""):
+        self.variant = variant
+
+    async def get(self, ref):
+        return await ref
+
+    async def get_all(self, refs):
+        return [await ref for ref in refs]
+
+    async def pair(self, shape, live):
+        """A function that hands one version of the tensors over, and their sum with no stamp."""
+        return await self.pair_of(Producer, Consumer, shape, "make", "total")
+
+    async def pair_of(self, makes, takes, shape, make, take, returns_tensor=True):
+        producer, consumer, rest = await self.spawn_pair(makes, takes, shape)
+        make, take = self.method(producer, make, returns_tensor), self.method(consumer, take)
+        return lambda stamp: self.get(take(make(stamp))), rest
+
+    async def spawn_pair(self, makes, takes, shape):
+        gpus = 0.5 * (shape[1] == "cuda")
+        producer = await self.spawn(makes, *shape, gpus=gpus)
+        consumer = await self.spawn(takes, *shape, gpus=gpus)
+        return producer, consumer, await self.get(self.method(producer, "sum_of_rest")())

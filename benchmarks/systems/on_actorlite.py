@@ -1,0 +1,51 @@
+"""actorlite with default settings, awaited on the stock asyncio loop."""
+
+import actorlite as al
+from actors import Consumer, Producer
+from systems import Base
+
+
+class Publisher(Producer):
+    ref = None
+
+    async def publish(self, stamp):
+        if self.ref is not None:
+            await al.revoke(self.ref)
+        self.ref = al.put(self.make(stamp), copy=False)
+        return self.ref
+
+
+class Filler(Consumer):
+    async def fill(self, ref):
+        return self.total(await al.get(ref, into=self.targets))
+
+
+class System(Base):
+    closes_streams = True
+
+    def running(self):
+        return al.start()
+
+    async def spawn(self, cls, *args, gpus=0):
+        return await al.options(gpus=gpus).spawn(cls, *args)
+
+    def method(self, actor, name, returns_tensor=False):
+        return getattr(actor, name)
+
+    async def pair(self, shape, live):
+        if live:
+            return await self.pair_of(Publisher, Filler, shape, "publish", "fill")
+        return await super().pair(shape, live)
+
+    async def first_replies(self, cls, values):
+        group = await al.spawn_group(cls, len(values))
+        return await group.echo(al.scatter(values))
+
+    async def read(self, actor, items, stop=None):
+        got = []
+        async with actor.count(items) as stream:
+            async for item in stream:
+                got.append(item)
+                if len(got) == stop != items:
+                    break
+        return got
