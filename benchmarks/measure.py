@@ -139,7 +139,9 @@ async def main(name, workload, *arguments):
     system = systems.make(name, workload)
     async with system.running():
         samples = await globals()[workload](system, *arguments)
-    print("samples", json.dumps({"warm": samples, "cold": getattr(samples, "cold", None)}))
+    found = {"warm": samples, "cold": getattr(samples, "cold", None)}
+    with open(1, "w", closefd=False) as out:  # unbuffered, a long write to a pipe may be cut short
+        print("samples", json.dumps(found), file=out)
 
 
 if __name__ == "__main__":

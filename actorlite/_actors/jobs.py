@@ -21,7 +21,7 @@ class Job:
     """The I/O thread makes it, and sets `cancelled`. The rest belongs to the actor's loop."""
 
     __slots__ = (
-        *("link", "call", "id", "packed", "admitted", "ready", "reads"),
+        *("link", "call", "id", "nbytes", "packed", "admitted", "ready", "reads"),
         *("task", "has_slot", "cancelled", "pump"),
     )
 
@@ -29,6 +29,7 @@ class Job:
         self.link = link
         self.call = call
         self.id = (link.peer, call.id)
+        self.nbytes = len(packed.pickle)
         self.packed: Packed | None = packed  # until the arguments have been unpickled
         self.admitted = admitted
         self.ready = admitted is None and packed.stored is None and not call.awaited

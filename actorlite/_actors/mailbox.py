@@ -14,6 +14,7 @@ from typing import Any
 
 from actorlite._actors import routing
 from actorlite._actors.jobs import Job
+from actorlite._actors.lookout import Lookout
 from actorlite._actors.process import Process
 from actorlite._actors.runner import Runner
 from actorlite._wire import messages
@@ -41,10 +42,11 @@ class Mailbox:
         self._tasks: set[asyncio.Task[None]] = set()
         self._unfinished = 0
         self._jobs: dict[RefId, Job] = {}  # the I/O thread adds, and the loop removes
+        self._lookout = Lookout(self._jobs, self._admit, self._take)
         self._max_pending = max_pending
         self._bytes_out = 0
-        self._bytes_in = 0  # this and the next two belong to the I/O thread
-        self._refusing = False
+        self._bytes_in = 0
+        self._refusing = False  # this and the next are written by the I/O thread
         self._stoppers: set[str] = set()
         self._draining = False
         self._links = links = process.links
@@ -62,6 +64,11 @@ class Mailbox:
         self._opened.set()
 
     def _on_call(self, link: Link, call: Call) -> None:
+        if job := self._admit(link, call):
+            post(self._loop, self._take, job)
+
+    def _admit(self, link: Link, call: Call) -> Job | None:
+        """On the thread that has read the call."""
         packed, admitted = self._objects.table.accept(link.peer, call.arguments)
         job = Job(link, call, packed, admitted)
         pending, nbytes = len(self._jobs), self._bytes_in - self._bytes_out
@@ -77,9 +84,10 @@ class Mailbox:
             self._refuse(job, Failure("QueueFullError", text))
         else:
             self._jobs[job.id] = job
-            self._bytes_in += len(packed.pickle)
+            self._bytes_in += job.nbytes
             self._objects.self_waits.calls[job.id] = call.urgent
-            post(self._loop, self._take, job)
+            return job
+        return None
 
     def _refuse(self, job: Job, failure: Failure, stopping: bool = False) -> None:
         self._objects.self_waits.calls.pop(job.id, None)
@@ -127,6 +135,8 @@ class Mailbox:
 
     def _take(self, job: Job) -> None:
         self._unfinished += 1
+        if self._lookout.link is not None:
+            self._lookout.on_woken(job.link)
         caller, call = job.link.peer, job.call
         if call.target is Target.INIT:
             self.init.set_result(job)
@@ -190,7 +200,7 @@ class Mailbox:
         if job.has_slot and self._slots is not None:
             self._slots.release()
         del self._jobs[job.id]
-        self._bytes_out += len(job.call.arguments.pickle)
+        self._bytes_out += job.nbytes
         job.task = job.pump = job.packed = job.reads = None
         self._objects.self_waits.calls.pop(job.id, None)
         if job.cancelled:
@@ -198,6 +208,8 @@ class Mailbox:
         self._unfinished -= 1
         if self._draining and not self._unfinished:
             self.drained.set()
+        elif not self._jobs:
+            self._lookout.on_idle(job.link)
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
         task = self._loop.create_task(work)

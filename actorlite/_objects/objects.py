@@ -16,6 +16,7 @@ from actorlite._objects.pickling import Pickler
 from actorlite._objects.pool import Pool
 from actorlite._objects.reader import Reader
 from actorlite._objects.refs import Cell, Packed, Ref
+from actorlite._objects.replies import Replies
 from actorlite._objects.serving import Server
 from actorlite._objects.store import Store, Stored
 from actorlite._objects.table import RefTable
@@ -62,6 +63,7 @@ class Objects:
         self.on_trim: list[Callable[[], None]] = []
         self.on_close: list[Callable[[], None]] = []
         self.table = RefTable(self, links)
+        self.replies = Replies()
         patience = Patience(links, settings.read_timeout)
         address = doors.address_of(links.me)[0]
         tcp = Tcp(self._connect, patience.seconds)

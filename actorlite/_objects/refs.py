@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Generic, NoReturn, Protocol, Self, TypeVa
 
 from actorlite._wire.link import Request
 from actorlite._wire.messages import Cause, Failure, RefId
+from actorlite._wire.operation import check_seconds
 from actorlite._wire.pending import Pending
 from actorlite_transports.cuda import current_streams
 
@@ -131,7 +132,7 @@ class Ref(Generic[T_co]):
                 objects.table.request(self)
             if objects.self_waits.task is not None:
                 objects.self_waits.check_await(self)
-            yield from cell.__await__()
+            yield from objects.replies.wait(self)
         packed = cell.value if cell.done else None
         value: T_co
         if cell.failure is None and packed is not None and packed.stored is None:
@@ -145,11 +146,20 @@ class Ref(Generic[T_co]):
 
     def result(self, timeout: float | None = None) -> T_co:
         """Block this thread for the value. TimeoutError leaves the call running."""
-        read = self._objects.reader.resume(self, current_streams())
+        cell, objects = self._cell, self._objects
+        if timeout is not None:
+            check_seconds("timeout", timeout)
+        elif not cell.done and cell.carrier is not None and not objects.forked:
+            objects.replies.block(self)
+        packed = cell.value if cell.done else None
+        if cell.failure is None and packed is not None and packed.stored is None:
+            value: T_co = objects.reader.unpack(packed)
+            return value
+        read = objects.reader.resume(self, current_streams())
         try:
             return read.result(timeout)
         finally:
-            self._objects.reader.park(self, read)
+            objects.reader.park(self, read)
 
     def __enter__(self) -> Self:
         return self

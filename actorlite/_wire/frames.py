@@ -1,7 +1,7 @@
 """Frames: a four-byte length, then one message in MessagePack. No I/O."""
 
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import msgspec
 
@@ -11,7 +11,8 @@ MAX_FRAME = 64 << 20  # large values travel through the store, never in a frame
 
 _LENGTH = struct.Struct("<I")
 _encode = msgspec.msgpack.Encoder().encode
-_decode = msgspec.msgpack.Decoder(Message).decode
+_decode: Callable[[bytes | bytearray], Message] = msgspec.msgpack.Decoder(Message).decode
+_BAD_BODY = msgspec.DecodeError, UnicodeDecodeError, RecursionError
 
 
 class ProtocolError(Exception):
@@ -25,11 +26,23 @@ def frame(message: Message) -> bytes:
     return _LENGTH.pack(len(body)) + body
 
 
+def sole_message(data: bytes) -> Message | None:
+    """The message, if `data` is exactly one good frame."""
+    try:
+        return _decode(data[4:]) if _LENGTH.unpack_from(data)[0] == len(data) - 4 else None
+    except (struct.error, *_BAD_BODY):
+        return None
+
+
 class FrameDecoder:
     """Bytes in, messages out. It keeps only what has arrived, whatever length a frame claims."""
 
     def __init__(self) -> None:
         self._partial = bytearray()
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._partial
 
     def feed(self, data: bytes | memoryview) -> Iterator[Message]:
         """Yields the messages that `data` completes; raises ProtocolError at the first bad one."""
@@ -44,7 +57,7 @@ class FrameDecoder:
                 return
             try:
                 message = _decode(buffer[4:end])
-            except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+            except _BAD_BODY as error:
                 raise ProtocolError(f"a frame holds no valid message: {error}") from None
             del buffer[:end]
             yield message

@@ -1,14 +1,15 @@
 """A link: this process's ordered conversation with one peer, and the requests open on it."""
 
-import socket
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 from actorlite._wire.frames import frame
+from actorlite._wire.inlet import Inlet
 from actorlite._wire.messages import Cancel, Cause, Failure, Message, Ok, Refused
 from actorlite._wire.outbox import BUSY_FROM, Outbox
 from actorlite._wire.pending import Pending, settled
 from actorlite._wire.threads import IoThread
+from actorlite._wire.vigil import Pace
 
 T = TypeVar("T")
 
@@ -47,7 +48,9 @@ class Link:
         self.peer = peer
         self.next_id = next_id
         self.outbox = Outbox(io)
-        self.sockets: dict[socket.socket, Callable[[], bool]] = {}  # and what reads each
+        self.inlets: list[Inlet] = []
+        self.inlet: Inlet | None = None  # the one that the peer writes to
+        self.pace = Pace()  # of its answers
         self.requests: dict[int, Request[Any]] = {}  # whoever pops one settles it
         self.lost = False  # no more messages will be handled; this is final
         self.stopped = False  # we know that the peer has been told to stop

@@ -13,11 +13,11 @@ from typing import Any
 
 from actorlite._wire import messages, silence
 from actorlite._wire.doors import Doors, runtime_of
-from actorlite._wire.frames import FrameDecoder, ProtocolError
+from actorlite._wire.frames import ProtocolError
 from actorlite._wire.handshake import Purpose
+from actorlite._wire.inlet import Inlet, Inlets
 from actorlite._wire.link import Link
 from actorlite._wire.messages import Cause, Exited, Leaving, Message, Ok, Ping, Refused, Watch
-from actorlite._wire.pending import batched
 from actorlite._wire.threads import IoThread
 
 # A death is two events: the socket closes, and the driver reports the exit. Each waits this long
@@ -70,6 +70,7 @@ class Links:
         self.on_join: Callable[[socket.socket], None] = socket.socket.close
         self.doors = Doors(io, me, secret, listener, patience, self._on_accepted)
         self._watchdog = silence.Watchdog(io, patience)
+        self._inlets = Inlets(io, self._read)
         self._lock = threading.RLock()
         self._links: dict[str, Link] = {me: _LinkToSelf(self)}  # lost ones stay, as tombstones
         self._closed = False
@@ -96,7 +97,7 @@ class Links:
         """Tell every peer, and wait until all that was sent is with the kernel."""
         deadline = self.io.loop.time() + patience
         for link in list(self._links.values()):
-            if link.sockets:
+            if link.inlets:
                 link.send(Leaving(cause))
         while any(link.outbox.backlog for link in list(self._links.values())):
             if self.io.loop.time() > deadline:
@@ -113,11 +114,12 @@ class Links:
         for link in links:
             self._hang_up(link)
         deadline = self.io.loop.time() + linger
-        while any(link.sockets for link in links) and self.io.loop.time() < deadline:
+        while any(link.inlets for link in links) and self.io.loop.time() < deadline:
             await asyncio.sleep(0.001)
         for link in links:
             self.lose(link)
             link.fail_requests(link.exit or SHUT_DOWN)
+        self._inlets.close()
 
     def _add(self, peer: str, dial: bool) -> Link:
         link = Link(peer, self.io, self.next_id)
@@ -136,7 +138,7 @@ class Links:
         try:
             sock = await self.doors.dial(link.peer, Purpose.MESSAGES)
         except (OSError, ProtocolError) as error:
-            if not link.sockets:
+            if not link.inlets:
                 self.lose(link, str(error))
         else:
             self._attach(link, sock)
@@ -164,15 +166,14 @@ class Links:
         if link.lost:
             sock.close()
             return
-        read = link.sockets[sock] = partial(self._read, link, sock, FrameDecoder())
-        self.io.loop.add_reader(sock.fileno(), batched, read)
+        link.inlets.append(self._inlets.add(sock, link.peer))
         self._watchdog.watch(sock, partial(self.lose, link, "its host has fallen silent"))
         link.outbox.attach(sock)
 
-    def _read(self, link: Link, sock: socket.socket, decoder: FrameDecoder) -> bool:
-        """Returns whether there may be more."""
+    def _read(self, inlet: Inlet) -> bool:
+        link = self._links[inlet.peer]
         try:
-            received = sock.recv_into(self._scratch)
+            received = inlet.sock.recv_into(self._scratch)
         except BlockingIOError:
             return False
         except TimeoutError:
@@ -182,13 +183,13 @@ class Links:
             received = 0
         if not received:
             self._hang_up(link)
-            self._detach(link, sock)
-            if not link.sockets:
+            self._detach(link, inlet)
+            if not link.inlets:
                 self.lose(link)
             return False
-        handlers = self.handlers
+        handlers, link.inlet = self.handlers, inlet
         try:
-            for message in decoder.feed(self._scratch[:received]):
+            for message in inlet.decoder.feed(self._scratch[:received]):
                 handler = handlers.get(type(message))
                 if handler is None:
                     raise ProtocolError(f"this process takes no {type(message).__name__} message")
@@ -202,23 +203,22 @@ class Links:
 
     def _hang_up(self, link: Link) -> None:
         link.outbox.close()
-        for sock in link.sockets:
+        for inlet in link.inlets:
             with contextlib.suppress(OSError):
-                sock.shutdown(socket.SHUT_WR)
+                inlet.sock.shutdown(socket.SHUT_WR)
 
-    def _detach(self, link: Link, sock: socket.socket) -> None:
-        self.io.loop.remove_reader(sock.fileno())
-        self._watchdog.forget(sock)
-        del link.sockets[sock]
-        sock.close()
+    def _detach(self, link: Link, inlet: Inlet) -> None:
+        link.inlets.remove(inlet)
+        self._watchdog.forget(inlet.sock)
+        self._inlets.remove(inlet)
 
     def lose(self, link: Link, reason: str = "its connection closed") -> None:
         if link.lost:
             return
         link.lost, link.reason = True, reason
         link.outbox.close()
-        for sock in list(link.sockets):
-            self._detach(link, sock)
+        for inlet in list(link.inlets):
+            self._detach(link, inlet)
         for callback in self.on_lost:
             callback(link.peer)
         if link.exit is not None:
@@ -237,15 +237,15 @@ class Links:
         link.exit = cause
         if link.lost:
             self._bury(link, cause)
-        elif link.sockets:
+        elif link.inlets:
             self.io.loop.call_later(_PATIENCE, self._cut_off, link)
         else:
             self.lose(link)
 
     def _cut_off(self, link: Link) -> None:
         """A fork of the peer keeps its sockets open, or we have been too busy to read them."""
-        for read in list(link.sockets.values()):
-            while not link.lost and read():
+        for inlet in list(link.inlets):
+            while self._inlets.read(inlet):
                 pass
         self.lose(link)
 

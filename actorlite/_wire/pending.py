@@ -13,22 +13,18 @@ T = TypeVar("T")
 _Posts = list[tuple[Callable[[Any], object], Any]]
 
 
-class _Batch(threading.local):
-    posts: dict[asyncio.AbstractEventLoop, _Posts] | None = None
-    may_block = True
+class _Thread(threading.local):
+    posts: dict[asyncio.AbstractEventLoop, _Posts] | None = None  # during `batched`
+    may_block = True  # not so on the thread that does the settling
+    end_vigil: Callable[[], None] | None = None  # while it keeps a socket from that thread
 
 
-_batch = _Batch()
-
-
-def forbid_blocking() -> None:
-    """For the thread that does the settling."""
-    _batch.may_block = False
+this_thread = _Thread()
 
 
 def post(loop: asyncio.AbstractEventLoop, callback: Callable[[T], object], argument: T) -> None:
     """Run `callback(argument)` on another thread's loop."""
-    posts = _batch.posts
+    posts = this_thread.posts
     if posts is None:
         _hand_over(loop, [(callback, argument)])
     elif loop in posts:
@@ -42,11 +38,11 @@ def batched(work: Callable[[], object]) -> None:
 
     Waking a loop for each message would make two threads trade the GIL for each message.
     """
-    posts = _batch.posts = {}
+    posts = this_thread.posts = {}
     try:
         work()
     finally:
-        _batch.posts = None
+        this_thread.posts = None
         for loop, callbacks in posts.items():
             _hand_over(loop, callbacks)
 
@@ -157,7 +153,9 @@ class Pending(Generic[T]):
     def block(self, timeout: float | None = None) -> bool:
         """Wait on this thread. Returns whether it is settled."""
         if not self.done:
-            if not _batch.may_block:
+            if this_thread.end_vigil is not None:  # we are in a signal handler, or a finalizer
+                this_thread.end_vigil()
+            if not this_thread.may_block:
                 raise RuntimeError(
                     "result() would wait for ever on actorlite's I/O thread, where the garbage "
                     "collector has run this finalizer. In __del__, make the call and do not wait."

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import uvloop
 
 from actorlite._wire.messages import Failure
-from actorlite._wire.pending import Pending, forbid_blocking
+from actorlite._wire.pending import Pending, this_thread
 
 T = TypeVar("T")
 
@@ -80,7 +80,7 @@ class IoThread:
         self._thread.join()
 
     def _run(self) -> None:
-        forbid_blocking()
+        this_thread.may_block = False
         try:
             self.loop.run_forever()
             while self._tasks:

@@ -1,0 +1,54 @@
+"""Keeps a vigil for an idle actor's next call, if its last caller has been quick to make one."""
+
+import asyncio
+from collections.abc import Callable, Sized
+from time import monotonic
+
+from actorlite._actors.jobs import Job
+from actorlite._wire.link import Link
+from actorlite._wire.messages import Call, Message
+from actorlite._wire.vigil import Pace, Vigil
+
+
+class Lookout:
+    """Belongs to the actor's loop. `admit` makes a job, which is in `jobs` until it has ended."""
+
+    def __init__(
+        self, jobs: Sized, admit: Callable[[Link, Call], Job | None], take: Callable[[Job], None]
+    ) -> None:
+        self.link: Link | None = None  # of the last caller, while the actor is idle
+        self._jobs = jobs
+        self._admit = admit
+        self._take = take
+        self._loop = asyncio.get_running_loop()
+        self._pace = Pace()
+        self._idle_since = 0.0
+        self._job: Job | None = None
+
+    def on_idle(self, link: Link) -> None:
+        self.link, self._idle_since = link, monotonic()
+        if self._pace.quick:
+            self._loop.call_soon(self._watch)  # after the answer, and the loop's other work
+
+    def on_woken(self, link: Link) -> None:
+        self._pace.waited(monotonic() - self._idle_since if link is self.link else 1)
+        self.link = None
+
+    def _watch(self) -> None:
+        if (link := self.link) is None or link.inlet is None or link.closing:
+            return
+        if link.outbox.backlog:
+            link.outbox.flush()
+        Vigil(link.inlet).keep(self._pace, self._on_message, self._jobs.__len__)
+        if (job := self._job) is not None:  # only now, so that no user code runs during a vigil
+            self.link = self._job = None
+            self._take(job)
+
+    def _on_message(self, vigil: Vigil, call: Message) -> bool:
+        """Not one with refs or a stream: those must be in order with the loss of the link."""
+        if type(call) is not Call or call.arguments.refs or call.streams or self.link is None:
+            return False
+        if not vigil.consume():
+            return False
+        self._job = self._admit(self.link, call)
+        return True

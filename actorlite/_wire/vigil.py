@@ -1,0 +1,107 @@
+"""A vigil: a thread that expects one message at any moment polls the socket for it itself.
+
+A round trip by way of two I/O threads is four wake-ups, which cost several times the work. A vigil
+has none, but it spins and holds up its loop. So it is brief, and is kept only on a link whose last
+messages came that quickly. All that it does not want stays in the socket, for the I/O thread.
+"""
+
+import os
+import socket
+from collections.abc import Callable
+from time import monotonic
+
+from actorlite._wire.frames import sole_message
+from actorlite._wire.inlet import Inlet
+from actorlite._wire.messages import Message
+from actorlite._wire.pending import this_thread
+
+LONGEST = 300e-6  # seconds
+
+_LARGEST = 32 << 10
+_MISS = 8  # what one costs in credit, where a hit earns 1
+_FIRST_CREDIT, _MOST_CREDIT = 4 * _MISS, 12 * _MISS
+_LEAST_PROOF, _MOST_PROOF = 2, 512
+
+
+class Pace:
+    """Whether a vigil is likely to pay. Threads may race for it, since it is only a guess.
+
+    A run of short waits starts vigils, on credit. When misses have used that up they stop, and the
+    next run has to be twice as long. A few are forgiven, as the peer has to start its own.
+    """
+
+    __slots__ = ("quick", "_run", "_proof", "_credit")
+
+    def __init__(self) -> None:
+        self.quick = False
+        self._run = self._credit = 0
+        self._proof = _LEAST_PROOF
+
+    def waited(self, seconds: float) -> None:
+        """Without a vigil, so the wake-ups are part of it."""
+        if not self.quick:
+            self._run = self._run + 1 if seconds < 2 * LONGEST else max(self._run - _MISS, 0)
+            self.quick, self._credit = self._run >= self._proof, _FIRST_CREDIT
+
+    def watched(self, in_time: bool) -> None:
+        self._credit += 1 if in_time else -_MISS
+        if self._credit >= _MOST_CREDIT:
+            self._credit, self._proof = _MOST_CREDIT, _LEAST_PROOF
+        elif self._credit <= 0:
+            self.quick, self._run, self._proof = False, 0, min(self._proof * 2, _MOST_PROOF)
+
+
+class Vigil:
+    """Ctrl-C may come between any two steps, and a signal handler may itself wait for this link."""
+
+    __slots__ = ("_inlet", "_unread")
+
+    def __init__(self, inlet: Inlet) -> None:
+        self._inlet = inlet
+        self._unread: list[int] = []  # the size of the message in hand, while the inlet is ours
+
+    def keep(
+        self, pace: Pace, take: Callable[["Vigil", Message], bool], called_off: Callable[[], object]
+    ) -> bool:
+        """Offer the next message to `take`, which calls `consume` if it wants it, and says so."""
+        inlet, deadline, taken = self._inlet, monotonic() + LONGEST, False
+        if this_thread.end_vigil is not None or not this_thread.may_block:
+            return False
+        try:
+            this_thread.end_vigil = self._end
+            if inlet.claim(self) and inlet.decoder.is_empty and not inlet.closed:
+                inlet.mute(True)
+                message = self._peek(deadline, called_off)
+                taken = message is not None and take(self, message)
+                if taken or not called_off():
+                    pace.watched(taken and monotonic() < deadline)
+            self._end()
+        except BaseException:
+            self._end()
+            raise
+        return taken
+
+    def consume(self) -> bool:
+        """False if the vigil has been ended meanwhile. Looking and reading are one step, in C."""
+        return bool(list(map(self._inlet.sock.recv, self._unread)))
+
+    def _peek(self, deadline: float, called_off: Callable[[], object]) -> Message | None:
+        inlet = self._inlet
+        while monotonic() < deadline and not called_off():
+            try:
+                data = inlet.sock.recv(_LARGEST, socket.MSG_PEEK)
+            except BlockingIOError:
+                os.sched_yield()  # the peer may be waiting for this very core
+            except OSError:
+                break
+            else:
+                self._unread.append(len(data))
+                return sole_message(data) if inlet.is_held_by(self) else None
+        return None
+
+    def _end(self) -> None:
+        """It may be repeated."""
+        self._unread.clear()
+        self._inlet.mute(False)
+        self._inlet.release(self)
+        this_thread.end_vigil = None
