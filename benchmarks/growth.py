@@ -1,19 +1,100 @@
-"""How costs grow: a group's call with its size, and placement with the cluster."""
+"""How time and memory grow with the work, and how placement grows with the cluster."""
 
 import asyncio
+import json
 import statistics
+import sys
 import time
+
+import psutil
 
 import actorlite as al
 from actorlite._cluster import packing
 from actorlite._cluster.placement import Claim, Planner
 from actorlite._cluster.resources import Need
 from actors import Echo
+from harness import measure
 from measure import check, timed
 
 
+def memory():
+    me = psutil.Process()
+    return sum(each.memory_full_info().pss for each in (me, *me.children(recursive=True)))
+
+
+class Sink(Echo):
+    def keep(self, refs):
+        self.kept = refs
+        return len(refs)
+
+    def total(self, arrays):
+        self.kept = arrays
+        return sum(int(array[0]) for array in arrays)
+
+
+async def calls(actor, count):
+    refs = [actor.echo(n) for n in range(count)]
+    check([await ref for ref in refs], list(range(count)))
+    return refs
+
+
+async def refs(actor, count):
+    refs = [al.put(n) for n in range(count)]
+    check(await actor.keep(refs), count)
+    return refs
+
+
+async def tensors(actor, count):
+    import numpy
+
+    ref = al.put([numpy.full(2048, n) for n in range(count)])
+    check(await actor.total(ref), sum(range(count)))
+    return ref
+
+
+async def actors(actor, count):
+    group = await al.spawn_group(Echo, count)
+    check(await group.echo(1), [1] * count)
+    return group
+
+
+GROWING = {
+    "calls in flight": (calls, 10_000),
+    "live refs, held by two processes": (refs, 10_000),
+    "tensors of 16 KiB in one object": (tensors, 2_000),
+    "actors": (actors, 10),
+}
+
+
+async def one_size(title, count):
+    """Seconds, and the bytes that all processes have gained while the work is still held."""
+    work = GROWING[title][0]
+    async with al.start():
+        actor = await al.spawn(Sink)
+        await work(actor, 1)
+        before, began = memory(), time.perf_counter()
+        held = await work(actor, count)
+        found = time.perf_counter() - began, memory() - before
+        del held
+    print("samples", json.dumps(found))
+
+
+def tenfold():
+    print("| Work | Size | Time | Memory | Size | Time | Memory | Growth: time | memory |")
+    print("|---" * 9 + "|")
+    for title, (_, least) in GROWING.items():
+        cells, found = [title], []
+        for count in (least, 10 * least):
+            runs = [measure("growth.py", title, str(count)) for _ in range(3)]
+            seconds, nbytes = map(statistics.median, zip(*runs, strict=True))
+            cells += [f"{count:,}", f"{seconds * 1e3:,.0f} ms", f"{nbytes / 2**20:,.0f} MiB"]
+            found.append((seconds, nbytes))
+        cells += [f"{large / small:.1f}x" for small, large in zip(*found, strict=True)]
+        print("|", " | ".join(cells), "|", flush=True)
+
+
 async def group_calls():
-    print("| Ranks | A group's call | For each rank |\n|---|---|---|")
+    print("\n| Ranks | A group's call | For each rank |\n|---|---|---|")
     async with al.start():
         whole = await al.spawn_group(Echo, 64)
         for size in (1, 4, 16, 64):
@@ -50,5 +131,9 @@ def placements():
 
 
 if __name__ == "__main__":
-    asyncio.run(group_calls())
-    placements()
+    if sys.argv[1:]:
+        asyncio.run(one_size(sys.argv[1], int(sys.argv[2])))
+    else:
+        tenfold()
+        asyncio.run(group_calls())
+        placements()

@@ -11,6 +11,7 @@ from actorlite._objects.objects import Objects, pack_scalars
 from actorlite._objects.refs import Cell, Packed, Ref
 from actorlite._wire.link import Link
 from actorlite._wire.messages import Actor, Call, Payload, Target
+from actorlite._wire.outbox import BUSY_FROM
 
 
 class Arguments(NamedTuple):
@@ -56,7 +57,15 @@ def pack_arguments(
         args = [set_aside(index, value) for index, value in enumerate(args)]
     if kwargs:
         kwargs = {key: set_aside(key, value) for key, value in kwargs.items()}
-    packed = objects.pack((args, kwargs), lambda: (f"call {signature.label}()", named()), refs)
+
+    def describe() -> tuple[str, Iterator[tuple[str, object]]]:
+        return f"call {signature.label}()", named()
+
+    if packed := pack_scalars((*args, *kwargs.values()), (args, kwargs)):
+        objects.check_parts(refs, 0, describe)
+        packed.refs = tuple(refs)
+    else:
+        packed = objects.pack((args, kwargs), describe, refs)
     return Arguments(packed, tuple(awaited))
 
 
@@ -91,7 +100,32 @@ def transmit(
         return
     if link.peer == objects.links.me:
         objects.self_waits.calls[link.peer, number] = signature.urgent
-    link.ask(to_message(objects, number, signature, arguments, link.peer), cell)
+    call = to_message(objects, number, signature, arguments, link.peer)
+    if arguments is not None and call.awaited and len(link.requests) < BUSY_FROM:
+        _ask_with_promises(objects, link, call, cell, arguments.packed.refs)
+    else:
+        link.ask(call, cell)
+
+
+def _ask_with_promises(
+    objects: Objects, link: Link, call: Call, cell: Cell, refs: Sequence[Ref[Any]]
+) -> None:
+    """Saves the actor a round trip. Not behind a queue, where the values would only pile up."""
+    links = objects.links
+    call.promised = tuple(
+        (index, -links.next_id()) for _, index in call.awaited if refs[index]._id[0] == links.me
+    )
+
+    def keep_promises() -> None:
+        for index, number in call.promised:
+            objects.table.answer_once_settled(link, number, refs[index]._cell)
+
+    try:
+        link.ask(call, cell)
+        keep_promises()
+    except BaseException:
+        keep_promises()  # after Ctrl-C: an answer too many is ignored, and one too few is a hang
+        raise
 
 
 def to_message(

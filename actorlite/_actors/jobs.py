@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from actorlite._objects.objects import Objects
 from actorlite._objects.reads import Read
-from actorlite._objects.refs import Packed
+from actorlite._objects.refs import Packed, Ref
 from actorlite._wire import races
 from actorlite._wire.link import Link
 from actorlite._wire.messages import Call
@@ -21,7 +21,7 @@ class Job:
     """The I/O thread makes it, and sets `cancelled`. The rest belongs to the actor's loop."""
 
     __slots__ = (
-        *("link", "call", "id", "nbytes", "packed", "admitted", "ready", "reads"),
+        *("link", "call", "id", "nbytes", "packed", "admitted", "reads", "spent"),
         *("task", "has_slot", "cancelled", "pump"),
     )
 
@@ -32,12 +32,19 @@ class Job:
         self.nbytes = len(packed.pickle)
         self.packed: Packed | None = packed  # until the arguments have been unpickled
         self.admitted = admitted
-        self.ready = admitted is None and packed.stored is None and not call.awaited
         self.reads: dict[int | str | None, Read[Any]] | None = None  # None is all of (args, kwargs)
+        self.spent: list[Ref[Any]] | None = None  # ref arguments that keep only a small pickle
         self.task: asyncio.Task[Any] | None = None  # that is preparing it, or running it
         self.has_slot = False
         self.cancelled: Pending[None] | None = None  # settled once it has then ended
         self.pump: Pump | None = None
+
+    def is_ready(self) -> bool:
+        """Whether all of its arguments are here, with nothing to read."""
+        packed, awaited = self.packed, self.call.awaited
+        if packed is None or self.admitted is not None or packed.stored is not None:
+            return False
+        return not awaited or all(packed.refs[index]._cell.plain for _, index in awaited)
 
     async def await_refs(self, objects: Objects) -> None:
         """Until every ref argument has finished, or one has failed. Moves no tensor."""
@@ -52,6 +59,8 @@ class Job:
     async def read_arguments(self, objects: Objects) -> None:
         """Until every argument is in this process, or one has failed."""
         assert self.packed is not None
+        if self.is_ready():
+            return
         refs: dict[int | str | None, Any] = {p: self.packed.refs[i] for p, i in self.call.awaited}
         if self.packed.stored is not None:
             refs[None] = objects.ref_to(self.packed)
@@ -71,13 +80,17 @@ class Job:
         packed, reads = self.packed, self.reads
         self.packed = self.reads = None
         assert packed is not None
-        if not reads:
+        if not reads and not self.call.awaited:
             return objects.reader.unpack(packed) if packed.pickle else ((), {})
+        reads, self.spent = reads or {}, []
         for read in reads.values():
             if read.landed.done and read.failed:
                 read.result()
-        whole = reads.pop(None, None)
-        args, kwargs = objects.reader.unpack(packed) if whole is None else whole.result()
-        for place, read in reads.items():
-            (args if isinstance(place, int) else kwargs)[place] = read.result()
+        args, kwargs = reads[None].result() if None in reads else objects.reader.unpack(packed)
+        for place, index in self.call.awaited:
+            ref = packed.refs[index]
+            if (plain := ref._cell.plain) is not None and not plain.refs:
+                self.spent.append(ref)  # letting go of it now would delay the call
+            value = reads[place].result() if plain is None else objects.reader.unpack(plain)
+            (args if isinstance(place, int) else kwargs)[place] = value
         return args, kwargs

@@ -70,6 +70,8 @@ class Mailbox:
     def _admit(self, link: Link, call: Call) -> Job | None:
         """On the thread that has read the call."""
         packed, admitted = self._objects.table.accept(link.peer, call.arguments)
+        for index, number in call.promised:
+            self._objects.table.expect(packed.refs[index], link, number)
         job = Job(link, call, packed, admitted)
         pending, nbytes = len(self._jobs), self._bytes_in - self._bytes_out
         if self._refusing or link.peer in self._stoppers:
@@ -142,7 +144,7 @@ class Mailbox:
             self.init.set_result(job)
         elif caller in self._lanes and not call.urgent:
             self._lanes[caller][job] = None
-        elif job.ready and (self._slots is None or call.urgent) and self._opened.is_set():
+        elif job.is_ready() and (self._slots is None or call.urgent) and self._opened.is_set():
             self.runner.start(job)
         elif call.urgent:
             self._spawn(self._prepare_and_start(job))
@@ -201,7 +203,7 @@ class Mailbox:
             self._slots.release()
         del self._jobs[job.id]
         self._bytes_out += job.nbytes
-        job.task = job.pump = job.packed = job.reads = None
+        job.task = job.pump = job.packed = job.reads = job.spent = None
         self._objects.self_waits.calls.pop(job.id, None)
         if job.cancelled:
             job.cancelled.settle(None)

@@ -194,12 +194,15 @@ class Runner:
         self._answer(job, packed, failures.describe(error, self._where(job), relayed))
 
     def _answer(self, job: Job, packed: Packed | None, failure: Failure | None) -> None:
+        spent = job.spent
         self._on_finished(job)  # first: whoever has the answer may count on the room that it left
         if job.link.lost and failure is not None and not self.abandoned:
             log.error("A call failed after its caller had ended. %s", failure.traceback)
         elif not self.abandoned:
             self._objects.table.answer(job.link, job.call.id, packed, failure)
             self._answered.add(job.link)
+        if spent:
+            self._objects.table.drop(spent)
 
     def _where(self, job: Job) -> str:
         return f"{self._name}.{job.call.name}()"

@@ -58,7 +58,7 @@ class _Entry:
         self.handles = 0  # pins included
         self.holds = 0  # what the owner counts for this process
         self.holders: dict[str, int] | None = None  # only in the owner, and only while it is alive
-        self.arrivals: list[_Arrival] = []  # not empty while a registration is unanswered
+        self.arrivals: list[_Arrival] | None = None  # while a registration is unanswered
 
 
 class RefCounter:
@@ -107,7 +107,8 @@ class RefCounter:
             if owner == peer:
                 entry.holds += 1
             elif not entry.holds:
-                if not entry.arrivals:
+                if entry.arrivals is None:
+                    entry.arrivals = []
                     actions.append(Send(owner, Register(ref)))
                 entry.arrivals.append(arrival)
                 arrival.missing += 1
@@ -162,8 +163,8 @@ class RefCounter:
 
     def _end_registration(self, entry: _Entry) -> list[Action]:
         actions: list[Action] = []
-        arrivals, entry.arrivals = entry.arrivals, []
-        for arrival in arrivals:
+        arrivals, entry.arrivals = entry.arrivals, None
+        for arrival in arrivals or ():
             arrival.missing -= 1
             if not arrival.missing:
                 actions += self._admit(arrival)

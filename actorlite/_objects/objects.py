@@ -41,18 +41,20 @@ LARGEST_PICKLE = 1 << 20  # a larger one is stored like a tensor, and so delays 
 MOST_PARTS = 250_000  # refs, or tensors, in one value: their descriptions must fit a frame
 
 _SCALARS = frozenset({type(None), bool, int, float})
+_TEXT, _SHORT_TEXT = (str, bytes), 4096
+_FEW = 16
 
 # Called only on failure. Gives what was being done ("send ..."), and the value's named parts.
 Describe = Callable[[], tuple[str, Iterable[tuple[str, object]]]]
 
 
-def pack_scalars(parts: Iterable[object], value: object) -> Packed | None:
+def pack_scalars(parts: Iterable[Any], value: object) -> Packed | None:
     """The short way for a `value` that is made of nothing but `parts`, if those are scalars."""
-    if _SCALARS.issuperset(map(type, parts)):
-        data = pickle.dumps(value, 5)
-        if len(data) <= LARGEST_PICKLE:
-            return Packed(data)
-    return None
+    for part in parts:
+        if type(part) not in _SCALARS and (type(part) not in _TEXT or len(part) > _SHORT_TEXT):
+            return None
+    data = pickle.dumps(value, 5)
+    return Packed(data) if len(data) <= LARGEST_PICKLE else None
 
 
 class Objects:
@@ -83,7 +85,7 @@ class Objects:
 
     def pack(
         self,
-        value: object,
+        value: Any,
         describe: Describe,
         refs: list[Ref[Any]] | None = None,
         put: bool = False,
@@ -93,7 +95,8 @@ class Objects:
 
         A `put` is an object of the store even if all of it is inline, so that it can be revoked.
         """
-        if not put and (packed := pack_scalars((value,), value)):
+        is_row = (type(value) is tuple or type(value) is list) and len(value) <= _FEW
+        if not (put or refs) and (packed := pack_scalars(value if is_row else (value,), value)):
             return packed
         pickler = Pickler(refs or [], inline=copy)
         try:

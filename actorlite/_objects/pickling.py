@@ -100,6 +100,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, obj: Any) -> Any:
         """The C pickler calls this for everything but plain built-in values."""
         kind = type(obj)
+        if kind is types.FunctionType and obj in _REBUILDERS:
+            return NotImplemented  # by name, without asking cloudpickle
         if kind is Ref or kind is ByRef:
             self.refs.append(obj if kind is Ref else obj.ref)
             return _ref, (_SIDEBAND, len(self.refs) - 1)
@@ -224,3 +226,6 @@ def _exception(kind: type[BaseException], base: type[BaseException], args: Any) 
 def _set_attributes(obj: object, attributes: dict[str, Any]) -> None:
     for name, value in attributes.items() if type(obj) is not Blank else ():
         object.__setattr__(obj, name, value)  # a frozen dataclass refuses setattr()
+
+
+_REBUILDERS = frozenset({_ref, _stored, _inline})

@@ -59,6 +59,12 @@ class Cell(Request[Packed | None]):
         self.carrier: Carrier | None = None  # that has the call, in the process that made it
         self.stopping: Pending[Any] | None = None  # see `Carrier.cancel`
 
+    @property
+    def plain(self) -> Packed | None:
+        """The value, if it has come and has no stored tensors to be read."""
+        packed = self.value if self.done and self.failure is None else None
+        return packed if packed is not None and packed.stored is None else None
+
     def fail(self, failure: Failure) -> None:
         if self.call is not None and not self.seen and failure.kind != "CallCancelledError":
             self.seen = _Unseen(self.call, failure)
@@ -133,10 +139,8 @@ class Ref(Generic[T_co]):
             if objects.self_waits.task is not None:
                 objects.self_waits.check_await(self)
             yield from objects.replies.wait(self)
-        packed = cell.value if cell.done else None
-        value: T_co
-        if cell.failure is None and packed is not None and packed.stored is None:
-            value = objects.reader.unpack(packed)
+        if (packed := cell.plain) is not None:
+            value: T_co = objects.reader.unpack(packed)
             return value
         read = objects.reader.resume(self, streams)
         try:
@@ -151,8 +155,7 @@ class Ref(Generic[T_co]):
             check_seconds("timeout", timeout)
         elif not cell.done and cell.carrier is not None and not objects.forked:
             objects.replies.block(self)
-        packed = cell.value if cell.done else None
-        if cell.failure is None and packed is not None and packed.stored is None:
+        if (packed := cell.plain) is not None:
             value: T_co = objects.reader.unpack(packed)
             return value
         read = objects.reader.resume(self, current_streams())

@@ -41,6 +41,7 @@ class Store:
         self._pool = pool
         self._helpers = helpers
         self._limit = limit
+        self._nothing = Contents(pool.arenas)
         self.allocations = Allocations()
         self._lock = threading.RLock()
         self._stored: dict[int, Stored] = {}
@@ -51,6 +52,8 @@ class Store:
         """Store the tensors, on the calling thread. They stay for as long as the ref does."""
         nbytes = inline_bytes + sum(flat.layout.nbytes for flat in flats)
         arenas = self._pool.arenas
+        if not flats:
+            return self.keep(nbytes, lambda: self._nothing)
         if copy:
             return self.keep(nbytes, lambda: Snapshot(arenas, flats))
         return self.keep(nbytes, lambda: Live(arenas, self.allocations, flats))
@@ -100,7 +103,7 @@ class Store:
                 return
             self.objects -= 1
             self.nbytes -= stored.nbytes
-            contents, stored.contents = stored.contents, Contents(self._pool.arenas)
+            contents, stored.contents = stored.contents, self._nothing
         stored.unused.settle(self._pool.give_up(contents.release()))
 
     def revoke(self, number: int) -> Stored | None:

@@ -37,6 +37,7 @@ class RefTable:
         self._cells: dict[RefId, Cell] = {}
         self._dropped: deque[RefId] = deque()
         self._collect_due = False
+        self._on_drop = self._enqueue_drop  # bound once, and not for each handle
         self.on_free: Callable[[int], None] = lambda number: None
         for kind in (
             messages.Register,
@@ -105,13 +106,14 @@ class RefTable:
                 "A Ref cannot be read in a forked process, which has no link to its owner. "
                 "Await it before forking."
             )
-        cell = ref._cell
-        if not cell.requested:
-            with self._lock:
-                first, cell.requested = not cell.requested, True
-            if first:
-                owner, number = ref._id
-                self._links.to(owner).ask(Fetch(self._links.next_id(), number), cell)
+        if not ref._cell.requested and self._is_first_request(ref._cell):
+            owner, number = ref._id
+            self._links.to(owner).ask(Fetch(self._links.next_id(), number), ref._cell)
+
+    def expect(self, ref: Ref[Any], link: Link, number: int) -> None:
+        """Its owner will send the outcome unasked, as the `Result` with this id."""
+        if self._is_first_request(ref._cell):
+            link.expect(number, ref._cell)
 
     def cancel(self, ref: RefId, cell: Cell | None) -> Pending[Any]:
         """Settled once the ref's call has ended in its actor."""
@@ -129,6 +131,17 @@ class RefTable:
         payload = None if packed is None else self.export(packed, link.peer)
         link.send(Result(number, payload, failure), len(self._objects.self_waits.calls))
 
+    def answer_once_settled(self, link: Link, number: int, cell: Cell) -> None:
+        cell.subscribe(partial(self._answer_fetch, link, number, cell))
+
+    def drop(self, refs: list[Ref[Any]]) -> None:
+        """Empty the list, and act on that here, which saves waking the I/O thread."""
+        try:
+            self._collect_due = True
+            refs.clear()
+        finally:
+            self.collect()
+
     def collect(self) -> None:
         """Act on the handles dropped so far."""
         with self._lock:
@@ -140,10 +153,15 @@ class RefTable:
         with self._lock:
             self._cells.clear()
 
+    def _is_first_request(self, cell: Cell) -> bool:
+        with self._lock:
+            first, cell.requested = not cell.requested, True
+        return first
+
     def _count(self, ref: Ref[Any]) -> None:
         self._counter.create(ref._id)
         self._cells[ref._id] = ref._cell
-        ref._hold = Hold(ref._id, self._enqueue_drop)
+        ref._hold = Hold(ref._id, self._on_drop)
 
     def _adopt(self, id: RefId) -> Ref[Any]:
         cell = self._cells.get(id)
@@ -152,7 +170,7 @@ class RefTable:
             if id[0] == self._links.me:
                 cell.requested = True
                 cell.fail(FREED)
-        return Ref(self._objects, id, cell, Hold(id, self._enqueue_drop))
+        return Ref(self._objects, id, cell, Hold(id, self._on_drop))
 
     def _enqueue_drop(self, id: RefId) -> None:
         """Runs in `__del__`: on any thread, inside any lock."""
@@ -185,7 +203,7 @@ class RefTable:
         if cell is None:
             link.send(Refused(message.id, FREED))
         else:
-            cell.subscribe(partial(self._answer_fetch, link, message.id, cell))
+            self.answer_once_settled(link, message.id, cell)
 
     def _on_recall(self, link: Link, recall: Recall) -> None:
         ref = (self._links.me, recall.call)

@@ -14,7 +14,7 @@ from actorlite_transports.interface import Offer
 from actorlite_transports.layout import Layout
 from actorlite_transports.routes import Wish
 
-VERSION = 1
+VERSION = 2
 RELEASE = "0.1.0"
 
 RefId = tuple[str, int]  # the owner, and a number unique in it: negative for a put
@@ -111,6 +111,9 @@ class Call(_Message):
     unfinished: bool = False  # one of those may have no value yet, and later calls may overtake
     urgent: bool = False
     streams: bool = False  # `Item`s come before the answer
+    # Refs of the sender's that need no `Fetch`: (index in `arguments.refs`, id of the `Result` that
+    # will follow). Those ids are negative, and so none of the receiver's own.
+    promised: tuple[tuple[int, int], ...] = ()
 
 
 class Result(_Message):

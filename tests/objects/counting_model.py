@@ -26,7 +26,7 @@ class World:
 
     def key(self):
         def entry(e):
-            arrivals = [(a.sender, a.handoff, a.message, a.missing) for a in e.arrivals]
+            arrivals = [(a.sender, a.handoff, a.message, a.missing) for a in e.arrivals or ()]
             return e.handles, e.holds, e.holders and sorted(e.holders.items()), arrivals
 
         counters = [
