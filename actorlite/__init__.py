@@ -23,6 +23,8 @@ from actorlite._errors import (
     TransferError,
 )
 from actorlite._objects.refs import Ref
+from actorlite._observing.metrics import prometheus_collector
+from actorlite._observing.tracing import trace
 from actorlite._weights.channel import WeightChannel
 from actorlite._wire.messages import Bundle, Gpu
 
@@ -32,6 +34,6 @@ __all__ = [
     "RemoteError", "SerializationError", "StoreFullError", "Stream", "TransferError",
     "WeightChannel",
     "balance", "by_ref", "call", "cancel", "cluster", "connect", "context", "get", "kill", "lookup",
-    "options", "placement_group", "put", "revoke", "scatter", "shutdown", "spawn", "spawn_group",
-    "start", "stats", "stop", "trim", "urgent", "wait", "watch",
+    "options", "placement_group", "prometheus_collector", "put", "revoke", "scatter", "shutdown",
+    "spawn", "spawn_group", "start", "stats", "stop", "trace", "trim", "urgent", "wait", "watch",
 ]  # fmt: skip

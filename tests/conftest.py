@@ -123,7 +123,7 @@ async def nothing_is_stored():
     gc.collect()  # pytest.raises ties the test's frame, and so its refs, into a cycle
     process = Process.current
     links = process.links
-    for peer in [links.me, *_Session.running.role.supervisor._watchers]:
+    for peer in _Session.running.role.supervisor.peers:
         report = links.to(peer).ask(AskStats(links.next_id()))
         await report
         assert report.failure or report.value.objects == report.value.nbytes == 0, peer

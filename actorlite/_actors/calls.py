@@ -9,6 +9,7 @@ from actorlite._actors.routing import check_room
 from actorlite._actors.streams import Feed, Stream
 from actorlite._objects.objects import Objects, pack_scalars
 from actorlite._objects.refs import Cell, Packed, Ref
+from actorlite._wire import timeline
 from actorlite._wire.link import Link
 from actorlite._wire.messages import Actor, Call, Payload, Target
 from actorlite._wire.outbox import BUSY_FROM
@@ -95,6 +96,8 @@ def transmit(
     link: Link,
 ) -> None:
     cell.carrier = link
+    if timeline.on:
+        timeline.add("call", signature.label, timeline.now(), (objects.links.me, number))
     if not signature.urgent and (refusal := check_room(len(link.requests), link.outbox.backlog)):
         cell.fail(refusal)
         return

@@ -8,11 +8,13 @@ from functools import partial
 from actorlite._actors import calls
 from actorlite._actors.process import Process
 from actorlite._cluster import beacon, joining
+from actorlite._cluster.census import CensusTaker
 from actorlite._cluster.keeper import Keeper
 from actorlite._cluster.listening import Door
 from actorlite._cluster.members import Members
 from actorlite._cluster.printing import Printer
 from actorlite._cluster.supervisor import Supervisor
+from actorlite._cluster.trace_relay import TraceRelay
 from actorlite._wire import addresses, doors
 from actorlite._wire.link import Errand
 from actorlite._wire.messages import Cause, Depart, Dismiss, Settings
@@ -55,6 +57,8 @@ class Driver(Role):
         self._printer = Printer()
         self._keeper = Keeper(links, door.secret, settings, self._printer, door.interface)
         self._members = Members(self.supervisor, settings, self._printer)
+        self._census = CensusTaker(self.supervisor, self._members)
+        self._relay = TraceRelay(self.supervisor)
         self._beacon = beacon.light(door.address, door.secret)
         self.supervisor.scheduler.add_host(
             socket.gethostname(), links.to(me), len(os.sched_getaffinity(0))
@@ -67,6 +71,7 @@ class Driver(Role):
     async def end(self) -> None:
         await self.supervisor.end_all()
         await self._keeper.end_all()
+        await self._relay.end()
         await self.process.links.close(_LINGER if self._members.dismiss() else 0)
 
     def close(self) -> None:
@@ -92,6 +97,7 @@ class Client(Role):
     async def end(self) -> None:
         if self.process is not None:
             links = self.process.links
+            self.process.inspector.stop_recording()
             await links.to(links.driver).ask(Depart(links.next_id()), Errand())
             await links.take_leave(Cause("A client has disconnected"), patience=_LINGER)
             await links.close(_LINGER)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from actorlite._objects.objects import Objects
 from actorlite._objects.reads import Read
 from actorlite._objects.refs import Packed, Ref
-from actorlite._wire import races
+from actorlite._wire import races, timeline
 from actorlite._wire.link import Link
 from actorlite._wire.messages import Call
 from actorlite._wire.pending import Pending
@@ -22,7 +22,7 @@ class Job:
 
     __slots__ = (
         *("link", "call", "id", "nbytes", "packed", "admitted", "reads", "spent"),
-        *("task", "has_slot", "cancelled", "pump"),
+        *("task", "has_slot", "cancelled", "pump", "began"),
     )
 
     def __init__(self, link: Link, call: Call, packed: Packed, admitted: Pending[None] | None):
@@ -38,6 +38,11 @@ class Job:
         self.has_slot = False
         self.cancelled: Pending[None] | None = None  # settled once it has then ended
         self.pump: Pump | None = None
+        self.began = 0  # by the timeline's clock, if there is a trace
+
+    @property
+    def running(self) -> bool:
+        return self.packed is None
 
     def is_ready(self) -> bool:
         """Whether all of its arguments are here, with nothing to read."""
@@ -79,6 +84,8 @@ class Job:
         """Raises a ref argument's error as the call's own."""
         packed, reads = self.packed, self.reads
         self.packed = self.reads = None
+        if timeline.on:
+            self.began = timeline.now()
         assert packed is not None
         if not reads and not self.call.awaited:
             return objects.reader.unpack(packed) if packed.pickle else ((), {})

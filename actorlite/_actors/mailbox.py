@@ -17,7 +17,7 @@ from actorlite._actors.jobs import Job
 from actorlite._actors.lookout import Lookout
 from actorlite._actors.process import Process
 from actorlite._actors.runner import Runner
-from actorlite._wire import messages
+from actorlite._wire import messages, timeline
 from actorlite._wire.link import Link
 from actorlite._wire.messages import Call, Drain, Failure, Ping, RefId, Refused, Target
 from actorlite._wire.pending import Pending, post
@@ -29,11 +29,12 @@ class Mailbox:
     """The `_on_` handlers and `_close` run on the I/O thread. All else is the actor's loop's."""
 
     def __init__(self, process: Process, name: str, max_concurrency: int | None, max_pending: int):
-        self._loop = asyncio.get_running_loop()
-        self.init: asyncio.Future[Job] = self._loop.create_future()
+        self.loop = asyncio.get_running_loop()
+        self.init: asyncio.Future[Job] = self.loop.create_future()
         self.life: asyncio.Task[None] | None = None  # runs __init__, and waits for `drained`
         self.drained = asyncio.Event()  # told to stop, and no call is left
         self.runner = Runner(process, name, max_concurrency == 1, self._spawn, self._count_finished)
+        self.ended = 0  # calls, so far
         self._objects = process.objects
         self._name = name
         self._slots = asyncio.Semaphore(max_concurrency) if max_concurrency else None
@@ -59,13 +60,18 @@ class Mailbox:
     def busy(self) -> bool:
         return self._unfinished > 0
 
+    @property
+    def jobs(self) -> list[Job]:
+        """For any thread."""
+        return list(self._jobs.values())
+
     def open(self) -> None:
         """__init__ has ended well."""
         self._opened.set()
 
     def _on_call(self, link: Link, call: Call) -> None:
         if job := self._admit(link, call):
-            post(self._loop, self._take, job)
+            post(self.loop, self._take, job)
 
     def _admit(self, link: Link, call: Call) -> Job | None:
         """On the thread that has read the call."""
@@ -107,14 +113,14 @@ class Mailbox:
 
     def _on_lost(self, peer: str) -> None:
         """A dead caller's calls still run, but nobody will read its streams."""
-        for job in list(self._jobs.values()):
+        for job in self.jobs:
             if job.call.streams and job.link.peer == peer and not job.cancelled:
                 self._mark_cancelled(job)
 
     def _mark_cancelled(self, job: Job) -> Pending[None]:
         """It is marked from here, so that it never starts, even behind a long plain method."""
         job.cancelled = ended = Pending[None]()
-        post(self._loop, self._cancel, job)
+        post(self.loop, self._cancel, job)
         return ended
 
     def _on_drain(self, link: Link, drain: Drain) -> None:
@@ -133,7 +139,7 @@ class Mailbox:
         if pings:
             await pings[0]
         self._refusing = True
-        post(self._loop, self._drain, drain.cancel)
+        post(self.loop, self._drain, drain.cancel)
 
     def _take(self, job: Job) -> None:
         self._unfinished += 1
@@ -202,6 +208,9 @@ class Mailbox:
         if job.has_slot and self._slots is not None:
             self._slots.release()
         del self._jobs[job.id]
+        self.ended += 1
+        if job.began:
+            timeline.add("run", job.call.name, job.began, job.id)
         self._bytes_out += job.nbytes
         job.task = job.pump = job.packed = job.reads = job.spent = None
         self._objects.self_waits.calls.pop(job.id, None)
@@ -214,7 +223,7 @@ class Mailbox:
             self._lookout.on_idle(job.link)
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
-        task = self._loop.create_task(work)
+        task = self.loop.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 

@@ -4,6 +4,7 @@ import os
 import socket
 
 from actorlite._actors import streams
+from actorlite._actors.inspector import Inspector
 from actorlite._actors.routing import Router
 from actorlite._objects.objects import Objects
 from actorlite._wire import silence
@@ -31,6 +32,7 @@ class Process:
         self.links = Links(io, me, driver, secret, listener, settings.host_timeout * silence.SHARE)
         self.objects = Objects(self.links, name, gpus, settings)
         self.router = Router(self.links)
+        self.inspector = Inspector(self.objects)
         self.links.handlers[Item] = lambda link, item: streams.on_item(self.objects, link, item)
 
     def open(self) -> None:

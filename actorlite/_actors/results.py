@@ -31,7 +31,8 @@ class Results(Operation[list[T_co]]):
     def __await__(self) -> Generator[Any, None, list[T_co]]:
         for ref in self._refs:
             ref._objects.self_waits.check_await(ref)
-        yield from self._pending.__await__()
+        with self._traced():
+            yield from self._pending.__await__()
         values = []
         for rank, read in self._reads():
             try:
@@ -44,7 +45,9 @@ class Results(Operation[list[T_co]]):
     def result(self, timeout: float | None = None) -> list[T_co]:
         check_seconds("timeout", timeout)
         began, values = time.monotonic(), []
-        if not self._refs[0]._objects.self_waits.block(self._pending, self._refs, 0, timeout):
+        with self._traced():
+            done = self._refs[0]._objects.self_waits.block(self._pending, self._refs, 0, timeout)
+        if not done:
             raise TimeoutError(f"{self._what} did not finish in {timeout} s; some still run.")
         for rank, read in self._reads():
             try:

@@ -38,6 +38,7 @@ class Runner:
         self.instance: Any = None
         self.serial = serial  # one call at a time
         self.abandoned = False  # the runtime is ending: start nothing, and answer nothing
+        self.failures = 0  # calls that have raised, so far
         self._objects = process.objects
         self._name = name
         self._spawn = spawn
@@ -186,6 +187,7 @@ class Runner:
                 log.error("A call failed after it had been cancelled. %s", text)
             self._on_finished(job)
             return
+        self.failures += 1
         if failures.can_travel(error):
             try:
                 packed = self._objects.pack(error, lambda: ("send an exception", []))

@@ -1,5 +1,6 @@
 """The verbs for values: `put`, `get`, `wait`, `by_ref`, `revoke`, `trim` and `stats`."""
 
+import sys
 from collections import Counter
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -39,7 +40,9 @@ def put(value: T, *, copy: bool = True) -> Ref[T]:
     With `copy=False` its tensors are published where they lie. Leave them unchanged until you have
     awaited `al.revoke(ref)`.
     """
-    return current().objects.put(value, settings.flag("copy", copy))
+    caller = sys._getframe().f_back  # none if this is a thread's own target
+    where = f" at {caller.f_code.co_filename}:{caller.f_lineno}" if caller else ""
+    return current().objects.put(value, settings.flag("copy", copy), f"al.put(){where}")
 
 
 def get(

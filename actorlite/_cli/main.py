@@ -2,13 +2,15 @@
 
 import argparse
 import contextlib
+import io
 import logging
+import os
 import signal
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from actorlite._cli import hosts
+from actorlite._cli import doctor, hosts, stack, status
 from actorlite._errors import ActorliteError
 from actorlite._wire.messages import RELEASE
 
@@ -29,15 +31,22 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"actorlite {RELEASE}")
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
+    for module in (doctor, status, stack):
+        module.add_command(commands)
     hosts.add_commands(commands)
     ours, for_script = hosts.split_at_script(list(sys.argv[1:] if arguments is None else arguments))
     options = parser.parse_args(ours)
     options.args = for_script
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # any name, on any terminal
     logging.basicConfig(format="actorlite: %(message)s", level=logging.INFO)
     try:
         code: int = options.command(options)
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
+    except BrokenPipeError:  # as after `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        return 128 + signal.SIGPIPE
     except (ValueError, LookupError, OSError, ActorliteError) as error:
         with contextlib.suppress(OSError):
             print(f"actorlite: {' '.join(str(error).splitlines())}", file=sys.stderr)

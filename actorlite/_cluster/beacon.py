@@ -12,7 +12,7 @@ from collections.abc import Iterator
 import msgspec
 
 from actorlite._wire import addresses, forks
-from actorlite_transports.host import memory_file
+from actorlite_transports.host import memory_file, open_memory_files
 
 _NAME = "actorlite-runtime"
 
@@ -21,6 +21,7 @@ class Beacon(msgspec.Struct):
     network: int  # the inode of its namespace
     address: tuple[str, int]
     secret: bytes
+    pid: int = 0  # of the driver, as its finder sees it
 
 
 def light(address: tuple[str, int], secret: bytes) -> io.FileIO:
@@ -32,10 +33,12 @@ def light(address: tuple[str, int], secret: bytes) -> io.FileIO:
 
 def find() -> Iterator[Beacon]:
     """The runtimes of this user that can be reached from here."""
-    for pid in filter(str.isdigit, os.listdir("/proc")):
-        with contextlib.suppress(OSError, msgspec.DecodeError):
-            if os.stat(f"/proc/{pid}").st_uid == os.getuid() and (found := _read(pid)):
-                yield found
+    for pid, path in open_memory_files(_NAME):
+        found = None
+        with contextlib.suppress(OSError, msgspec.DecodeError), open(path, "rb") as file:
+            found = msgspec.msgpack.decode(file.read(1 << 16), type=Beacon)
+        if found is not None and found.network == _network():
+            yield msgspec.structs.replace(found, pid=pid)
 
 
 def secret_for(address: tuple[str, int]) -> bytes | None:
@@ -54,17 +57,6 @@ def _at(address: tuple[str, int]) -> Iterator[Beacon]:
                 found.address[1] == port and addresses.is_loopback(host)
             ):
                 yield found
-
-
-def _read(pid: str) -> Beacon | None:
-    for fd in os.listdir(f"/proc/{pid}/fd"):
-        path = f"/proc/{pid}/fd/{fd}"
-        with contextlib.suppress(FileNotFoundError):
-            if os.readlink(path).startswith(f"/memfd:{_NAME} "):
-                with open(path, "rb") as file:
-                    found = msgspec.msgpack.decode(file.read(1 << 16), type=Beacon)
-                return found if found.network == _network() else None
-    return None
 
 
 def _network() -> int:

@@ -37,6 +37,7 @@ class Run:
     def __init__(self, keeper: Link, launched: Launched, who: str) -> None:
         self.keeper = keeper
         self.peer = launched.peer
+        self.pid = launched.pid
         self.who = who
         self.ready = False
         self.exited = False

@@ -28,7 +28,7 @@ class Members:
         self._settings = settings
         self._sink = sink
         self._nodes: dict[str, str] = {}  # the name of each one's host
-        self._clients: dict[str, str] = {}  # and what to call each
+        self.clients: dict[str, str] = {}  # likewise
         self._joined = Pending[None]()  # replaced for each node
         self._dismissed = False
         links.on_join = self._on_join
@@ -53,9 +53,9 @@ class Members:
     def dismiss(self) -> bool:
         """Returns whether there was anyone to tell."""
         self._dismissed = True
-        for peer in (*self._nodes, *self._clients):
+        for peer in (*self._nodes, *self.clients):
             self._links.to(peer).send(messages.Dismiss())
-        return bool(self._nodes or self._clients)
+        return bool(self._nodes or self.clients)
 
     def _on_join(self, sock: socket.socket) -> None:
         self._links.io.start(self._admit(sock))
@@ -84,7 +84,7 @@ class Members:
             return
         link = links.adopt(peer, sock)
         if join.cpus is None:
-            self._clients[peer] = f"A client on {printable(join.host)}"
+            self.clients[peer] = join.host
             supervisor.enrol(None, peer)
         else:
             self._nodes[peer] = name
@@ -122,8 +122,8 @@ class Members:
             log.warning("Host %s has been lost: %s.", printable(host), reason)
             self._supervisor.scheduler.remove_host(host)
             links.io.call(links.exited, peer, Cause(f"Host {host} has been lost: {reason}"))
-        elif (client := self._clients.pop(peer, None)) is not None:
-            cause = Cause(f"{client} has disconnected")
+        elif (host := self.clients.pop(peer, None)) is not None:
+            cause = Cause(f"A client on {printable(host)} has disconnected")
             links.io.call(self._supervisor.announce_exit, peer, cause, "the client")
 
     def _on_print(self, link: Link, message: messages.Print) -> None:

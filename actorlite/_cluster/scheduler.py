@@ -10,7 +10,7 @@ from actorlite._errors import PlacementError, PlacementTimeoutError
 from actorlite._wire import races
 from actorlite._wire.link import Link
 from actorlite._wire.links import Links
-from actorlite._wire.messages import AskHosts, Host, Hosts, Survey
+from actorlite._wire.messages import Host, Survey
 from actorlite._wire.pending import Pending
 
 log = logging.getLogger("actorlite")
@@ -29,7 +29,6 @@ class Scheduler:
         self._planner = Planner()
         self._surveys: dict[str, Pending[None]] = {}
         self._decided: dict[Claim, Callable[[None], None]] = {}
-        links.handlers[AskHosts] = lambda link, ask: links.io.start(self._report(link, ask))
 
     def add_host(self, name: str, keeper: Link, cpus: int) -> None:
         self.keepers[name] = keeper
@@ -41,6 +40,16 @@ class Scheduler:
         del self.keepers[name]
         self._surveys.pop(name, None)
         self._announce(self._planner.remove_host(name))
+
+    def hosts(self) -> list[Host]:
+        """With their GPUs, once those have been surveyed."""
+        return [
+            Host(name, p.cpus // WHOLE, list(p.gpus), p.free_cpus / WHOLE, sum(p.free) / WHOLE)
+            for name, p in self._planner.hosts.items()
+        ]
+
+    def waits(self) -> list[str]:
+        return [self._planner.describe_wait(claim) for claim in self._decided]
 
     def still_has(self, share: Share) -> bool:
         return self._planner.has(share.pool)
@@ -107,15 +116,3 @@ class Scheduler:
             known = {gpu.uuid for pool in self._planner.hosts.values() for gpu in pool.gpus}
             gpus = [gpu for gpu in found.gpus if gpu.uuid not in known]
             self._announce(self._planner.set_gpus(name, gpus, found.remark))
-
-    async def _report(self, link: Link, ask: AskHosts) -> None:
-        try:
-            await self.survey()
-        except Exception as error:
-            link.refuse(ask.id, error)
-            return
-        hosts = [
-            Host(name, p.cpus // WHOLE, list(p.gpus), p.free_cpus / WHOLE, sum(p.free) / WHOLE)
-            for name, p in self._planner.hosts.items()
-        ]
-        link.send(Hosts(ask.id, hosts))

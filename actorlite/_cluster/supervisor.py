@@ -33,6 +33,7 @@ class Supervisor:
         self.names = Names()
         self.next_number = itertools.count(1).__next__  # of a process
         self.lives: dict[str, Life] = {}  # by each one's first process, and by its current one
+        self.on_enrol: Callable[[str], object] = lambda peer: None
         self._host_timeout = host_timeout
         self._keep = keep
         self._orders: dict[RefId, Order] = {}
@@ -46,16 +47,26 @@ class Supervisor:
             messages.Ready: self._on_ready,
             messages.Stop: self._on_stop,
             messages.Watch: self._on_watch,
-            messages.Lookup: self._answering(self._look_up),
-            messages.Locate: self._answering(self._locate),
-            messages.AwaitEnd: self._answering(self._await_end),
+            messages.AskHosts: self.answering(self._list_hosts),
+            messages.Lookup: self.answering(self._look_up),
+            messages.Locate: self.answering(self._locate),
+            messages.AwaitEnd: self.answering(self._await_end),
         }
         links.handlers.update(handlers)
         links.on_lost.append(self._on_lost)
 
+    @property
+    def peers(self) -> list[str]:
+        """The driver, the clients, and each actor's process that has not exited."""
+        return [self.links.me, *self._watchers]
+
+    @property
+    def orders(self) -> list[Order]:
+        return list(self._orders.values())
+
     async def end_all(self) -> None:
         self._closing = True
-        orders = list(self._orders.values())
+        orders = self.orders
         for order in orders:
             order.end(obituary.SHUT_DOWN)
         for order in orders:
@@ -83,6 +94,7 @@ class Supervisor:
         self._watchers[peer] = set()
         if life is not None:
             self.lives[peer] = life
+        self.on_enrol(peer)
 
     def strike_off(self, life: Life, cause: Cause) -> None:
         self.names.free(life.gang, life.seat.name)
@@ -175,9 +187,11 @@ class Supervisor:
             event = "lost its link to the driver, and was killed"
             self.links.io.loop.call_later(_LOST_LINK, life.fault, life.run, event)
 
-    def _answering(
+    def answering(
         self, work: Callable[[Link, Any], Coroutine[Any, Any, Message]]
     ) -> Callable[[Link, Any], object]:
+        """A handler that answers with what `work` returns, or refuses with what it raises."""
+
         async def answer(link: Link, request: Any) -> None:
             try:
                 link.send(await work(link, request))
@@ -185,6 +199,10 @@ class Supervisor:
                 link.refuse(request.id, error)
 
         return lambda link, request: self.links.io.start(answer(link, request))
+
+    async def _list_hosts(self, link: Link, ask: messages.AskHosts) -> Message:
+        await self.scheduler.survey()
+        return messages.Hosts(ask.id, self.scheduler.hosts())
 
     async def _look_up(self, link: Link, lookup: messages.Lookup) -> Message:
         for life in self.lineage(link.peer):

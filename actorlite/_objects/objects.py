@@ -75,7 +75,7 @@ class Objects:
         self._helpers = Helpers("store")
         self.pool = Pool(links, transports, self._helpers)
         self.store = Store(self.table, self.pool, self._helpers, settings.store_limit)
-        self._server = Server(links, self.store, transports, self._helpers)
+        self.server = Server(links, self.store, transports, self._helpers)
         wish = Wish(f"{name} (pid {os.getpid()})", host_id(), gpus, settings.transports)
         wish = msgspec.structs.replace(wish, rdma=has_rdma())
         self.reader = Reader(links, self.table, self.pool, transports, patience, wish)
@@ -88,12 +88,13 @@ class Objects:
         value: Any,
         describe: Describe,
         refs: list[Ref[Any]] | None = None,
-        put: bool = False,
+        put: str = "",
         copy: bool = True,
     ) -> Packed:
         """Snapshot a value on the calling thread. `refs` are further ones for it to carry.
 
-        A `put` is an object of the store even if all of it is inline, so that it can be revoked.
+        `put` says where al.put() was called. That makes an object of the store even if all of it
+        is inline, so that it can be revoked.
         """
         is_row = (type(value) is tuple or type(value) is list) and len(value) <= _FEW
         if not (put or refs) and (packed := pack_scalars(value if is_row else (value,), value)):
@@ -119,15 +120,16 @@ class Objects:
         self.check_parts(refs, len(flats), describe)
         if not (flats or put):
             return Packed(data, tuple(refs))
-        storage = self.store.add(flats, pickler.inline_bytes if put and data else 0, copy)
+        inline_bytes = pickler.inline_bytes if put and data else 0
+        storage = self.store.add(flats, inline_bytes, copy, put or describe()[0])
         nbytes = sum(flat.layout.nbytes for flat in flats)
         return Packed(data, tuple(refs), storage._id, storage, nbytes)
 
-    def put(self, value: object, copy: bool) -> Ref[Any]:
+    def put(self, value: object, copy: bool, where: str) -> Ref[Any]:
         def describe() -> tuple[str, list[tuple[str, object]]]:
             return "put this value", [("value", value)]
 
-        return self.ref_to(self.pack(value, describe, put=True, copy=copy))
+        return self.ref_to(self.pack(value, describe, put=where, copy=copy))
 
     def ref_to(self, packed: Packed) -> Ref[Any]:
         cell = Cell()
@@ -157,7 +159,7 @@ class Objects:
             async with asyncio.timeout(timeout):
                 await stored.unused
         except TimeoutError:
-            readers = ", ".join(self._server.readers_of(stored))
+            readers = ", ".join(self.server.readers_of(stored))
             raise TimeoutError(
                 f"{name} was still being read or viewed after {timeout} s, by {readers}. It stays "
                 "revoked, and is freed when they let go. Do not change its tensors yet."
@@ -172,7 +174,7 @@ class Objects:
         self._helpers.close()
         self.table.close()
         self.store.close()
-        self.pool.close(readers_gone=not self._server.close() and readers_gone)
+        self.pool.close(readers_gone=not self.server.close() and readers_gone)
 
     def check_parts(self, refs: list[Ref[Any]], tensors: int, describe: Describe) -> None:
         if max(len(refs), tensors) > MOST_PARTS:
@@ -204,8 +206,7 @@ class Objects:
 
     def _on_ask_stats(self, link: Link, ask: AskStats) -> None:
         self.table.collect()
-        reserved = sum(arena.reserved for arena in self.pool.arenas.of_store())
-        stored = self.store.objects, self.store.nbytes, reserved
+        stored = self.store.objects, self.store.nbytes, self.pool.reserved
         nixl = self._nixl.agent.regions, self._nixl.agent.registrations
         link.send(StatsReport(ask.id, *stored, self.reader.received(), *nixl))
 

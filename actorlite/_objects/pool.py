@@ -35,6 +35,11 @@ class Pool:
         links.handlers[Unmap] = self._on_unmap
         links.on_lost.append(lambda peer: helpers.submit(self.forget, peer))
 
+    @property
+    def reserved(self) -> int:
+        """The bytes in the store's arenas, used or not."""
+        return sum(arena.reserved for arena in self.arenas.of_store())
+
     def give_up(self, regions: Sequence[Region]) -> Pending[None]:
         """From any thread: release regions that nobody is reading."""
         return self._links.io.run(self._give_up, regions) if regions else _NOTHING_TO_DO

@@ -12,6 +12,7 @@ from actorlite._objects import failures, outline
 from actorlite._objects.landing import Landing, Order
 from actorlite._objects.pickling import Sideband
 from actorlite._objects.refs import Ref
+from actorlite._wire import timeline
 from actorlite._wire.operation import Operation
 from actorlite_transports import routes, tensors
 from actorlite_transports.libraries import Flat
@@ -54,6 +55,11 @@ class Read(Operation[T]):
     @property
     def failed(self) -> bool:
         return self._ref._cell.failure is not None or self.landed.failure is not None
+
+    def _traced(self) -> contextlib.AbstractContextManager[None]:
+        if timeline.on and not self.landed.done:
+            return timeline.waiting(self._ref._cell.call or "a ref")
+        return super()._traced()
 
     def _block(self, timeout: float | None) -> bool:
         done = False

@@ -6,6 +6,7 @@ from time import monotonic
 from typing import Any
 
 from actorlite._objects.refs import Cell, Packed, Ref
+from actorlite._wire import timeline
 from actorlite._wire.link import Link
 from actorlite._wire.messages import Message, Result
 from actorlite._wire.vigil import Vigil
@@ -19,6 +20,7 @@ class Replies:
 
     def wait(self, ref: Ref[Any]) -> Generator[Any, None, None]:
         cell, link = ref._cell, self._sole_link(ref._cell)
+        traced = timeline.on and timeline.now()
         self._waits += 1
         try:
             if link is None:
@@ -31,18 +33,23 @@ class Replies:
                 link.pace.waited(monotonic() - began)
         finally:
             self._waits -= 1
+            if traced:
+                timeline.add("wait", cell.call or "a ref", traced)
 
     def block(self, ref: Ref[Any]) -> None:
-        link = self._sole_link(ref._cell)
-        if link is None or not (link.pace.quick and _watch(link, ref)):
-            began = monotonic()
-            self._waits += 1
-            try:
-                ref._objects.self_waits.block(ref._cell, [ref], 0, None)
-            finally:
-                self._waits -= 1
-            if link is not None:
-                link.pace.waited(monotonic() - began)
+        cell, link = ref._cell, self._sole_link(ref._cell)
+        traced = timeline.on and timeline.now()
+        self._waits += 1
+        try:
+            if link is None or not (link.pace.quick and _watch(link, ref)):
+                began = monotonic()
+                ref._objects.self_waits.block(cell, [ref], 0, None)
+                if link is not None:
+                    link.pace.waited(monotonic() - began)
+        finally:
+            self._waits -= 1
+            if traced:
+                timeline.add("wait", cell.call or "a ref", traced)
 
     def _sole_link(self, cell: Cell) -> Link | None:
         link = cell.carrier

@@ -24,7 +24,8 @@ from actorlite_transports.routes import Choice
 class _Lease:
     """Keeps an object's memory from reuse while a reader may be copying from it, or viewing it."""
 
-    def __init__(self, stored: Stored, reader: str) -> None:
+    def __init__(self, number: int, stored: Stored, reader: str) -> None:
+        self.number = number
         self.stored = stored
         self.reader = reader
         self.staged: dict[int, Block] = {}
@@ -54,6 +55,10 @@ class Server:
     def readers_of(self, stored: Stored) -> list[str]:
         return sorted({lease.reader for lease in self._leases.values() if lease.stored is stored})
 
+    def leased(self) -> list[tuple[str, int, Stored]]:
+        """Each reader's peer, with the object and its number. A view can outlast every ref."""
+        return [(peer, lease.number, lease.stored) for (peer, _), lease in self._leases.items()]
+
     def close(self) -> bool:
         """Returns whether this process still has views of its own store."""
         viewing = any(peer == self._me for peer, _ in self._leases)
@@ -65,7 +70,7 @@ class Server:
         if isinstance(stored, Failure):
             link.send(Refused(read.id, stored))
             return
-        self._leases[link.peer, read.id] = _Lease(stored, read.wish.name)
+        self._leases[link.peer, read.id] = _Lease(read.number, stored, read.wish.name)
         # An IPC event would let the reader queue its copy sooner. But if we were killed before
         # our own copy ran, it would wait for ever, or read a half-written tensor.
         stored.ready.subscribe(partial(self._grant, link, read, stored))

@@ -1,6 +1,7 @@
 """The store: the tensors that this process keeps for readers, and the count of them."""
 
 import threading
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -23,10 +24,12 @@ _REVOKED = Failure(
 
 
 class Stored:
-    def __init__(self, contents: Contents, nbytes: int, ready: Pending[None]) -> None:
+    def __init__(self, contents: Contents, nbytes: int, ready: Pending[None], origin: str) -> None:
         self.contents = contents
         self.nbytes = nbytes
         self.ready = ready  # the GPU has finished writing it
+        self.origin = origin  # what this process was doing, such as "return from Sampler.sample()"
+        self.since = time.monotonic()
         self.users = 1  # its ref until that is revoked, and each lease
         self.unused = Pending[Pending[None]]()  # and then: its memory has been given up
 
@@ -48,17 +51,19 @@ class Store:
         self._revoked: dict[int, Stored] = {}  # until their refs go
         table.on_free = self._free
 
-    def add(self, flats: Sequence[Flat], inline_bytes: int = 0, copy: bool = True) -> Ref[Any]:
+    def add(self, flats: Sequence[Flat], inline_bytes: int, copy: bool, origin: str) -> Ref[Any]:
         """Store the tensors, on the calling thread. They stay for as long as the ref does."""
         nbytes = inline_bytes + sum(flat.layout.nbytes for flat in flats)
         arenas = self._pool.arenas
         if not flats:
-            return self.keep(nbytes, lambda: self._nothing)
+            return self.keep(nbytes, lambda: self._nothing, origin)
         if copy:
-            return self.keep(nbytes, lambda: Snapshot(arenas, flats))
-        return self.keep(nbytes, lambda: Live(arenas, self.allocations, flats))
+            return self.keep(nbytes, lambda: Snapshot(arenas, flats), origin)
+        return self.keep(nbytes, lambda: Live(arenas, self.allocations, flats), origin)
 
-    def keep(self, nbytes: int, make: Callable[[], Contents]) -> Ref[Any]:
+    def keep(
+        self, nbytes: int, make: Callable[[], Contents], origin: str = "publish weights"
+    ) -> Ref[Any]:
         """Store what `make` gives, if there is room for `nbytes` more."""
         self._table.collect()  # what the caller has just dropped makes room for this
         with self._lock:
@@ -77,7 +82,7 @@ class Store:
         ready = self._helpers.run(contents.settle) if contents.fences else _READY
         ref = self._table.create(Cell())
         with self._lock:
-            self._stored[ref._id[1]] = Stored(contents, nbytes, ready)
+            self._stored[ref._id[1]] = Stored(contents, nbytes, ready, origin)
             self.objects += 1
         return ref
 
@@ -113,6 +118,14 @@ class Store:
                 self._revoked[number] = stored
                 self.leave(stored)
             return self._revoked.get(number)
+
+    def listing(self) -> dict[int, Stored]:
+        """Those whose refs are still held, by number."""
+        with self._lock:
+            return self._stored | {n: each for n, each in self._revoked.items() if each.users}
+
+    def is_revoked(self, number: int) -> bool:
+        return number in self._revoked
 
     def close(self) -> None:
         with self._lock:

@@ -149,6 +149,21 @@ class RefTable:
             while self._dropped:
                 self._act(self._counter.drop(self._dropped.popleft()))
 
+    def holders(self, stored: list[RefId]) -> list[list[str]]:
+        """For each stored object, the peers that are known here to hold a ref to its value."""
+        me, found = self._links.me, {each: set[str]() for each in stored}
+        with self._lock:
+            entries, accounted = self._counter.entries, set[RefId]()
+            for ref, cell in self._cells.items():
+                packed = cell.value if cell.done else None
+                if ref[0] == me and packed is not None and packed.stored in found:
+                    accounted.add(packed.stored)  # our handle on the object is only for that ref
+                    found[packed.stored].update(entries[ref].holders or ())
+                    found[packed.stored].update([me] if entries[ref].handles else ())
+            for ref in (found.keys() & entries.keys()) - accounted:
+                found[ref].update([me] if entries[ref].handles else ())
+        return [sorted(found[each]) for each in stored]
+
     def close(self) -> None:
         with self._lock:
             self._cells.clear()

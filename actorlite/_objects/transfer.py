@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from actorlite._objects.lease import Lease, RouteFailed, Views
+from actorlite._wire import timeline
 from actorlite._wire.link import Request
 from actorlite._wire.messages import PICKLE, Grant, Piece, Stage
 from actorlite_transports import cuda, layout, libraries, tensors
@@ -92,13 +93,16 @@ class Transfer:
         for move in moves:
             by_offer.setdefault(move.piece.offer, []).append(move)
         for number, group in by_offer.items():
-            offer = self._grant.offers[number]
+            offer, began = self._grant.offers[number], timeline.on and timeline.now()
             if offer.region:
                 copies = [Copy(piece.offset + start, at, n) for piece, start, at, n in group]
                 self._read(offer, copies, stream)
             else:
                 self._read_staged(offer, group, stream)
             self.moved[offer.route] += sum(m.nbytes for m in group if m.piece.index != PICKLE)
+            if began:
+                nbytes, source = sum(move.nbytes for move in group), self._lease.link.peer
+                timeline.add("transfer", offer.route, began, bytes=nbytes, source=source)
 
     def map(self, offer: Offer) -> Region | None:
         """The producer's memory itself, if the route allows."""

@@ -7,16 +7,16 @@ import logging
 import math
 import socket
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
-from actorlite._wire import messages, silence
+from actorlite._wire import messages, races, silence
 from actorlite._wire.doors import Doors, runtime_of
 from actorlite._wire.frames import ProtocolError
 from actorlite._wire.handshake import Purpose
 from actorlite._wire.inlet import Inlet, Inlets
-from actorlite._wire.link import Link
+from actorlite._wire.link import Link, Request
 from actorlite._wire.messages import Cause, Exited, Leaving, Message, Ok, Ping, Refused, Watch
 from actorlite._wire.threads import IoThread
 
@@ -82,6 +82,24 @@ class Links:
             with self._lock:
                 link = self._links.get(peer) or self._add(peer, dial=True)
         return link
+
+    def requests(self) -> list[Request[Any]]:
+        """All that this process has made, and that have no answer yet."""
+        links = list(self._links.values())
+        return [request for link in links for request in list(link.requests.values())]
+
+    async def ask_all(
+        self, peers: Iterable[str], make: Callable[[int], Message], patience: float
+    ) -> dict[str, Any]:
+        """The answers that come in time, by peer. `make` is given the request's id."""
+        number = self.next_id()
+        requests = {peer: self.to(peer).ask(make(number)) for peer in peers}
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(patience):
+                await races.wait_until(requests.values(), lambda _: False)
+        for peer in requests:
+            self.to(peer).requests.pop(number, None)
+        return {peer: r.value for peer, r in requests.items() if r.done and r.failure is None}
 
     async def open_bulk(self, peer: str) -> socket.socket:
         sock = await self.doors.dial(peer, Purpose.BULK)

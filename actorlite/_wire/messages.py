@@ -10,6 +10,9 @@ import enum
 import msgspec
 
 from actorlite import _errors
+from actorlite._wire.records import Census, Load, ObjectRecord
+from actorlite._wire.records import Gpu as Gpu
+from actorlite._wire.records import Host as Host
 from actorlite_transports.interface import Offer
 from actorlite_transports.layout import Layout
 from actorlite_transports.routes import Wish
@@ -337,26 +340,6 @@ class Close(_Message):
 # Placement
 
 
-class Gpu(msgspec.Struct, frozen=True, gc=False):
-    """One physical GPU."""
-
-    uuid: str
-    index: int  # as in nvidia-smi, whatever CUDA_VISIBLE_DEVICES says
-    name: str
-    memory: int  # bytes
-    numa_node: int | None = None
-
-
-class Host(msgspec.Struct, frozen=True):
-    """One host of the runtime, as it was when `al.cluster()` was called."""
-
-    name: str
-    cpus: int
-    gpus: list[Gpu]
-    free_cpus: float
-    free_gpus: float
-
-
 class Bundle(msgspec.Struct, frozen=True):
     """CPUs and GPUs on one host, reserved as part of a placement group."""
 
@@ -677,6 +660,97 @@ class Boot(_Part):
     max_pending: int
 
 
+# Looking into a runtime
+
+
+class TakeCensus(_Message):
+    """To the driver. Answered by `CensusTaken`. Each process gets `patience` seconds to answer."""
+
+    id: int
+    largest: int
+    patience: float
+
+
+class CensusTaken(_Message):
+    id: int
+    census: Census
+
+
+class Inspect(_Message):
+    """Answered by `Inspected`."""
+
+    id: int
+    largest: int
+
+
+class Inspected(_Message):
+    id: int
+    pid: int
+    ready: bool  # it is no actor, or its __init__ has ended
+    load: Load
+    objects: list[ObjectRecord]
+
+
+class AskHolders(_Message):
+    """Answered by `Holders`: for each stored object, the peers known here to hold a ref to it."""
+
+    id: int
+    stored: list[RefId]
+
+
+class Holders(_Message):
+    id: int
+    peers: list[list[str]]
+
+
+class AskStack(_Message):
+    """Answered by `Stack`."""
+
+    id: int
+
+
+class Stack(_Message):
+    id: int
+    text: str
+
+
+class Trace(_Message):
+    """To the driver: start or stop every process's recording. Answered by `Ok`."""
+
+    id: int
+    on: bool
+
+
+class Record(_Message):
+    """From the driver. Answered by `Ok`, after the last `Spans` if it is to stop."""
+
+    id: int
+    on: bool
+
+
+class Span(_Part):
+    kind: str  # "call", "run", "wait" or "transfer"
+    name: str
+    began: int  # nanoseconds since the epoch
+    ended: int
+    call: RefId | None  # that it sends or runs
+    details: dict[str, int | str]
+
+
+class Spans(_Message):
+    """To the driver."""
+
+    peer: str
+    title: str
+    spans: list[Span]
+
+
+class Traced(_Message):
+    """From the driver, to the process that has asked for the trace."""
+
+    spans: Spans
+
+
 # Joining a runtime: `Join` and its answer come first on the connection
 
 
@@ -718,11 +792,13 @@ Message = (
     | Reserve | Reserved | AskHosts | Hosts
     | Spawn | Spawned | Ready | Lookup | Found | Locate | Undo | Stop | AwaitEnd | Ended
     | Watch | Exited | LastCall | Drain | Leaving
+    | TakeCensus | CensusTaken | Inspect | Inspected | AskHolders | Holders | AskStack | Stack
+    | Trace | Record | Spans | Traced
     | Survey | Surveyed | HoldPort | PortHeld | FreePort | Launch | Launched | AwaitExit | Kill
     | Reap | Print | Join | Welcome | Depart | Dismiss
 )  # fmt: skip
 
 PLAIN_ANSWERS = (  # those that carry no refs
     Ok, Grant, Staged, StatsReport, Reserved, Hosts, Spawned, Found, Ended, Surveyed, PortHeld,
-    Launched, Version,
+    Launched, Version, CensusTaken, Inspected, Holders, Stack,
 )  # fmt: skip

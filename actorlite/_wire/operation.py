@@ -1,15 +1,19 @@
 """The one rule for waiting: what every public operation returns."""
 
+import contextlib
 import logging
 import math
 import numbers
 from collections.abc import Callable, Generator
 from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar
 
+from actorlite._wire import timeline
 from actorlite._wire.pending import Pending
 from actorlite._wire.threads import IoThread
 
 T_co = TypeVar("T_co", covariant=True)
+
+_UNTRACED = contextlib.nullcontext()
 
 log = logging.getLogger("actorlite")
 
@@ -35,18 +39,24 @@ class Operation(Generic[T_co]):
         self._convert = convert
 
     def __await__(self) -> Generator[Any, None, T_co]:
-        yield from self._pending.__await__()
+        with self._traced():
+            yield from self._pending.__await__()
         return self._finish()
 
     def result(self, timeout: float | None = None) -> T_co:
         """Block this thread for the value. TimeoutError leaves the work running."""
         check_seconds("timeout", timeout)
-        if not self._block(timeout):
+        with self._traced():
+            done = self._block(timeout)
+        if not done:
             raise TimeoutError(f"{self._what} did not finish in {timeout} s; it is still running.")
         return self._finish()
 
     def __repr__(self) -> str:
         return f"<{self._what}: {'done' if self._pending.done else 'running'}>"
+
+    def _traced(self) -> contextlib.AbstractContextManager[None]:
+        return timeline.waiting(self._what) if timeline.on and not self._pending.done else _UNTRACED
 
     def _block(self, timeout: float | None) -> bool:
         return self._pending.block(timeout)

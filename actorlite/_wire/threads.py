@@ -111,6 +111,7 @@ class Helpers:
         self._most = most
         self._lock = threading.Lock()
         self._threads: list[threading.Thread] = []
+        self._ending: list[threading.Thread] = []  # so that `close` can be repeated, to wait
         self._spare = 0  # idle threads less queued jobs
         self._closed = False
         self._jobs = queue.SimpleQueue[tuple[Callable[..., object], tuple[object, ...]] | None]()
@@ -144,10 +145,11 @@ class Helpers:
         with self._lock:
             self._closed = True
             threads, self._threads = self._threads, []
+            self._ending += threads
         for _ in threads:
             self._jobs.put(None)
         deadline = time.monotonic() + patience
-        for thread in threads:
+        for thread in self._ending:
             thread.join(max(deadline - time.monotonic(), 0))
 
     def _grow(self) -> None:

@@ -49,7 +49,7 @@ async def test_a_value_larger_than_the_hosts_free_memory_is_refused_before_it_is
 async def test_idle_slabs_make_way_and_a_reader_with_no_room_says_so(runtime, monkeypatch):
     al.put(np.ones(LARGE))  # leaves an idle slab of 2 MiB
     store = al.put(1)._objects.pool.arenas.shared
-    monkeypatch.setattr(host, "_available", lambda: (9 << 20) - store.reserved)
+    monkeypatch.setattr(host, "available_memory", lambda: (9 << 20) - store.reserved)
     ref = al.put(np.ones(LARGE * 4))
     with pytest.raises(al.StoreFullError, match="reader has no room"):
         await ref
@@ -60,9 +60,9 @@ def test_a_containers_memory_limit_counts_and_its_file_cache_does_not(tmp_path):
     figures = {"max": "1000\n", "current": "900\n", "stat": "active_file 20\ninactive_file 30\n"}
     for name, text in figures.items():
         (tmp_path / f"memory.{name}").write_text(text)
-    assert host._available(str(tmp_path)) == 150
+    assert host.available_memory(str(tmp_path)) == 150
     (tmp_path / "memory.max").write_text("max\n")
-    assert host._available(str(tmp_path)) > 1 << 20
+    assert host.available_memory(str(tmp_path)) > 1 << 20
 
 
 def test_a_small_dev_shm_and_few_descriptors_hold_ten_thousand_objects(tmp_path):

@@ -45,7 +45,8 @@ def runtime() -> Any:
     found = _import_runtime()
     if isinstance(found, str):
         raise Unavailable(
-            f"CuPy cannot be imported ({found}); install actorlite's cuda12 or cuda13 extra"
+            f"CuPy cannot be imported ({found}); install actorlite's cuda12 or cuda13 extra: "
+            "pip install cupy-cuda12x, or cupy-cuda13x"
         )
     return found
 

@@ -8,6 +8,7 @@ import math
 import mmap
 import os
 import struct
+from collections.abc import Iterator
 
 from actorlite_transports.memory import Region
 
@@ -31,6 +32,18 @@ def memory_file(name: str) -> io.FileIO:
     if fd < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return io.FileIO(fd, "r+")
+
+
+def open_memory_files(name: str) -> Iterator[tuple[int, str]]:
+    """Each of this user's processes that has one of this name open, and a path to open it by."""
+    for pid in filter(str.isdigit, os.listdir("/proc")):
+        with contextlib.suppress(OSError):
+            ours = os.stat(f"/proc/{pid}").st_uid == os.getuid()
+            for fd in os.listdir(f"/proc/{pid}/fd") if ours else ():
+                with contextlib.suppress(FileNotFoundError):
+                    if os.readlink(path := f"/proc/{pid}/fd/{fd}").startswith(f"/memfd:{name} "):
+                        yield int(pid), path
+                        break
 
 
 class _Mapping(Region):
@@ -112,12 +125,12 @@ def same_kernel(host: str, other: str) -> bool:
 
 def _check_room(size: int) -> None:
     """Linux grants memory that it does not have, and kills someone later. So ask first."""
-    free = _available()
+    free = available_memory()
     if size > free:
         raise MemoryError(f"the host refused {size:,} bytes: only {max(free, 0):,} are available")
 
 
-def _available(cgroup: str = "/sys/fs/cgroup") -> float:
+def available_memory(cgroup: str = "/sys/fs/cgroup") -> float:
     free = math.inf
     with contextlib.suppress(OSError, KeyError, ValueError):
         free = _figures("/proc/meminfo")["MemAvailable:"] * 1024

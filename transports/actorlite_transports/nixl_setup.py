@@ -46,7 +46,7 @@ def bindings() -> Any:
                 module = sys.modules[name] = importlib.util.module_from_spec(spec)
                 spec.loader.exec_module(module)
                 return module
-    raise ImportError("it is not installed; install actorlite's nixl extra")
+    raise ImportError("it is not installed; install actorlite's nixl extra: pip install nixl")
 
 
 def has_rdma() -> bool:

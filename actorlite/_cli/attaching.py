@@ -1,0 +1,68 @@
+"""Finds the runtime that a command is about, and joins it as a client."""
+
+import argparse
+import contextlib
+import logging
+import os
+from collections.abc import Iterator
+
+from actorlite._actors import runtime, settings
+from actorlite._cluster import beacon
+from actorlite._cluster.output import printable
+from actorlite._wire import addresses
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--address",
+        metavar="HOST:PORT",
+        help="the driver's; by default the one runtime that you have on this machine",
+    )
+    parser.add_argument(
+        "--timeout",
+        type=float,
+        default=2,
+        metavar="SECONDS",
+        help="how long to wait for each process (default %(default)g)",
+    )
+
+
+@contextlib.contextmanager
+def attached(options: argparse.Namespace) -> Iterator[float]:
+    """Gives the time to wait for each process."""
+    patience = settings.duration("--timeout", options.timeout, least=0.01)
+    given = options.address
+    address = _the_local_one() if given is None else addresses.split("--address", given)
+    local = any(found.address == address for found in beacon.find())
+    for name in ("ACTORLITE_TOKEN", "ACTORLITE_TOKEN_FILE") if local else ():
+        os.environ.pop(name, None)  # it may be meant for another runtime
+    logging.getLogger("actorlite").setLevel(logging.WARNING)
+    where = addresses.join(*address)
+    with contextlib.ExitStack() as stack:
+        try:
+            stack.enter_context(runtime.connect(where, timeout=patience + 1))
+        except TimeoutError:
+            if not local:
+                raise
+            text = f"The driver at {where} does not answer. It may be stopped, or holding its GIL."
+            raise TimeoutError(text) from None
+        yield patience
+
+
+def _the_local_one() -> tuple[str, int]:
+    found = list(beacon.find())
+    if not found:
+        raise LookupError(
+            "You have no runtime on this machine. For one elsewhere, give --address HOST:PORT."
+        )
+    if len(found) > 1:
+        listed = "; ".join(f"{addresses.join(*one.address)} ({_who(one.pid)})" for one in found)
+        raise ValueError(f"You have {len(found)} runtimes here. Choose with --address: {listed}.")
+    return found[0].address
+
+
+def _who(pid: int) -> str:
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/cmdline", errors="replace") as file:
+        words = [os.path.basename(word) for word in file.read().split("\0")[:3]]
+        return f"pid {pid}, {printable(' '.join(words).strip()[:60])}"
+    return f"pid {pid}"

@@ -1,0 +1,129 @@
+"""`actorlite doctor`."""
+
+import argparse
+import importlib.metadata
+import importlib.util
+import os
+import platform
+import resource
+import shutil
+import socket
+from typing import Any
+
+from actorlite._cli import probes
+from actorlite._cli.text import size, table
+from actorlite._cluster import gpus
+from actorlite._errors import PlacementError
+from actorlite._wire.messages import RELEASE
+from actorlite_transports.host import available_memory
+from actorlite_transports.nixl_setup import has_rdma
+
+SLOWEST = 1 / 50  # of a plain copy; a route that has fallen back to a slow path is far below it
+
+_ON_HOST, _ON_GPU = 64 << 20, 512 << 20
+_TIMEOUT = 90.0
+_TRIALS = [("shm", "host"), ("tcp", "host"), ("nixl", "host"), ("cuda_ipc", "GPU"), ("nixl", "GPU")]
+_IF_SLOW = {
+    ("nixl", "GPU"): "Leave UCX_CUDA_IPC_ENABLE_GET_ZCOPY unset or on, and cuda_ipc in UCX_TLS.",
+    ("nixl", "host"): "Check UCX_TLS, and any other UCX_ setting.",
+}
+
+
+def add_command(commands: Any) -> None:
+    parser = commands.add_parser(
+        "doctor",
+        help="check this machine, and time each route for tensors",
+        description="List this machine's GPUs, memory and limits, and try each route between two "
+        "processes. The exit code is 1 if a route fails or is far too slow. A route that lacks its "
+        "hardware or its package is no failure.",
+    )
+    parser.set_defaults(command=_doctor)
+
+
+def _doctor(_: argparse.Namespace) -> int:
+    print(_machine(), flush=True)
+    faults = 0
+    try:
+        topology = gpus.discover()
+        listing, count = _gpus(topology), len(topology.gpus)
+    except PlacementError as error:
+        listing, count, faults = f"GPUs\n  {error}\n", 0, 1
+    print(f"{listing}\nRoutes, between two processes", flush=True)
+    for route, memory in _TRIALS:
+        if lack := _lack(route, memory, count):
+            verdict, remark = "unavailable", lack
+        else:
+            verdict, remark = _try(route, memory)
+        faults += verdict.isupper()
+        print(f"  {route:9} {memory:5} {verdict:12} {remark}", flush=True)
+    print(f"\n{faults} problem{'s' * (faults != 1)} found." if faults else "\nNo problem found.")
+    return int(bool(faults))
+
+
+def _machine() -> str:
+    files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    locked = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
+    shm = size(shutil.disk_usage("/dev/shm").free) if os.path.isdir("/dev/shm") else "nothing"
+    installed = {d.name.lower(): d.version for d in importlib.metadata.distributions() if d.name}
+    wanted = ("torch", "numpy", "cupy", "cupy-cuda12x", "cupy-cuda13x", "nixl")
+    facts = {
+        "host": f"{socket.gethostname()}, Linux {platform.release()}, {platform.machine()}",
+        "versions": f"actorlite {RELEASE}, Python {platform.python_version()}"
+        + "".join(f", {name} {installed[name]}" for name in wanted if name in installed),
+        "CPUs": f"{len(os.sched_getaffinity(0))} allowed, of {os.cpu_count()}",
+        "shared memory": f"{size(available_memory())} available, which is all free memory",
+        "/dev/shm": f"{shm} free; NCCL and torch's DataLoader use it, and actorlite does not",
+        "open files": f"{files:,} (ulimit -n), of which the driver takes 5 for each actor",
+        "locked memory": "unlimited" if locked < 0 else f"{size(locked)} (ulimit -l)",
+        "RDMA": "found" if has_rdma() else "none, so tensors go between hosts by tcp",
+    }
+    if locked >= 0 and has_rdma():
+        facts["locked memory"] += "; RDMA needs it to be unlimited"
+    return "This machine\n" + "".join(f"  {name:14} {fact}\n" for name, fact in facts.items())
+
+
+def _gpus(topology: gpus.Topology) -> str:
+    rows = (
+        [
+            topology.gpus.index(gpu) if gpu in topology.gpus else "hidden",
+            *(gpu.index, gpu.uuid, "unknown" if gpu.numa_node is None else gpu.numa_node),
+            *(size(gpu.memory), gpu.name),
+        ]
+        for gpu in dict.fromkeys([*topology.gpus, *topology.cpus_near])
+    )
+    head = [">logical", ">physical", "uuid", ">numa node", ">memory", "name"]
+    return table(f"GPUs{topology.remark}", head, rows) or f"GPUs\n  none{topology.remark}\n"
+
+
+def _lack(route: str, memory: str, gpu_count: int) -> str | None:
+    if memory == "GPU" and not gpu_count:
+        return "there is no GPU"
+    if memory == "GPU" and not _has("cupy"):
+        return "it needs the cuda12 or cuda13 extra: pip install cupy-cuda12x, or cupy-cuda13x"
+    if route == "nixl" and not (_has("nixl_cu12") or _has("nixl_cu13")):
+        return "it needs the nixl extra: pip install nixl"
+    return None
+
+
+def _has(module: str) -> bool:
+    return importlib.util.find_spec(module) is not None
+
+
+def _try(route: str, memory: str) -> tuple[str, str]:
+    """A verdict, in capitals if it is a fault, and the rest of its line."""
+    on_host = "numpy" if _has("numpy") else None, _ON_HOST
+    try:
+        speeds = probes.probe(route, *(("cupy", _ON_GPU) if memory == "GPU" else on_host), _TIMEOUT)
+    except TimeoutError:
+        return "FAILED", f"it did not finish in {_TIMEOUT:g} s"
+    except Exception as error:
+        return "FAILED", str(error).partition("\n")[0].partition(" Allow another route")[0]
+    return judge(route, memory, speeds)
+
+
+def judge(route: str, memory: str, speeds: probes.Speeds) -> tuple[str, str]:
+    figures = f"{speeds.route / 1e9:.3g} GB/s, where a plain copy makes {speeds.copy / 1e9:,.1f}"
+    if speeds.route >= speeds.copy * SLOWEST:
+        return "ok", figures
+    advice = _IF_SLOW.get((route, memory), "Check that nothing else is loading this machine.")
+    return "TOO SLOW", f"{figures}. {advice}"

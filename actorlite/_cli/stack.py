@@ -1,0 +1,79 @@
+"""`actorlite stack`."""
+
+import argparse
+from typing import Any
+
+from actorlite._actors import settings, stacks
+from actorlite._actors.process import current
+from actorlite._cli import attaching
+from actorlite._cluster.output import printable
+from actorlite._observing.census import take_census
+from actorlite._wire.messages import AskStack
+from actorlite._wire.records import ProcessRecord
+
+
+def add_command(commands: Any) -> None:
+    parser = commands.add_parser(
+        "stack",
+        help="print where an actor's threads and tasks are",
+        description="Print an actor's calls, and the stack of each of its threads and asyncio "
+        "tasks. Of one that is holding its GIL, only the threads can be had, and only on its host.",
+    )
+    parser.add_argument(
+        "actor",
+        metavar="ACTOR",
+        help="its name, class or pid, or 'driver'; a group's name or a class gives all of them",
+    )
+    attaching.add_options(parser)
+    parser.set_defaults(command=_stack)
+
+
+def _stack(options: argparse.Namespace) -> int:
+    wanted = settings.label("ACTOR", options.actor) or ""
+    with attaching.attached(options) as patience:
+        links = current().links
+        processes = [p for p in take_census(0, patience).processes if p.peer != links.me]
+        chosen = _matching(processes, wanted)
+        peers = [each.peer for each in chosen if each.load is not None]
+        asking = links.io.run(links.ask_all, peers, AskStack, patience)
+        asking.block()
+        answers, missed = asking.take(), []
+        for each in chosen:
+            who = printable(f"{each.name} (pid {each.pid} on {each.host})")
+            if each.peer in answers:
+                _print(who, answers[each.peer].text)
+            elif dumped := each.peer and stacks.dump(each.peer):
+                _print(f"{who}, which is holding its GIL", dumped)
+            else:
+                missed.append(_why_not(each, who, here=dumped is not None))
+    if missed:
+        raise TimeoutError(" ".join(missed))
+    return 0
+
+
+def _matching(processes: list[ProcessRecord], wanted: str) -> list[ProcessRecord]:
+    def spellings(each: ProcessRecord) -> list[str]:
+        name = each.name
+        return [name, printable(name), name.rpartition("[")[0], each.cls or "", str(each.pid)]
+
+    found = (
+        [each for each in processes if wanted == each.name]
+        or [each for each in processes if wanted in spellings(each)]
+        or [each for each in processes if wanted.lower() in map(str.lower, spellings(each))]
+    )
+    if not found:
+        names = {printable(each.name) for each in processes}
+        raise LookupError(f"There is no actor {wanted!r}. {settings.suggest(wanted, names)}")
+    return found
+
+
+def _print(who: str, text: str) -> None:
+    print(f"== {who}", *map(printable, text.rstrip().split("\n")), "", sep="\n")
+
+
+def _why_not(process: ProcessRecord, who: str, here: bool) -> str:
+    if not process.peer:
+        return f"{printable(process.name)} has no process: it is {process.state}."
+    if here:
+        return f"{who} does not answer even a signal. It is stopped, or waiting in the kernel."
+    return f"{who} does not answer. If it is holding its GIL, run this command on its host."

@@ -1,0 +1,172 @@
+"""`actorlite status`."""
+
+import argparse
+import json
+import shutil
+import sys
+import time
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+import msgspec
+
+from actorlite._actors import settings
+from actorlite._actors.process import current
+from actorlite._cli import attaching
+from actorlite._cli.text import age, size, table
+from actorlite._cluster.output import printable
+from actorlite._errors import ActorDiedError
+from actorlite._observing.census import take_census
+from actorlite._wire.records import Census, ProcessRecord
+
+MOST_OBJECTS = 1000
+
+_MOST_NAMED = 4  # holders of one object
+
+
+def add_command(commands: Any) -> None:
+    parser = commands.add_parser(
+        "status",
+        help="show a runtime's hosts, actors, queues and stored objects",
+        description="Show a running program's hosts, bundles, actors, queues, stored bytes and "
+        "traffic, and its largest objects with what made them and who holds them.",
+    )
+    parser.add_argument("--watch", action="store_true", help="repeat until Ctrl-C, or its end")
+    parser.add_argument(
+        "--every", type=float, default=1, metavar="SECONDS", help="for --watch (default 1)"
+    )
+    parser.add_argument("--json", action="store_true", help="print JSON; with --watch, a line each")
+    parser.add_argument(
+        "--objects", type=int, default=10, metavar="N", help="how many to list (default 10)"
+    )
+    attaching.add_options(parser)
+    parser.set_defaults(command=_status)
+
+
+def _status(options: argparse.Namespace) -> int:
+    pause = settings.duration("--every", options.every, least=0.05)
+    if not 0 <= options.objects <= MOST_OBJECTS:
+        raise ValueError(f"--objects must be from 0 to {MOST_OBJECTS:,}, not {options.objects:,}.")
+    with attaching.attached(options) as patience:
+        _show(take_census(options.objects, patience), options)
+        while options.watch:
+            time.sleep(pause)
+            try:
+                _show(take_census(options.objects, patience), options)
+            except TimeoutError as error:
+                print(error, file=sys.stderr)
+            except ActorDiedError:
+                print("The runtime has ended.", file=sys.stderr)
+                break
+    return 0
+
+
+def _show(census: Census, options: argparse.Namespace) -> None:
+    census.processes = [each for each in census.processes if each.peer != current().links.me]
+    if options.json:
+        print(json.dumps(msgspec.to_builtins(census), indent=None if options.watch else 2))
+    elif options.watch and sys.stdout.isatty():
+        lines, room = render(census).splitlines(), max(shutil.get_terminal_size().lines - 2, 1)
+        if len(lines) > room + 1:
+            lines[room:] = [f"... and {len(lines) - room:,} more lines, without --watch"]
+        print("\x1b[H\x1b[J" + "\n".join(lines))
+    else:
+        print(render(census), end="\n" * options.watch)
+    sys.stdout.flush()
+
+
+def render(census: Census) -> str:
+    actors = sum(each.role == "actor" for each in census.processes)
+    parts = [
+        f"Runtime at {census.address}, with {actors:,} actor{'s' * (actors != 1)}\n",
+        _hosts(census),
+        _bundles(census),
+        "".join(f"{printable(line)}\n" for line in census.waiting),
+        _calls(census),
+        _stores(census),
+        _objects(census),
+    ]
+    return "\n".join(filter(None, parts))
+
+
+def _hosts(census: Census) -> str:
+    rows = (
+        [host.name, f"{host.free_cpus:g} of {host.cpus}", f"{host.free_gpus:g} of {len(host.gpus)}"]
+        for host in census.hosts
+    )
+    return table("Hosts", ["host", ">free cpus", ">free gpus"], rows)
+
+
+def _bundles(census: Census) -> str:
+    rows = (
+        [
+            f"{each.group}.{each.index}",
+            each.host,
+            f"{each.free_cpus:g} of {each.cpus:g}" if each.cpus else "",
+            f"{each.free_gpus:g} of {each.gpu_share:g}" if each.gpus else "",
+            ",".join(map(str, each.gpus)),
+        ]
+        for each in census.bundles
+    )
+    return table("Bundles", ["bundle", "host", ">free cpus", ">free gpus", "on gpu"], rows)
+
+
+def _calls(census: Census) -> str:
+    def row(each: ProcessRecord) -> list[object]:
+        load, share = each.load, f" ({each.gpu_share:g})" * (0 < each.gpu_share < 1)
+        counts: list[int | None] = [None] * 4
+        if load is not None and each.role == "actor":
+            counts = [load.calls_queued, load.calls_running, load.calls_ended, load.calls_failed]
+        return [
+            *(each.name, each.pid, each.host if len(census.hosts) > 1 else "", each.state),
+            ",".join(map(str, each.gpus)) + share,
+            "" if each.group is None else f"{each.group}.{each.bundle}",
+            each.restarts or "",
+            *(n if n is None else f"{n:,}" for n in (*counts, load and load.calls_outgoing)),
+        ]
+
+    head = ["name", ">pid", "host", "state", "gpu", "bundle", ">restarts"]
+    head += [">queued", ">running", ">ended", ">failed", ">outgoing"]
+    return table("Processes, and their calls", head, map(row, census.processes))
+
+
+def _stores(census: Census) -> str:
+    rows: list[list[object]] = []
+    totals = Counter[str]()
+    for each in census.processes:
+        if (load := each.load) and (load.objects or load.reserved_bytes or load.received_bytes):
+            stored = f"{load.objects:,}", size(load.stored_bytes), size(load.reserved_bytes)
+            rows.append([each.name, each.pid, *stored, _by_route(load.received_bytes)])
+            totals.update(load.received_bytes)
+    head = ["name", ">pid", ">objects", ">stored", ">reserved", "received"]
+    return table("Stores", head, rows) + f"\nTraffic: {_by_route(totals)}\n" * bool(totals)
+
+
+def _by_route(received: dict[str, int]) -> str:
+    return ", ".join(f"{size(n)} by {route}" for route, n in Counter(received).most_common())
+
+
+def _objects(census: Census) -> str:
+    titles = {each.peer: f"{each.name} ({each.pid})" for each in census.processes}
+    gpus = {gpu.uuid: f"gpu {gpu.index}" for host in census.hosts for gpu in host.gpus}
+
+    def names(peers: Iterable[str]) -> str:
+        known = [titles.get(peer, peer) for peer in peers]
+        more = len(known) - _MOST_NAMED
+        return ", ".join(known[:_MOST_NAMED]) + f" and {more:,} more" * (more > 0)
+
+    rows = (
+        [
+            size(each.bytes),
+            ", ".join(gpus.get(device, device) for device in each.devices) or "cpu",
+            names([each.stored_in]),
+            age(each.age_seconds),
+            each.origin + " (revoked)" * each.revoked,
+            names(each.holders),
+            names(each.readers),
+        ]
+        for each in census.largest_objects
+    )
+    head = [">size", "on", "stored in", ">age", "made by", "held by", "read or viewed by"]
+    return table("Largest objects", head, rows)

@@ -1,0 +1,109 @@
+"""The driver's survey of its whole runtime, for `actorlite status` and for metrics."""
+
+import asyncio
+import contextlib
+
+from actorlite._cluster.life import Life
+from actorlite._cluster.members import Members
+from actorlite._cluster.orders import Gang, Reservation
+from actorlite._cluster.resources import WHOLE
+from actorlite._cluster.supervisor import Supervisor
+from actorlite._errors import ActorliteError
+from actorlite._wire.link import Link
+from actorlite._wire.messages import AskHolders, CensusTaken, Inspect, Inspected, TakeCensus
+from actorlite._wire.records import BundleRecord, Census, ObjectRecord, ProcessRecord
+
+
+class CensusTaker:
+    """All of it belongs to the I/O thread."""
+
+    def __init__(self, supervisor: Supervisor, members: Members) -> None:
+        self._supervisor = supervisor
+        self._members = members
+        self._links = supervisor.links
+        self._links.handlers[TakeCensus] = supervisor.answering(self._take)
+
+    async def _take(self, link: Link, take: TakeCensus) -> CensusTaken:
+        links, supervisor, scheduler = self._links, self._supervisor, self._supervisor.scheduler
+        with contextlib.suppress(TimeoutError, ActorliteError):  # then some GPUs are left out
+            async with asyncio.timeout(take.patience):
+                await scheduler.survey()
+        answers: dict[str, Inspected] = await links.ask_all(
+            supervisor.peers, lambda number: Inspect(number, take.largest), take.patience
+        )
+        orders = supervisor.orders
+        groups = [order for order in orders if isinstance(order, Reservation) and order.pools]
+        numbers = {group: number for number, group in enumerate(groups)}
+        lives = [life for order in orders if isinstance(order, Gang) for life in order.lives]
+        hosts = {links.me: next(iter(scheduler.keepers)), **self._members.clients}
+        processes = [self._other(peer, host) for peer, host in hosts.items()]
+        processes += [_actor(life, numbers) for life in lives if not life.gone.done]
+        for process in processes:
+            if answer := answers.get(process.peer):
+                process.pid, process.load = answer.pid, answer.load
+                if process.state == "up" and not answer.ready:
+                    process.state = "starting"
+            elif process.state == "up":
+                process.state = "silent"
+        objects = [found for answer in answers.values() for found in answer.objects]
+        objects = sorted(objects, key=lambda found: -found.bytes)[: take.largest]
+        await self._find_holders(objects, list(answers), take.patience)
+        bundles = [bundle for group in groups for bundle in _bundles(group, numbers[group])]
+        address = links.me.partition("@")[2]
+        census = Census(address, scheduler.hosts(), bundles, scheduler.waits(), processes, objects)
+        return CensusTaken(take.id, census)
+
+    def _other(self, peer: str, host: str) -> ProcessRecord:
+        role = "driver" if peer == self._links.me else "client"
+        return ProcessRecord(peer, role, role, None, host, None, "up")
+
+    async def _find_holders(
+        self, objects: list[ObjectRecord], peers: list[str], patience: float
+    ) -> None:
+        """A value's ref belongs to whoever made the call, and only that one knows its holders."""
+        stored = [(found.stored_in, found.number) for found in objects]
+        answers = await self._links.ask_all(
+            peers if stored else (), lambda number: AskHolders(number, stored), patience
+        )
+        for index, found in enumerate(objects):
+            found.holders = sorted({p for answer in answers.values() for p in answer.peers[index]})
+
+
+def _actor(life: Life, groups: dict[Reservation, int]) -> ProcessRecord:
+    run, seat, group = life.run, life.seat, life.gang.group
+    alive = run is not None and not run.exited
+    if life.intent.done or life.doomed:
+        state = "stopping"
+    else:
+        state = "up" if alive else "starting" if run is None else "restarting"
+    return ProcessRecord(
+        peer=run.peer if run is not None and alive else "",
+        role="actor",
+        name=seat.name,
+        cls=life.gang.spawn.title,
+        host=seat.host,
+        pid=run.pid if run is not None and alive else None,
+        state=state,
+        restarts=seat.restarts,
+        gpus=[gpu.index for gpu in seat.gpus],
+        gpu_share=seat.gpu_share,
+        cpus=seat.cpus,
+        group=None if group is None else groups.get(group),
+        bundle=seat.bundle,
+    )
+
+
+def _bundles(group: Reservation, number: int) -> list[BundleRecord]:
+    return [
+        BundleRecord(
+            group=number,
+            index=index,
+            host=pool.host,
+            gpus=[gpu.index for gpu in pool.gpus],
+            gpu_share=len(pool.gpus) * pool.each / WHOLE,
+            free_gpus=sum(pool.free) / WHOLE,
+            cpus=pool.cpus / WHOLE,
+            free_cpus=pool.free_cpus / WHOLE,
+        )
+        for pool, index in group.pools.items()
+    ]

@@ -1,0 +1,1 @@
+"""What a program can record about its runtime: traces and metrics."""

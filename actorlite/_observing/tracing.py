@@ -1,0 +1,86 @@
+"""`al.trace`."""
+
+import os
+from typing import Any, Self
+
+from actorlite._actors.process import current
+from actorlite._observing.trace_file import TraceFile
+from actorlite._wire.link import Errand
+from actorlite._wire.messages import Trace, Traced
+from actorlite._wire.operation import Operation
+from actorlite._wire.pending import Pending
+from actorlite._wire.threads import Helpers
+
+
+class Tracing:
+    """What `al.trace` returns. A helper thread alone writes the file."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._file: TraceFile | None = None
+
+    def __enter__(self) -> Self:
+        started = self._start()
+        try:
+            started.result()
+        except BaseException:
+            self._end(keep=False)
+            raise
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._end().result()
+
+    async def __aenter__(self) -> Self:
+        started = self._start()
+        try:
+            await started
+        except BaseException:
+            self._end(keep=False)
+            raise
+        return self
+
+    async def __aexit__(self, *error: object) -> None:
+        await self._end()
+
+    def _start(self) -> Operation[Any]:
+        links = self._links = current().links
+        if Traced in links.handlers:
+            raise ValueError("This process is tracing already. One trace covers the whole runtime.")
+        file, writer = self._file, self._writer = TraceFile(self._path), Helpers("trace", most=1)
+        links.handlers[Traced] = lambda _, traced: writer.submit(file.add, traced.spans)
+        return Operation(
+            "Starting a trace", links.to(links.driver).ask(Trace(links.next_id(), True))
+        )
+
+    def _end(self, keep: bool = True) -> Operation[None]:
+        """It goes on to the end, even if its wait is cancelled."""
+        links, file, writer, written = self._links, self._file, self._writer, Pending[None]()
+        assert file is not None
+
+        def finish() -> None:
+            del links.handlers[Traced]
+            writer.submit(close)
+            writer.close(patience=0)
+
+        def close() -> None:
+            file.close(keep)
+            written.settle(None)
+
+        def check(_: None) -> None:
+            writer.close()
+            if file.error is not None:
+                raise OSError(f"The trace could not be written to {self._path!r}: {file.error}.")
+
+        links.to(links.driver).ask(Trace(links.next_id(), False), Errand()).subscribe(finish)
+        return Operation("Ending a trace", written, check)
+
+
+def trace(path: str | os.PathLike[str]) -> Tracing:
+    """Record the calls, waits and transfers of every process, in a `with` or `async with` block.
+
+    The file is in Chrome's JSON trace format, which https://ui.perfetto.dev opens.
+    """
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"al.trace() takes the path of a file to write, not {path!r}.")
+    return Tracing(os.path.expanduser(os.fspath(path)))
