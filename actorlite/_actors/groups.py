@@ -17,17 +17,18 @@ from actorlite._wire.messages import Actor
 
 A_co = TypeVar("A_co", covariant=True)
 T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
 
 # Two threads' calls must reach every rank in the same order, or their collectives would cross.
 _sending = threading.RLock()
 
 
-class Scatter(Generic[T]):
+class Scatter(Generic[T_co]):
     """What `al.scatter` returns."""
 
     __slots__ = ("items",)
 
-    def __init__(self, items: list[T]) -> None:
+    def __init__(self, items: Sequence[T_co]) -> None:
         self.items = items
 
     def __reduce__(self) -> NoReturn:
@@ -198,7 +199,7 @@ def pack_for_ranks(
     return [for_rank(rank) for rank in range(size)]
 
 
-def _ref_to(objects: Objects, signature: Signature, items: list[Any], rank: int) -> Ref[Any]:
+def _ref_to(objects: Objects, signature: Signature, items: Sequence[Any], rank: int) -> Ref[Any]:
     item = items[rank]
 
     def describe() -> tuple[str, list[tuple[str, object]]]:

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from os import PathLike
-from typing import Any, TypedDict, TypeVar, Unpack
+from typing import TYPE_CHECKING, Any, TypedDict, TypeVar, Unpack
 
 from actorlite._actors import settings, spawning
 from actorlite._actors.groups import Group
@@ -11,6 +11,9 @@ from actorlite._actors.handles import Handle
 from actorlite._actors.reserving import PlacementGroup
 from actorlite._wire.messages import Bundle
 from actorlite._wire.operation import Operation
+
+if TYPE_CHECKING:
+    from actorlite._actors import typed
 
 A = TypeVar("A")
 
@@ -71,6 +74,14 @@ _CHECKS: dict[str, Callable[[str, object], object]] = {
 }
 
 
+def _typed(function: Any) -> "typed.Spawn":
+    return function  # type: ignore[no-any-return]
+
+
+def _typed_for_groups(function: Any) -> "typed.SpawnGroup":
+    return function  # type: ignore[no-any-return]
+
+
 class Options:
     """An immutable set of options for actors."""
 
@@ -97,10 +108,12 @@ class Options:
             )
         return Options(given)
 
+    @_typed
     def spawn(self, cls: type[A], /, *args: Any, **kwargs: Any) -> Operation[Handle[A]]:
         """Start `cls(*args, **kwargs)` in a new process. Gives a handle once __init__ has ended."""
         return spawning.spawn(self._given, cls, args, kwargs)
 
+    @_typed_for_groups
     def spawn_group(
         self, cls: type[A], size: int, /, *args: Any, **kwargs: Any
     ) -> Operation[Group[A]]:
@@ -109,6 +122,7 @@ class Options:
             raise ValueError(f"A group has at most {LARGEST_GROUP:,} ranks, not {size:,}.")
         return spawning.spawn(self._given, cls, args, kwargs, size=size)
 
+    @_typed
     def get_or_spawn(self, cls: type[A], /, *args: Any, **kwargs: Any) -> Operation[Handle[A]]:
         """The actor that has this `name`, or else a new one, which belongs to the runtime."""
         if self._given.get("name") is None:
@@ -148,11 +162,13 @@ def options(**given: Unpack[Settings]) -> Options:
     return Options({}).options(**given)
 
 
+@_typed
 def spawn(cls: type[A], /, *args: Any, **kwargs: Any) -> Operation[Handle[A]]:
     """Start `cls(*args, **kwargs)` in a new process. Gives a handle once __init__ has ended."""
     return Options({}).spawn(cls, *args, **kwargs)
 
 
+@_typed_for_groups
 def spawn_group(cls: type[A], size: int, /, *args: Any, **kwargs: Any) -> Operation[Group[A]]:
     """Start `size` ranks, all or none, with the variables that torch.distributed reads."""
     return Options({}).spawn_group(cls, size, *args, **kwargs)

@@ -1,7 +1,7 @@
 """The verbs for actors and their calls: `call`, `cancel`, `stop`, `kill`, `watch`, `lookup`."""
 
-from collections.abc import AsyncIterator, Callable, Coroutine, Generator, Sequence
-from typing import Any, TypeVar, overload
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
@@ -19,11 +19,14 @@ from actorlite._wire.messages import Cause, LastCall, Lookup, Stop, Target
 from actorlite._wire.operation import Operation, nothing
 from actorlite._wire.pending import settled
 
-T = TypeVar("T")
+if TYPE_CHECKING:
+    from actorlite._actors import typed
 
 Actors = Handle[Any] | Group[Any]
-_Async = Callable[..., Coroutine[Any, Any, T]]
-_Generator = Callable[..., AsyncIterator[T] | Generator[T, Any, Any]]
+
+
+def _typed(function: Any) -> "typed.Call":
+    return function  # type: ignore[no-any-return]
 
 
 class ActorExit(msgspec.Struct, frozen=True):
@@ -32,18 +35,7 @@ class ActorExit(msgspec.Struct, frozen=True):
     handle: Handle[Any]
 
 
-@overload
-def call(actor: Handle[Any], fn: _Async[T], /, *args: Any, **kwargs: Any) -> Ref[T]: ...
-@overload
-def call(actor: Handle[Any], fn: _Generator[T], /, *args: Any, **kwargs: Any) -> Stream[T]: ...
-@overload
-def call(actor: Handle[Any], fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Ref[T]: ...
-@overload
-def call(actor: Group[Any], fn: _Async[T], /, *args: Any, **kwargs: Any) -> Results[T]: ...
-@overload
-def call(actor: Group[Any], fn: _Generator[T], /, *args: Any, **kwargs: Any) -> list[Stream[T]]: ...
-@overload
-def call(actor: Group[Any], fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Results[T]: ...
+@_typed
 def call(actor: Actors, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call `Cls.method` by name, or run any other function as `fn(instance, ...)` in the actor.
 

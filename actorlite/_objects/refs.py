@@ -164,6 +164,10 @@ class Ref(Generic[T_co]):
         finally:
             objects.reader.park(self, read)
 
+    if TYPE_CHECKING:
+
+        def _arrives_as(self) -> T_co: ...
+
     def __enter__(self) -> Self:
         return self
 
@@ -201,6 +205,10 @@ class ByRef(Generic[T_co]):
 
     def __init__(self, ref: Ref[T_co]) -> None:
         self.ref = ref
+
+    if TYPE_CHECKING:
+
+        def _arrives_as(self) -> Ref[T_co]: ...
 
 
 def check_ref(where: str, ref: object) -> None:
