@@ -13,7 +13,6 @@ from actorlite._wire.operation import Operation, Undoable, nothing
 from actorlite._wire.pending import Pending, settled
 
 MOST_BUNDLES = 100_000
-STRATEGIES = ("pack", "spread", "strict_pack", "strict_spread")
 
 _KEYS = {"cpu": "cpus", "cpus": "cpus", "gpu": "gpus", "gpus": "gpus"}
 
@@ -76,7 +75,9 @@ def placement_group(
     amounts = [_amounts(n, bundle) for n, bundle in zip(range(MOST_BUNDLES + 1), bundles)]  # noqa: B905
     if not 0 < len(amounts) <= MOST_BUNDLES:
         raise ValueError(f"A placement group takes 1 to {MOST_BUNDLES:,} bundles.")
-    strategy = settings.choice("strategy", strategy, STRATEGIES)
+    from actorlite._cluster import packing  # here, so that most actors' processes do without it
+
+    strategy = settings.choice("strategy", strategy, packing.BY_NAME)
     limit, links = settings.seconds("timeout", timeout), current().links
     number = links.next_id()
     return Undoable(

@@ -138,7 +138,7 @@ def start(
     listen: str | None = None,
     hosts: int | None = None,
     interface: str | None = None,
-    join_timeout: float = 300,
+    join_timeout: float = settings.JOIN_TIMEOUT,
     host_timeout: float | None = None,
 ) -> Runtime:
     """Start this process's runtime, or join the one that is running.

@@ -13,6 +13,7 @@ from actorlite_transports import cuda, routes
 
 ALWAYS_ON = ("inline", "local")
 LONGEST_NAME = 256
+JOIN_TIMEOUT = 300  # seconds that a driver and its nodes wait for each other
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

@@ -52,7 +52,7 @@ def add_commands(commands: Any) -> None:
         parser.add_argument(
             "--timeout",
             type=float,
-            default=joining.DEFAULT_TIMEOUT,
+            default=settings.JOIN_TIMEOUT,
             metavar="SECONDS",
             help="how long to wait for the driver (default %(default)g)",
         )

@@ -18,8 +18,6 @@ from actorlite._wire.handshake import Purpose, Rejected
 from actorlite._wire.messages import RELEASE, Dismiss, Join, Refused, Welcome
 from actorlite._wire.threads import Helpers
 
-DEFAULT_TIMEOUT = 300.0  # seconds that a driver and its nodes wait for each other
-
 _RETRY = 0.25
 _DIAL_SECONDS = 5.0
 _MOST_REJECTIONS = 3  # one may be a slow handshake, or a runtime that was just ending

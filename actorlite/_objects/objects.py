@@ -7,8 +7,6 @@ import socket
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import msgspec
-
 from actorlite._errors import ActorliteError, ObjectLostError, SerializationError, Unsendable
 from actorlite._objects import blame
 from actorlite._objects.patience import Patience
@@ -75,9 +73,9 @@ class Objects:
         self._helpers = Helpers("store")
         self.pool = Pool(links, transports, self._helpers)
         self.store = Store(self.table, self.pool, self._helpers, settings.store_limit)
-        self.server = Server(links, self.store, transports, self._helpers)
-        wish = Wish(f"{name} (pid {os.getpid()})", host_id(), gpus, settings.transports)
-        wish = msgspec.structs.replace(wish, rdma=has_rdma())
+        title = f"{name} (pid {os.getpid()})"
+        wish = Wish(title, host_id(), gpus, settings.transports, rdma=has_rdma())
+        self.server = Server(links, self.store, transports, self._helpers, wish)
         self.reader = Reader(links, self.table, self.pool, transports, patience, wish)
         self.self_waits = self.reader.self_waits
         links.on_bulk = lambda sock: tcp.serve(self._with_time_limit(sock))

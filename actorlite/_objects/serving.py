@@ -14,10 +14,8 @@ from actorlite._wire.messages import Done, Failure, Grant, Ok, Piece, Read, Refu
 from actorlite._wire.threads import Helpers
 from actorlite_transports import routes
 from actorlite_transports.arena import Block
-from actorlite_transports.host import host_id
 from actorlite_transports.interface import Offer, Transport, Unavailable
 from actorlite_transports.memory import Region
-from actorlite_transports.nixl_setup import has_rdma
 from actorlite_transports.routes import Choice
 
 
@@ -39,13 +37,19 @@ class Server:
     """The leases belong to the I/O thread."""
 
     def __init__(
-        self, links: Links, store: Store, transports: Mapping[str, Transport], helpers: Helpers
+        self,
+        links: Links,
+        store: Store,
+        transports: Mapping[str, Transport],
+        helpers: Helpers,
+        own: routes.Wish,
     ) -> None:
+        """`own` is what this process says of itself as a reader."""
         self._me = links.me
         self._store = store
         self._transports = transports
         self._helpers = helpers
-        self._host, self._rdma = host_id(), has_rdma()
+        self._host, self._rdma = own.host, own.rdma
         self._leases: dict[tuple[str, int], _Lease] = {}
         links.handlers.update({Read: self._on_read, Stage: self._on_stage})
         links.handlers.update({Verify: self._on_verify, Done: self._on_done})

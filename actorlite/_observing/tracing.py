@@ -23,8 +23,10 @@ class Tracing:
         started = self._start()
         try:
             started.result()
-        except BaseException:
-            self._end(keep=False)
+        except BaseException as error:
+            ending = self._end(keep=False)
+            if isinstance(error, Exception):  # an interrupted caller is not kept waiting
+                ending.result()
             raise
         return self
 
@@ -35,8 +37,10 @@ class Tracing:
         started = self._start()
         try:
             await started
-        except BaseException:
-            self._end(keep=False)
+        except BaseException as error:
+            ending = self._end(keep=False)
+            if isinstance(error, Exception):
+                await ending
             raise
         return self
 

@@ -17,6 +17,8 @@ import pytest
 import uvloop
 
 import actorlite as al
+from actorlite._actors.process import Process
+from actorlite._wire.messages import Fetch
 from cast import Box, Worker, workers
 from support import eventually
 
@@ -298,6 +300,20 @@ async def test_interrupts_in_the_middle_of_sending_neither_repeat_nor_reorder_ca
         signal.signal(signal.SIGPROF, previous)
     notes = await actor.notes()
     assert notes == sorted(set(notes)) and len(notes) >= sent - 100
+
+
+async def test_a_ref_argument_of_the_callers_own_is_not_fetched(runtime, monkeypatch):
+    handlers, fetched = Process.current.links.handlers, []
+    on_fetch = handlers[Fetch]
+    monkeypatch.setitem(handlers, Fetch, lambda *both: fetched.append(1) or on_fetch(*both))
+    first, second = await al.spawn(Worker), await al.spawn(Worker)
+    late, failed = first.after("gate", 2), first.fail(KeyError("passed on"))
+    both = second.arguments(al.put(1), late, again=late)
+    first.open("gate")
+    assert await both == ((1, 2), {"again": 2})
+    with pytest.raises(KeyError, match="passed on"):
+        await second.echo(failed)
+    assert not fetched
 
 
 async def test_prints_reach_the_driver_with_a_prefix(capsys):

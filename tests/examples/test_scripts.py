@@ -43,18 +43,19 @@ def test_the_programs_in_the_docs_run(tmp_path, page):
 
 
 def test_the_docs_links_lead_somewhere():
-    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
-        for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+    for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")):
+        for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
             text = (page.parent / path if path else page).read_text()
             headings = re.findall(r"^#+ (.*)", text.lower(), re.MULTILINE)
             assert not anchor or anchor in [title.replace(" ", "-") for title in headings], page
 
 
-def test_the_benchmarks_run_and_check_their_results():
+def test_the_benchmarks_run_and_check_their_results(tmp_path):
     command = [sys.executable, ROOT / "benchmarks/run.py", "--no-peers", "--rounds=1"]
-    done = subprocess.run([*command, "start-up", "host-4k"], capture_output=True, text=True)
+    command += ["--out", tmp_path, "start-up", "host-4k"]
+    done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert "| 4 KiB host tensor |" in done.stdout
+    assert "| 4 KiB tensor |" in done.stdout and (tmp_path / "results.json").exists()
 
 
 @pytest.mark.parametrize(

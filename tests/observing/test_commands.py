@@ -1,0 +1,219 @@
+"""`actorlite status`, `stack` and `doctor`, as a user runs them."""
+
+import asyncio
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import actorlite as al
+from actorlite._cli import doctor, main, probes
+from cast import LARGE, Worker
+from support import ROOT, eventually, has_noted, offline, run_script
+
+ODD = 'a"b/c\nd \x1b[31m[bold]<i>%s{0} 日本'
+SHOWN = ODD.replace("\n", "\\n").replace("\x1b", "\\x1b")
+COMMAND = [sys.executable, "-m", "actorlite"]
+
+
+def run(*arguments, **options):
+    done = subprocess.run([*COMMAND, *arguments], capture_output=True, text=True, **options)
+    return done.returncode, done.stdout, done.stderr
+
+
+@pytest.fixture
+def cli(runtime):
+    with al.start() as joined:
+        return lambda *arguments, **options: run(*arguments, "--address", joined.address, **options)
+
+
+def census(cli, *arguments):
+    code, out, err = cli("status", "--json", *arguments)
+    assert (code, err) == (0, "")
+    found = json.loads(out)
+    return found, {each["name"]: each for each in found["processes"]}
+
+
+async def test_status_says_what_made_each_object_and_who_holds_it(cli):
+    def view(self, ref):
+        self.keep(al.get(ref, view=True).result())
+
+    maker, keeper = await al.options(name=ODD).spawn(Worker), await al.spawn(Worker)
+    await keeper.keep([maker.array(size=5 * LARGE)])
+    mine = maker.array(size=4 * LARGE)
+    await al.call(keeper, view, al.by_ref(maker.array(size=3 * LARGE)))
+    theirs = await al.call(maker, lambda self: al.put(self.array(size=2 * LARGE)))
+    shared = al.put(np.ones(LARGE, np.float32))
+    await keeper.keep([shared])
+
+    found, processes = census(cli)
+    names = {each["peer"]: name for name, each in processes.items()}
+    listed = [
+        (
+            each["bytes"] >> 20,
+            names[each["stored_in"]],
+            re.sub(r"/.*/|:\d+$", "", each["origin"]),
+            sorted(names[peer] for peer in each["holders"]),
+            [names[peer] for peer in each["readers"]],
+        )
+        for each in found["largest_objects"]
+    ]
+    assert listed == [
+        (5, ODD, f"return from {ODD}.array()", ["Worker"], []),
+        (4, ODD, f"return from {ODD}.array()", ["driver"], []),
+        (3, ODD, f"return from {ODD}.array()", [], ["Worker"]),
+        (2, ODD, "al.put() at test_commands.py", ["driver"], []),
+        (1, "driver", "al.put() at test_commands.py", ["Worker", "driver"], []),
+    ]
+    assert processes[ODD]["load"]["stored_bytes"] == 14 << 20
+    assert processes["Worker"]["load"]["received_bytes"] == {"shm": 3 << 20}
+    assert len(census(cli, "--objects=2")[0]["largest_objects"]) == 2
+    out = cli("status")[1]
+    assert re.search(rf"5.0 MiB +cpu +{re.escape(SHOWN)} \(\d+\) .* Worker \(\d+\)\n", out)
+    assert "\x1b" not in out and "Traffic: 3.0 MiB by shm" in out
+    assert cli("status", env={**os.environ, "PYTHONIOENCODING": "ascii"})[0] == 0
+    del mine, theirs, shared
+    await al.kill(keeper)
+
+
+async def test_status_shows_queues_bundles_waits_and_silent_actors(nvml, cli):
+    group = await al.placement_group([{"gpus": 1}, {"gpus": 7}])
+    options = al.options(placement=group[0], gpus=0.25, max_concurrency=2)
+    busy, frozen = await options.spawn(Worker), await al.options(name="frozen").spawn(Worker)
+    with pytest.raises(KeyError):
+        await busy.fail(KeyError())
+    calls, waiting = [busy.hang() for _ in range(5)], al.options(gpus=1).spawn(Worker)
+    await has_noted(busy, "hang began")
+    os.kill(pid := await frozen.pid(), signal.SIGSTOP)
+    try:
+        found, processes = census(cli, "--timeout=1")
+        out, silence = cli("status", "--timeout=1")[1], cli("stack", "frozen", "--timeout=0.5")
+    finally:
+        os.kill(pid, signal.SIGCONT)
+    load = processes["Worker"]["load"]
+    assert [load[f"calls_{state}"] for state in ("queued", "running", "failed")] == [3, 2, 1]
+    assert processes["driver"]["load"]["calls_outgoing"] == 5
+    assert (processes["frozen"]["state"], processes["frozen"]["pid"]) == ("silent", pid)
+    assert [(b["gpus"][0], b["free_gpus"]) for b in found["bundles"]] == [(0, 0.75), (1, 7)]
+    assert re.search(r"Worker +\d+ +up +0 \(0.25\) +0.0 +3 +2 ", out)
+    assert re.search(r"0 of 8\n", out) and "Worker waits for gpus=1" in out
+    assert silence[0] == 1 and "It is stopped" in silence[2]
+    await al.cancel(calls)
+    await group.remove()
+    await waiting
+
+
+async def test_stack_finds_a_blocked_thread_a_waiting_task_and_a_held_gil(cli, tmp_path):
+    def hold_the_gil(_):
+        import ctypes
+
+        (tmp_path / "held").touch()
+        while True:
+            ctypes.PyDLL(None).sleep(100)
+
+    group, odd = await al.spawn_group(Worker, 2), await al.options(name=ODD).spawn(Worker)
+    calls = [group[0].hang(), group[0].hang(), group[1].block(tmp_path / "began"), group[1].pid()]
+    calls.append(al.call(odd, hold_the_gil))
+    await eventually(lambda: (tmp_path / "began").exists() and (tmp_path / "held").exists())
+    code, out, _ = cli("stack", " worker[0]\n", "--timeout=1")
+    assert code == 0 and "Running: hang() x 2\nQueued: no call" in out
+    assert re.search(r"Task for hang\(\), and 1 more.*cast.py.* in hang\n", out, re.DOTALL)
+    code, out, _ = cli("stack", "Worker", "--timeout=1")
+    assert code == 0 and out.count("== ") == 3
+    assert re.search(r"Queued: pid\(\)\n\nThread MainThread.*in block\n", out, re.DOTALL)
+    assert re.search(rf"{re.escape(SHOWN)} .* holding its GIL\n.* in hold_the_gil", out, re.DOTALL)
+    await al.kill(odd)
+    code, out, err = cli("stack", "Wroker[1]")
+    assert (code, out) == (1, "") and err.endswith("Did you mean 'Worker[1]'?\n")
+    await al.kill(group)
+    await asyncio.gather(*calls, return_exceptions=True)
+
+
+def test_status_finds_the_one_local_runtime_and_watches_it_to_its_end(tmp_path):
+    source = """
+        import json, os, subprocess, sys, actorlite as al
+
+        def status(*arguments):
+            command = [sys.executable, "-m", "actorlite", "status", *arguments]
+            env = {**os.environ, "ACTORLITE_TOKEN": "meant for another"}
+            return subprocess.Popen(command, env=env, stdout=-1, stderr=-1, text=True)
+
+        def show(process):
+            print(process.communicate()[1].strip(), process.returncode)
+
+        show(status())
+        with al.start():
+            other = "import actorlite; actorlite.start(); print(flush=True); input()"
+            with subprocess.Popen([sys.executable, "-c", other], stdin=-1, stdout=-1) as second:
+                second.stdout.readline()
+                show(status())
+                second.communicate(b"\\n")
+            watching = status("--watch", "--json", "--every=0.05")
+            print(len(json.loads(watching.stdout.readline())["processes"]))
+            al.options(name="late").spawn(dict).result()
+            next(line for line in watching.stdout if '"late"' in line)
+        show(watching)
+    """
+    none, two, count, ended = run_script(tmp_path, source, prefix=offline()).splitlines()
+    assert none.startswith("actorlite: You have no runtime") and none.endswith(" 1")
+    assert re.fullmatch(r"actorlite: You have 2 runtimes.*--address.*script.py.* 2", two)
+    assert (count, ended) == ("1", "The runtime has ended. 0")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "complaint"),
+    [
+        (["status", "--objects=1001"], "from 0 to 1,000"),
+        (["status", "--every=0"], "at least 0.05"),
+        (["status", "--timeout=nan"], "finite"),
+        (["status", "--address=nowhere"], "must be host:port"),
+        (["stack"], "required: ACTOR"),
+        (["stack", " "], "1 to 256 characters"),
+        (["doctor", "now"], "unrecognized"),
+    ],
+)
+def test_a_mistake_gets_one_line(arguments, complaint):
+    code, out, err = run(*arguments)
+    assert (code, out, err.count("\n")) == (main.MISUSED, "", 1) and complaint in err
+
+
+def test_doctor_lists_gpus_by_both_indices_and_tries_each_route():
+    env = {"PYTHONPATH": str(ROOT / "tests/standins"), "CUDA_VISIBLE_DEVICES": "6,2"}
+    listing = doctor_with(
+        env, "from actorlite._cli import doctor as d; print(d._gpus(d.gpus.discover()))"
+    )
+    assert re.findall(r"^ +(\w+) +(\d) +GPU-\S+ +(\d) ", listing, re.MULTILINE)[:3] == [
+        ("0", "6", "1"),
+        ("1", "2", "0"),
+        ("hidden", "0", "0"),
+    ]
+    broken = {"CUDA_VISIBLE_DEVICES": "", "UCX_TLS": "tcp", "UCX_NET_DEVICES": "none0"}
+    code, out, _ = run("doctor", env={**os.environ, **broken})
+    assert code == 1 and re.search(r"nixl +host +FAILED .*NIXL cannot start", out)
+    assert re.search(r"shm +host .* GB/s.*\n +tcp +host .* GB/s", out)
+    assert re.search(r"cuda_ipc +GPU +unavailable +there is no GPU", out)
+
+
+def doctor_with(env, code):
+    return subprocess.check_output(
+        [sys.executable, "-c", code], env={**os.environ, **env}, text=True
+    )
+
+
+@pytest.mark.parametrize(("speed", "code"), [(0.4e9, 1), (900e9, 0)])
+def test_doctor_flags_a_route_that_is_far_too_slow(monkeypatch, capsys, speed, code):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setattr(probes, "probe", lambda *_: probes.Speeds(speed, copy=1400e9))
+    assert doctor._doctor(None) == code
+    assert ("nixl      host  TOO SLOW" in capsys.readouterr().out) == bool(code)
+
+
+@pytest.mark.gpu
+def test_doctor_tries_the_routes_for_gpu_memory():
+    out = run("doctor")[1]
+    assert re.search(r"cuda_ipc +GPU .* GB/s.*\n +nixl +GPU .* GB/s", out), out
