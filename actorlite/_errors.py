@@ -49,6 +49,11 @@ class Unsendable(TypeError):
     """One of actorlite's own objects is where it cannot go. The message says what to do."""
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """torch's and CuPy's errors are known by name, since neither may be imported."""
+    return isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
+
+
 _PUBLIC: list[type[ActorliteError]] = [ActorliteError, *ActorliteError.__subclasses__()]
 BY_NAME = {kind.__name__: kind for kind in (*_PUBLIC, PlacementTimeoutError)}
 

@@ -5,6 +5,7 @@ import contextlib
 import functools
 import inspect
 import shutil
+import signal
 import subprocess
 import sys
 import textwrap
@@ -49,6 +50,18 @@ async def has_noted(actor, *entries):
         return True
 
     await eventually(check)
+
+
+@contextlib.contextmanager
+def signals(handler):
+    """Interrupt the main thread with `handler`, after each millisecond of CPU time."""
+    previous = signal.signal(signal.SIGPROF, handler)
+    signal.setitimer(signal.ITIMER_PROF, 0.001, 0.001)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        signal.signal(signal.SIGPROF, previous)
 
 
 def is_gone(pid):

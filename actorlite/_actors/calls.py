@@ -103,25 +103,29 @@ def transmit(
         return
     if link.peer == objects.links.me:
         objects.self_waits.calls[link.peer, number] = signature.urgent
-    call = to_message(objects, number, signature, arguments, link.peer)
-    if arguments is not None and call.awaited and len(link.requests) < BUSY_FROM:
-        _ask_with_promises(objects, link, call, cell, arguments.packed.refs)
+    if arguments is not None and arguments.awaited and len(link.requests) < BUSY_FROM:
+        _ask_with_promises(objects, number, cell, signature, arguments, link)
     else:
-        link.ask(call, cell)
+        link.ask(to_message(objects, number, signature, arguments, link.peer), cell)
 
 
 def _ask_with_promises(
-    objects: Objects, link: Link, call: Call, cell: Cell, refs: Sequence[Ref[Any]]
+    objects: Objects,
+    number: int,
+    cell: Cell,
+    signature: Signature,
+    arguments: Arguments,
+    link: Link,
 ) -> None:
     """Saves the actor a round trip. Not behind a queue, where the values would only pile up."""
-    links = objects.links
-    call.promised = tuple(
-        (index, -links.next_id()) for _, index in call.awaited if refs[index]._id[0] == links.me
-    )
+    table, refs = objects.table, arguments.packed.refs
+    indices = [i for _, i in arguments.awaited if table.should_promise(refs[i], link.peer)]
+    call = to_message(objects, number, signature, arguments, link.peer)
+    call.promised = tuple((index, -link.next_id()) for index in indices)
 
     def keep_promises() -> None:
-        for index, number in call.promised:
-            objects.table.answer_once_settled(link, number, refs[index]._cell)
+        for index, answer in call.promised:
+            table.answer_once_settled(link, answer, refs[index]._cell)
 
     try:
         link.ask(call, cell)

@@ -17,7 +17,7 @@ from actorlite._cluster.supervisor import Supervisor
 from actorlite._cluster.trace_relay import TraceRelay
 from actorlite._wire import addresses, doors
 from actorlite._wire.link import Errand
-from actorlite._wire.messages import Cause, Depart, Dismiss, Settings
+from actorlite._wire.messages import Cause, Depart, Dismiss, Settings, TakeCensus
 from actorlite._wire.pending import Pending, settled
 from actorlite._wire.threads import IoThread
 
@@ -57,7 +57,9 @@ class Driver(Role):
         self._printer = Printer()
         self._keeper = Keeper(links, door.secret, settings, self._printer, door.interface)
         self._members = Members(self.supervisor, settings, self._printer)
-        self._census = CensusTaker(self.supervisor, self._members)
+        links.handlers[TakeCensus] = self.supervisor.answering(
+            CensusTaker(self.supervisor, self._members).take
+        )
         self._relay = TraceRelay(self.supervisor)
         self._beacon = beacon.light(door.address, door.secret)
         self.supervisor.scheduler.add_host(
@@ -97,7 +99,7 @@ class Client(Role):
     async def end(self) -> None:
         if self.process is not None:
             links = self.process.links
-            self.process.inspector.stop_recording()
+            self.process.recorder.stop()
             await links.to(links.driver).ask(Depart(links.next_id()), Errand())
             await links.take_leave(Cause("A client has disconnected"), patience=_LINGER)
             await links.close(_LINGER)

@@ -3,7 +3,7 @@
 import inspect
 import sys
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NoReturn, TypeVar
 
 from actorlite._actors import calls, methods, settings
 from actorlite._actors.calls import Signature
@@ -40,6 +40,12 @@ class Method:
         if args or kwargs:
             arguments = calls.pack_arguments(process.objects, signature, args, kwargs)
         return calls.send(process, self._actor, signature, arguments)
+
+    @property
+    def remote(self) -> NoReturn:
+        raise AttributeError(
+            f"There is no .remote. Call it as it is: actor.{self._signature.name}()."
+        )
 
     def __repr__(self) -> str:
         return f"<method {self._signature.label} of an actor>"

@@ -1,26 +1,24 @@
-"""Answers questions about this process: its load, objects and stacks. Records its trace."""
+"""Answers questions about this process: its load, objects and stacks."""
 
 from __future__ import annotations
 
 import heapq
 import os
-import socket
 import time
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 from actorlite._actors import stacks
 from actorlite._objects.objects import Objects
 from actorlite._objects.refs import Cell
-from actorlite._wire import messages, timeline
+from actorlite._wire import messages
 from actorlite._wire.link import Link
-from actorlite._wire.messages import clean_text
+from actorlite._wire.messages import Message, clean_text
 from actorlite._wire.records import Load, ObjectRecord
 
 if TYPE_CHECKING:
     from actorlite._actors.mailbox import Mailbox
-
-_FLUSH_SECONDS = 0.1  # a process that is killed loses at most this much of a trace
-_SPANS_A_MESSAGE = 5000
 
 
 class Inspector:
@@ -30,26 +28,18 @@ class Inspector:
         self.mailbox: Mailbox | None = None
         self._objects = objects
         self._links = links = objects.links
-        self._ticking = False
-        links.handlers[messages.Inspect] = self._on_inspect
-        links.handlers[messages.AskHolders] = self._on_ask_holders
-        links.handlers[messages.AskStack] = self._on_ask_stack
-        links.handlers[messages.Record] = self._on_record
-        links.on_lost.append(lambda peer: self.stop_recording() if peer == links.driver else None)
+        answers: dict[type, Callable[[Any], Message]] = {
+            messages.Inspect: self._inspect,
+            messages.AskHolders: self._holders,
+            messages.AskStack: self._stack,
+        }
+        links.handlers.update({kind: partial(_answer, make) for kind, make in answers.items()})
 
-    def stop_recording(self) -> None:
-        for job in self.mailbox.jobs if self.mailbox and timeline.on else ():
-            if began := job.began:
-                job.began = 0
-                timeline.add("run", job.call.name, began, job.id, state="unfinished")
-        timeline.on = False
-        self._flush()
-
-    def _on_inspect(self, link: Link, inspect: messages.Inspect) -> None:
+    def _inspect(self, inspect: messages.Inspect) -> Message:
         self._objects.table.collect()
-        found = self._load(), self._largest(inspect.largest) if inspect.largest else []
         ready = self.mailbox is None or self._objects.self_waits.opened
-        link.send(messages.Inspected(inspect.id, os.getpid(), ready, *found))
+        largest = self._largest(inspect.largest) if inspect.largest else []
+        return messages.Inspected(inspect.id, os.getpid(), ready, self._load(), largest)
 
     def _load(self) -> Load:
         objects, mailbox = self._objects, self.mailbox
@@ -87,33 +77,20 @@ class Inspector:
             if stored.nbytes
         ]
 
-    def _on_ask_holders(self, link: Link, ask: messages.AskHolders) -> None:
-        link.send(messages.Holders(ask.id, self._objects.table.holders(ask.stored)))
+    def _holders(self, ask: messages.AskHolders) -> Message:
+        return messages.Holders(ask.id, self._objects.table.holders(ask.stored))
 
-    def _on_ask_stack(self, link: Link, ask: messages.AskStack) -> None:
+    def _stack(self, ask: messages.AskStack) -> Message:
         mailbox = self.mailbox
         parts = [] if mailbox is None else [stacks.of_calls(mailbox.jobs)]
         parts += stacks.of_threads()
         parts += [] if mailbox is None else stacks.of_tasks(mailbox.loop, mailbox.jobs)
-        link.send(messages.Stack(ask.id, "\n".join(map(clean_text, parts))))
+        return messages.Stack(ask.id, "\n".join(map(clean_text, parts)))
 
-    def _on_record(self, link: Link, record: messages.Record) -> None:
-        if record.on:
-            timeline.on = True
-            if not self._ticking:
-                self._tick()
-        else:
-            self.stop_recording()
-        link.send(messages.Ok(record.id))
 
-    def _tick(self) -> None:
-        self._flush()
-        self._ticking = timeline.on
-        if self._ticking:
-            self._links.io.loop.call_later(_FLUSH_SECONDS, self._tick)
-
-    def _flush(self) -> None:
-        links = self._links
-        while spans := timeline.take(_SPANS_A_MESSAGE):
-            title = clean_text(f"{self._objects.reader.wish.name} on {socket.gethostname()}")
-            links.to(links.driver).send(messages.Spans(links.me, title, spans))
+def _answer(make: Callable[[Any], Message], link: Link, ask: Any) -> None:
+    """An error in a handler would cost the link, and looking must never harm the program."""
+    try:
+        link.send(make(ask))
+    except Exception as error:
+        link.refuse(ask.id, error)

@@ -35,14 +35,13 @@ class Lookout:
         self.link = None
 
     def _watch(self) -> None:
-        if (link := self.link) is None or link.inlet is None or link.closing:
-            return
-        if link.outbox.backlog:
-            link.outbox.flush()
-        Vigil(link.inlet).keep(self._pace, self._on_message, self._jobs.__len__)
-        if (job := self._job) is not None:  # only now, so that no user code runs during a vigil
-            self.link = self._job = None
-            self._take(job)
+        try:
+            if self.link is not None:
+                self.link.watch(self._pace, self._on_message, self._jobs.__len__)
+        finally:
+            if (job := self._job) is not None:  # only now, so that no user code runs in a vigil
+                self.link = self._job = None
+                self._take(job)
 
     def _on_message(self, vigil: Vigil, call: Message) -> bool:
         """Not one with refs or a stream: those must be in order with the loss of the link."""

@@ -5,6 +5,7 @@ import socket
 
 from actorlite._actors import streams
 from actorlite._actors.inspector import Inspector
+from actorlite._actors.recorder import Recorder
 from actorlite._actors.routing import Router
 from actorlite._objects.objects import Objects
 from actorlite._wire import silence
@@ -33,6 +34,7 @@ class Process:
         self.objects = Objects(self.links, name, gpus, settings)
         self.router = Router(self.links)
         self.inspector = Inspector(self.objects)
+        self.recorder = Recorder(self.links, self.inspector, self.objects.reader.wish.name)
         self.links.handlers[Item] = lambda link, item: streams.on_item(self.objects, link, item)
 
     def open(self) -> None:

@@ -12,7 +12,7 @@ import msgspec
 
 from actorlite._actors import settings
 from actorlite._actors.process import Process
-from actorlite._wire import addresses
+from actorlite._wire import addresses, doors
 from actorlite._wire.messages import Settings
 from actorlite._wire.operation import Operation, check_seconds
 from actorlite._wire.pending import settled
@@ -74,7 +74,7 @@ class Runtime:
         if session is None:
             assert Process.current is not None
             self.address, self._ready = (
-                Process.current.links.driver.partition("@")[2],
+                doors.endpoint_of(Process.current.links.driver),
                 settled(None),
             )
         else:

@@ -3,31 +3,19 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
-import faulthandler
-import io
-import os
-import signal
+import itertools
 import sys
 import threading
-import time
 import traceback
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from types import FrameType
+from types import CoroutineType, FrameType, GeneratorType
 from typing import TYPE_CHECKING, Any
-
-from actorlite._wire import forks
-from actorlite_transports.host import memory_file, open_memory_files
 
 if TYPE_CHECKING:
     from actorlite._actors.jobs import Job
 
 _MOST_STACKS = 200  # that differ
-_DUMP_SIGNAL = signal.SIGRTMAX - 3
-_DUMP_SECONDS = 2.0
-
-_dumps: list[io.FileIO] = []  # open for as long as the process lives
 
 
 def of_calls(jobs: Sequence[Job]) -> str:
@@ -46,7 +34,7 @@ def of_threads() -> list[str]:
         name = names.get(ident, str(ident))
         idle = name.startswith("actorlite-") and frame.f_code.co_name == "_work"
         if ident != threading.get_ident() and not idle:
-            text = f"Thread {name}\n{''.join(traceback.format_stack(frame))}"
+            text = f"Thread {name}\n{_format([f for f, _ in traceback.walk_stack(frame)][::-1])}"
             found.append((ident != threading.main_thread().ident, text))
     return [text for _, text in sorted(found)][:_MOST_STACKS]
 
@@ -63,41 +51,31 @@ def of_tasks(loop: asyncio.AbstractEventLoop, jobs: Sequence[Job]) -> list[str]:
             alike.setdefault(place, []).append((name, frames))
     found = []
     for (name, frames), *others in list(alike.values())[:_MOST_STACKS]:
-        lines = traceback.StackSummary.extract((f, f.f_lineno or 0) for f in frames).format()
         more = f", and {len(others):,} more at the same place" * bool(others)
-        found.append(f"Task {name}{more}\n{''.join(lines)}")
+        found.append(f"Task {name}{more}\n{_format(frames)}")
     return sorted(found)
 
 
+def _is_ours(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).startswith("actorlite.")
+
+
+def _format(frames: list[FrameType]) -> str:
+    """Outermost first, and without the frames by which actorlite has come to the user's code."""
+    if frames and frames[0].f_code.co_filename == "<string>":  # a worker's first line
+        frames = frames[1:]
+    frames = list(itertools.dropwhile(_is_ours, frames[:-1])) + frames[-1:]
+    return "".join(traceback.StackSummary.extract((f, f.f_lineno or 0) for f in frames).format())
+
+
 def _awaiting(awaitable: Any) -> Iterator[FrameType]:
-    while frame := getattr(awaitable, "cr_frame", None) or getattr(awaitable, "gi_frame", None):
-        yield frame
-        awaitable = getattr(awaitable, "cr_await", None) or getattr(awaitable, "gi_yieldfrom", None)
-
-
-def allow_dump(peer: str) -> None:
-    """In an actor: on a signal, write the threads' stacks to a memfd. That needs no GIL."""
-    with contextlib.suppress(OSError):
-        _dumps.append(forks.private(memory_file(_dump_name(peer))))
-        os.fchmod(_dumps[0].fileno(), 0o600)
-        faulthandler.register(_DUMP_SIGNAL, _dumps[0])
-
-
-def dump(peer: str) -> str | None:
-    """From another process on its machine. Empty if it is stopped, and None if it is not here."""
-    for pid, path in open_memory_files(_dump_name(peer)):
-        with contextlib.suppress(OSError), open(path, "rb", buffering=0) as file:
-            file.seek(0, os.SEEK_END)
-            os.kill(pid, _DUMP_SIGNAL)
-            text, deadline = b"", time.monotonic() + _DUMP_SECONDS
-            while time.monotonic() < deadline:
-                time.sleep(0.1)
-                if not (more := file.read()) and text:
-                    break
-                text += more
-            return text.decode(errors="replace")
-    return None
-
-
-def _dump_name(peer: str) -> str:
-    return f"stacks-of-{peer.partition('@')[0]}"
+    """By exact type, since another awaitable's attributes would be the user's code."""
+    while True:
+        if type(awaitable) is CoroutineType:
+            frame, awaitable = awaitable.cr_frame, awaitable.cr_await
+        elif type(awaitable) is GeneratorType:
+            frame, awaitable = awaitable.gi_frame, awaitable.gi_yieldfrom
+        else:
+            return
+        if frame is not None:
+            yield frame

@@ -6,7 +6,7 @@ each form is repeated for up to three leading arguments that may be refs.
 
 # mypy: disable-error-code="overload-overlap"
 
-from collections.abc import AsyncIterator, Callable, Coroutine, Generator
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from typing import Any, ParamSpec, Protocol, TypeAlias, TypeVar, overload
 from typing import Concatenate as With
 
@@ -34,7 +34,7 @@ class Becomes(Protocol[X_co]):
 
 Given: TypeAlias = X | Becomes[X] | Scatter[X | Becomes[X]]
 Async = Coroutine[Any, Any, T]
-Items = AsyncIterator[T] | Generator[T, Any, Any]
+Items = AsyncIterator[T] | Iterator[T]
 
 
 # fmt: off

@@ -14,7 +14,7 @@ from typing import Any
 import msgspec
 import uvloop
 
-from actorlite._actors import stacks
+from actorlite._actors import stack_dumps
 from actorlite._actors.context import set_context
 from actorlite._actors.handles import Handle
 from actorlite._actors.mailbox import Mailbox
@@ -41,7 +41,7 @@ def main(encoded_boot: bytes, listener_fd: int, lifeline: int) -> None:
     )
     _die_with_keeper(process, lifeline)
     script_code.adopt_main()
-    stacks.allow_dump(boot.peer)
+    stack_dumps.allow(boot.peer)
     ending = Cause(f"{name} (pid {os.getpid()}) has failed", "\nSee its output.")
     try:
         with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
@@ -57,7 +57,7 @@ def _run(runner: asyncio.Runner, process: Process, boot: Boot) -> Cause:
     async def begin() -> tuple[Mailbox, asyncio.Task[None]]:
         mailbox = Mailbox(process, boot.seat.name, boot.max_concurrency, boot.max_pending)
         mailbox.life = asyncio.create_task(
-            _live(process, boot, mailbox), name="of the actor itself"
+            _live(process, boot, mailbox), name="for __init__ and __exit__"
         )
         process.inspector.mailbox = mailbox
         return mailbox, mailbox.life
@@ -148,6 +148,6 @@ async def _leave(process: Process, cause: Cause) -> None:
     """Neither wait has a limit of its own: whoever stopped us kills us when our grace is over."""
     while process.objects.table.handing_off:
         await asyncio.sleep(0.002)
-    process.inspector.stop_recording()
+    process.recorder.stop()
     await process.links.take_leave(cause)
     await process.links.close(_LINGER)

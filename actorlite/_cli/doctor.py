@@ -71,7 +71,7 @@ def _machine() -> str:
         "versions": f"actorlite {RELEASE}, Python {platform.python_version()}"
         + "".join(f", {name} {installed[name]}" for name in wanted if name in installed),
         "CPUs": f"{len(os.sched_getaffinity(0))} allowed, of {os.cpu_count()}",
-        "shared memory": f"{size(available_memory())} available, which is all free memory",
+        "shared memory": f"{size(available_memory())} available; it comes out of ordinary memory",
         "/dev/shm": f"{shm} free; NCCL and torch's DataLoader use it, and actorlite does not",
         "open files": f"{files:,} (ulimit -n), of which the driver takes 5 for each actor",
         "locked memory": "unlimited" if locked < 0 else f"{size(locked)} (ulimit -l)",

@@ -3,7 +3,7 @@
 import argparse
 from typing import Any
 
-from actorlite._actors import settings, stacks
+from actorlite._actors import settings, stack_dumps
 from actorlite._actors.process import current
 from actorlite._cli import attaching
 from actorlite._cluster.output import printable
@@ -17,12 +17,18 @@ def add_command(commands: Any) -> None:
         "stack",
         help="print where an actor's threads and tasks are",
         description="Print an actor's calls, and the stack of each of its threads and asyncio "
-        "tasks. Of one that is holding its GIL, only the threads can be had, and only on its host.",
+        "tasks.",
     )
     parser.add_argument(
         "actor",
         metavar="ACTOR",
         help="its name, class or pid, or 'driver'; a group's name or a class gives all of them",
+    )
+    parser.add_argument(
+        "--force",
+        action="store_true",
+        help="if it does not answer, as when it holds its GIL, get its main thread's stack by a "
+        "signal; only on its host, and at a small risk of crashing it",
     )
     attaching.add_options(parser)
     parser.set_defaults(command=_stack)
@@ -42,10 +48,18 @@ def _stack(options: argparse.Namespace) -> int:
             who = printable(f"{each.name} (pid {each.pid} on {each.host})")
             if each.peer in answers:
                 _print(who, answers[each.peer].text)
-            elif dumped := each.peer and stacks.dump(each.peer):
-                _print(f"{who}, which is holding its GIL", dumped)
+            elif not each.peer:
+                missed.append(f"{printable(each.name)} has no process: it is {each.state}.")
+            elif not options.force:
+                missed.append(f"{who} does not answer. If it is holding its GIL, add --force.")
+            elif dumped := stack_dumps.take(each.peer):
+                _print(f"{who}, which does not answer: its main thread", dumped)
+            elif dumped is None:
+                missed.append(f"{who} does not answer, and --force is for an actor on this host.")
             else:
-                missed.append(_why_not(each, who, here=dumped is not None))
+                missed.append(
+                    f"{who} does not answer even a signal. It is stopped, or in the kernel."
+                )
     if missed:
         raise TimeoutError(" ".join(missed))
     return 0
@@ -56,11 +70,9 @@ def _matching(processes: list[ProcessRecord], wanted: str) -> list[ProcessRecord
         name = each.name
         return [name, printable(name), name.rpartition("[")[0], each.cls or "", str(each.pid)]
 
-    found = (
-        [each for each in processes if wanted == each.name]
-        or [each for each in processes if wanted in spellings(each)]
-        or [each for each in processes if wanted.lower() in map(str.lower, spellings(each))]
-    )
+    found = [each for each in processes if wanted in spellings(each)] or [
+        each for each in processes if wanted.lower() in map(str.lower, spellings(each))
+    ]
     if not found:
         names = {printable(each.name) for each in processes}
         raise LookupError(f"There is no actor {wanted!r}. {settings.suggest(wanted, names)}")
@@ -69,11 +81,3 @@ def _matching(processes: list[ProcessRecord], wanted: str) -> list[ProcessRecord
 
 def _print(who: str, text: str) -> None:
     print(f"== {who}", *map(printable, text.rstrip().split("\n")), "", sep="\n")
-
-
-def _why_not(process: ProcessRecord, who: str, here: bool) -> str:
-    if not process.peer:
-        return f"{printable(process.name)} has no process: it is {process.state}."
-    if here:
-        return f"{who} does not answer even a signal. It is stopped, or waiting in the kernel."
-    return f"{who} does not answer. If it is holding its GIL, run this command on its host."

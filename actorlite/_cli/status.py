@@ -14,7 +14,7 @@ import msgspec
 from actorlite._actors import settings
 from actorlite._actors.process import current
 from actorlite._cli import attaching
-from actorlite._cli.text import age, size, table
+from actorlite._cli.text import age, clip, size, table
 from actorlite._cluster.output import printable
 from actorlite._errors import ActorDiedError
 from actorlite._observing.census import take_census
@@ -23,6 +23,7 @@ from actorlite._wire.records import Census, ProcessRecord
 MOST_OBJECTS = 1000
 
 _MOST_NAMED = 4  # holders of one object
+_LEAST_LINES = 4  # of a table: its title, its head, a row, and the count of the others
 
 
 def add_command(commands: Any) -> None:
@@ -34,7 +35,7 @@ def add_command(commands: Any) -> None:
     )
     parser.add_argument("--watch", action="store_true", help="repeat until Ctrl-C, or its end")
     parser.add_argument(
-        "--every", type=float, default=1, metavar="SECONDS", help="for --watch (default 1)"
+        "--every", type=float, metavar="SECONDS", help="--watch at this pace, and not each second"
     )
     parser.add_argument("--json", action="store_true", help="print JSON; with --watch, a line each")
     parser.add_argument(
@@ -45,7 +46,8 @@ def add_command(commands: Any) -> None:
 
 
 def _status(options: argparse.Namespace) -> int:
-    pause = settings.duration("--every", options.every, least=0.05)
+    pause = settings.duration("--every", 1 if options.every is None else options.every, least=0.05)
+    options.watch |= options.every is not None
     if not 0 <= options.objects <= MOST_OBJECTS:
         raise ValueError(f"--objects must be from 0 to {MOST_OBJECTS:,}, not {options.objects:,}.")
     with attaching.attached(options) as patience:
@@ -67,13 +69,26 @@ def _show(census: Census, options: argparse.Namespace) -> None:
     if options.json:
         print(json.dumps(msgspec.to_builtins(census), indent=None if options.watch else 2))
     elif options.watch and sys.stdout.isatty():
-        lines, room = render(census).splitlines(), max(shutil.get_terminal_size().lines - 2, 1)
-        if len(lines) > room + 1:
-            lines[room:] = [f"... and {len(lines) - room:,} more lines, without --watch"]
-        print("\x1b[H\x1b[J" + "\n".join(lines))
+        print("\x1b[H\x1b[J" + "\n".join(fit(render(census), *shutil.get_terminal_size())))
     else:
         print(render(census), end="\n" * options.watch)
     sys.stdout.flush()
+
+
+def fit(text: str, columns: int, lines: int) -> list[str]:
+    """For one screen. The longest tables lose rows first, so that each is still there."""
+    parts = [part.splitlines() for part in text.split("\n\n")]
+    shown = list(map(len, parts))
+    while sum(shown) >= lines and max(shown) > _LEAST_LINES:
+        shown[shown.index(max(shown))] -= 1
+    screen: list[str] = []
+    for part, count in zip(parts, shown, strict=True):
+        if count < len(part):
+            part[count - 1 :] = [
+                f"  ... {len(part) - count + 1:,} more rows, if run without --watch"
+            ]
+        screen += part
+    return [clip(line, columns) for line in screen[: max(lines - 1, 1)]]
 
 
 def render(census: Census) -> str:
@@ -162,11 +177,11 @@ def _objects(census: Census) -> str:
             ", ".join(gpus.get(device, device) for device in each.devices) or "cpu",
             names([each.stored_in]),
             age(each.age_seconds),
-            each.origin + " (revoked)" * each.revoked,
             names(each.holders),
             names(each.readers),
+            each.origin + " (revoked)" * each.revoked,
         ]
         for each in census.largest_objects
     )
-    head = [">size", "on", "stored in", ">age", "made by", "held by", "read or viewed by"]
+    head = [">size", "on", "stored in", ">age", "held by", "read or viewed by", "made by"]
     return table("Largest objects", head, rows)

@@ -20,6 +20,15 @@ def table(title: str, head: Sequence[str], rows: Iterable[Sequence[object]]) -> 
     return f"{title}\n{text}" if body else ""
 
 
+def clip(line: str, columns: int) -> str:
+    if _width(line) <= columns:
+        return line
+    line = line[:columns]
+    while line and _width(line) >= columns:
+        line = line[:-1]
+    return line + ">"
+
+
 def size(nbytes: float) -> str:
     for unit in ("B", "KiB", "MiB", "GiB"):
         if nbytes < 1024:

@@ -9,6 +9,7 @@ from actorlite._cluster.orders import Gang, Reservation
 from actorlite._cluster.resources import WHOLE
 from actorlite._cluster.supervisor import Supervisor
 from actorlite._errors import ActorliteError
+from actorlite._wire import doors
 from actorlite._wire.link import Link
 from actorlite._wire.messages import AskHolders, CensusTaken, Inspect, Inspected, TakeCensus
 from actorlite._wire.records import BundleRecord, Census, ObjectRecord, ProcessRecord
@@ -21,9 +22,8 @@ class CensusTaker:
         self._supervisor = supervisor
         self._members = members
         self._links = supervisor.links
-        self._links.handlers[TakeCensus] = supervisor.answering(self._take)
 
-    async def _take(self, link: Link, take: TakeCensus) -> CensusTaken:
+    async def take(self, link: Link, take: TakeCensus) -> CensusTaken:
         links, supervisor, scheduler = self._links, self._supervisor, self._supervisor.scheduler
         with contextlib.suppress(TimeoutError, ActorliteError):  # then some GPUs are left out
             async with asyncio.timeout(take.patience):
@@ -49,7 +49,7 @@ class CensusTaker:
         objects = sorted(objects, key=lambda found: -found.bytes)[: take.largest]
         await self._find_holders(objects, list(answers), take.patience)
         bundles = [bundle for group in groups for bundle in _bundles(group, numbers[group])]
-        address = links.me.partition("@")[2]
+        address = doors.endpoint_of(links.me)
         census = Census(address, scheduler.hosts(), bundles, scheduler.waits(), processes, objects)
         return CensusTaken(take.id, census)
 

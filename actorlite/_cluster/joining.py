@@ -130,7 +130,8 @@ async def _try(
     # Looked for each time: a driver that starts later may be the one to make it.
     key = secret.given() or beacon.secret_for(address) or secret.at_home()
     if key is None:
-        raise ConnectionError(f"there is no secret here. {secret.ADVICE}")
+        text = "none of yours on this machine has that address, and there is no secret here"
+        raise ConnectionError(f"{text} for any other. {secret.ADVICE}")
     with contextlib.ExitStack() as stack:
         sock = stack.enter_context(doors.connect(address, _DIAL_SECONDS))
         await doors.connected(sock)

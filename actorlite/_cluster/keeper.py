@@ -36,7 +36,7 @@ class Keeper:
         self._sink = sink
         self._address = doors.address_of(links.me)[0]
         self._interface = interface and addresses.interface_of(self._address)
-        self._marker = links.me.partition("@")[0] + "/"
+        self._marker = doors.id_of(links.me) + "/"
         self._topology = _NO_GPUS
         self._children: dict[str, tuple[Child, Pending[Cause]]] = {}
         self._ports: dict[int, socket.socket] = {}

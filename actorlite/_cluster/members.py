@@ -43,7 +43,7 @@ class Members:
                 while len(hosts) < count:
                     await self._joined
         except TimeoutError:
-            address = self._links.me.partition("@")[2]
+            address = doors.endpoint_of(self._links.me)
             raise TimeoutError(
                 f"After {timeout:g} s only {len(hosts)} of {count} hosts are there: "
                 f"{', '.join(hosts)}. On each of the others, run `actorlite node --join {address}` "

@@ -284,7 +284,7 @@ class Landing:
                 f"This value holds tensors, and {error.name} cannot be imported here. Install it."
             )
             error = _errors.SerializationError(text)
-        elif isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
+        elif _errors.is_out_of_memory(error):
             error = _errors.StoreFullError(f"The reader has no room for this value: {error}")
         elif (
             isinstance(error, _errors.TransferError)

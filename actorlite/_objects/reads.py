@@ -46,10 +46,7 @@ class Read(Operation[T]):
             return (yield from super().__await__())
         except asyncio.CancelledError:
             if self.order.into is not None and self._landing.abandon():
-                stopped = self._landing.stopped
-                while not stopped.done:  # the user's memory is still being written
-                    with contextlib.suppress(asyncio.CancelledError):
-                        yield from stopped.__await__()
+                yield from self._landing.stopped.await_stubbornly()
             raise
 
     @property

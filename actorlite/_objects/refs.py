@@ -6,6 +6,7 @@ import logging
 from collections.abc import Callable, Generator
 from typing import TYPE_CHECKING, Any, Generic, NoReturn, Protocol, Self, TypeVar
 
+from actorlite._wire import doors
 from actorlite._wire.link import Request
 from actorlite._wire.messages import Cause, Failure, RefId
 from actorlite._wire.operation import check_seconds
@@ -183,7 +184,7 @@ class Ref(Generic[T_co]):
 
     def __repr__(self) -> str:
         call = f" to {self._cell.call}()" if self._cell.call else ""
-        return f"<Ref {self._id[0].partition('@')[0]}/{self._id[1]}{call}>"
+        return f"<Ref {doors.id_of(self._id[0])}/{self._id[1]}{call}>"
 
     def __copy__(self) -> Ref[T_co]:
         return self

@@ -52,17 +52,16 @@ class Replies:
                 timeline.add("wait", cell.call or "a ref", traced)
 
     def _sole_link(self, cell: Cell) -> Link | None:
+        """Not if others watch the cell: Ctrl-C could come while this thread was telling them."""
         link = cell.carrier
-        return link if not self._waits and type(link) is Link and len(link.requests) == 1 else None
+        if self._waits or type(link) is not Link or len(link.requests) != 1 or cell.watchers:
+            return None
+        return link
 
 
 def _watch(link: Link, ref: Ref[Any]) -> bool:
-    if link.inlet is None:
-        return False
-    if link.outbox.backlog:
-        link.outbox.flush()
     cell = ref._cell
-    return Vigil(link.inlet).keep(link.pace, partial(_take, link, ref), lambda: cell.done)
+    return link.watch(link.pace, partial(_take, link, ref), lambda: cell.done or cell.watchers)
 
 
 def _take(link: Link, ref: Ref[Any], vigil: Vigil, message: Message) -> bool:

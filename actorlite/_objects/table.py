@@ -19,6 +19,8 @@ from actorlite._wire.pending import Pending, settled
 if TYPE_CHECKING:
     from actorlite._objects.objects import Objects
 
+_MOST_PROMISES = 16  # of one outcome that has not come yet
+
 FREED = Failure(
     "ObjectLostError",
     "A ref's value has been freed: the process that held it ended while passing it on. "
@@ -131,6 +133,14 @@ class RefTable:
         payload = None if packed is None else self.export(packed, link.peer)
         link.send(Result(number, payload, failure), len(self._objects.self_waits.calls))
 
+    def should_promise(self, ref: Ref[Any], peer: str) -> bool:
+        """Before it is exported. A holder may have the outcome, and promises must not pile up."""
+        entry = self._counter.entries.get(ref._id)
+        is_holder = entry is not None and peer in (entry.holders or ())
+        return (
+            ref._id[0] == self._links.me and not is_holder and ref._cell.watchers < _MOST_PROMISES
+        )
+
     def answer_once_settled(self, link: Link, number: int, cell: Cell) -> None:
         cell.subscribe(partial(self._answer_fetch, link, number, cell))
 
@@ -153,10 +163,10 @@ class RefTable:
         """For each stored object, the peers that are known here to hold a ref to its value."""
         me, found = self._links.me, {each: set[str]() for each in stored}
         with self._lock:
-            entries, accounted = self._counter.entries, set[RefId]()
-            for ref, cell in self._cells.items():
+            entries, accounted = dict(self._counter.entries), set[RefId]()  # finalizers may run
+            for ref, cell in dict(self._cells).items():
                 packed = cell.value if cell.done else None
-                if ref[0] == me and packed is not None and packed.stored in found:
+                if ref[0] == me and ref in entries and packed and packed.stored in found:
                     accounted.add(packed.stored)  # our handle on the object is only for that ref
                     found[packed.stored].update(entries[ref].holders or ())
                     found[packed.stored].update([me] if entries[ref].handles else ())

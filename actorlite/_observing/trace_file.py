@@ -2,6 +2,7 @@
 
 import contextlib
 import heapq
+import itertools
 import os
 import stat
 import time
@@ -10,6 +11,7 @@ from typing import Any
 
 import msgspec
 
+from actorlite._wire import doors
 from actorlite._wire.messages import Span, Spans
 
 _TRACKS = {"run": "runs", "call": "calls made", "wait": "waits", "transfer": "transfers"}
@@ -30,9 +32,7 @@ class TraceFile:
         self._pids: dict[str, int] = {}  # our own numbers, as two hosts may have the same pid
         self._titles: dict[str, str] = {}
         self._lanes: dict[tuple[int, str], list[tuple[int, int]]] = {}  # heaps of (free from, lane)
-        self._tracks = (
-            1 << 20
-        )  # a track that had its process's number would pass for its main thread
+        self._next_id = itertools.count(1).__next__  # of a process or a track
 
     def add(self, spans: Spans) -> None:
         events = [msgspec.json.encode(event) for event in self._events(spans)]
@@ -57,12 +57,13 @@ class TraceFile:
                     self._file.truncate(0)
                 self._file.write(b'{"traceEvents": [\n')
             self._file.write(data)
+            self._file.flush()  # or a forked child would write what is buffered again
         except OSError as error:
             self.error = self.error or error
 
     def _events(self, spans: Spans) -> Iterator[dict[str, Any]]:
         if (pid := self._pids.get(spans.peer)) is None:
-            pid = self._pids[spans.peer] = len(self._pids) + 1
+            pid = self._pids[spans.peer] = self._next_id()
             self._titles[spans.peer] = spans.title
             yield {"ph": "M", "name": "process_name", "pid": pid, "args": {"name": spans.title}}
         for span in spans.spans:
@@ -70,7 +71,7 @@ class TraceFile:
             if lanes and lanes[0][0] < span.began:
                 lane = heapq.heappop(lanes)[1]
             else:
-                lane = self._tracks = self._tracks + 1
+                lane = self._next_id()
                 name = {"name": _TRACKS[span.kind]}
                 yield {"ph": "M", "name": "thread_name", "pid": pid, "tid": lane, "args": name}
             heapq.heappush(lanes, (span.ended, lane))
@@ -85,6 +86,6 @@ class TraceFile:
         yield {"ph": "X", "cat": span.kind, "name": span.name, **at, "dur": took, "args": details}
         if span.call is not None:  # an arrow, from the call to its run
             caller, number = span.call
-            id = int(caller.partition("@")[0].partition("-")[2]) << 32 | number & 0xFFFF_FFFF
+            id = doors.number_of(caller) << 32 | number & 0xFFFF_FFFF
             arrow = {"cat": "call", "name": "call", "id": id, **at}
             yield {"ph": "s", **arrow} if span.kind == "call" else {"ph": "f", "bp": "e", **arrow}

@@ -8,7 +8,7 @@ from actorlite._observing.trace_file import TraceFile
 from actorlite._wire.link import Errand
 from actorlite._wire.messages import Trace, Traced
 from actorlite._wire.operation import Operation
-from actorlite._wire.pending import Pending
+from actorlite._wire.pending import Pending, settled
 from actorlite._wire.threads import Helpers
 
 
@@ -17,6 +17,7 @@ class Tracing:
 
     def __init__(self, path: str) -> None:
         self._path = path
+        self._pid = os.getpid()
         self._file: TraceFile | None = None
 
     def __enter__(self) -> Self:
@@ -61,6 +62,8 @@ class Tracing:
         """It goes on to the end, even if its wait is cancelled."""
         links, file, writer, written = self._links, self._file, self._writer, Pending[None]()
         assert file is not None
+        if os.getpid() != self._pid:  # a forked child is leaving its copy of the block
+            return Operation("Ending a trace", settled(None))
 
         def finish() -> None:
             del links.handlers[Traced]

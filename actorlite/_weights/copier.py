@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 
-from actorlite._errors import ActorliteError, StoreFullError, TransferError
+from actorlite._errors import ActorliteError, StoreFullError, TransferError, is_out_of_memory
 from actorlite._objects.objects import Objects
 from actorlite._weights.attendance import Attendance
 from actorlite._weights.fetching import Fetcher
@@ -54,7 +54,7 @@ def attending(attendance: Attendance, copier: Copier) -> Iterator[None]:
         with contextlib.suppress(Exception):
             copier.finish()
         attendance.end(str(error) or "it was closed.")
-        if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
+        if is_out_of_memory(error):
             raise StoreFullError(f"The reader has no room for these weights: {error}") from None
         if isinstance(error, ActorliteError | ValueError | TimeoutError | GeneratorExit):
             raise

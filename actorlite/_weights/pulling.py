@@ -1,7 +1,6 @@
 """`pull`. It runs on a helper thread, and its waiter only waits."""
 
 import asyncio
-import contextlib
 from collections.abc import Generator
 from typing import Any
 
@@ -51,9 +50,7 @@ class Pull(Operation[int]):
             return (yield from super().__await__())
         except asyncio.CancelledError:
             self._stop.settle(None)
-            while not self._pending.done:
-                with contextlib.suppress(asyncio.CancelledError):
-                    yield from self._pending.__await__()
+            yield from self._pending.await_stubbornly()
             raise
 
     def _block(self, timeout: float | None) -> bool:

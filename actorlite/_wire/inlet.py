@@ -5,7 +5,7 @@ import socket
 from collections.abc import Callable
 
 from actorlite._wire.frames import FrameDecoder
-from actorlite._wire.pending import batched
+from actorlite._wire.pending import batched, reraise_if_interrupt
 from actorlite._wire.threads import IoThread
 
 
@@ -28,17 +28,21 @@ class Inlet:
 
     def release(self, holder: object) -> None:
         """It may be repeated. The last to let go of a closed inlet closes its socket."""
-        if self._claim.get(0) is holder:
+        # With no call in it, neither a signal handler nor another thread can come between these.
+        if 0 in self._claim and self._claim[0] is holder:
             del self._claim[0]
         if self.closed and self.claim(self):
             self.sock.close()
 
     def mute(self, muted: bool) -> None:
         """While it is muted, what arrives does not wake the I/O thread."""
-        try:  # noqa: SIM105 - suppress() costs a microsecond on every call
+        try:
             self._poller.modify(self.sock, 0 if muted else select.EPOLLIN)
-        except (OSError, ValueError):
-            pass  # it is closing
+        except OSError as error:  # it is closing
+            reraise_if_interrupt(error)
+        except ValueError:
+            if not self.closed:
+                raise
 
 
 class Inlets:

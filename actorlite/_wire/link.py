@@ -9,7 +9,7 @@ from actorlite._wire.messages import Cancel, Cause, Failure, Message, Ok, Refuse
 from actorlite._wire.outbox import BUSY_FROM, Outbox
 from actorlite._wire.pending import Pending, settled
 from actorlite._wire.threads import IoThread
-from actorlite._wire.vigil import Pace
+from actorlite._wire.vigil import Pace, Take, Vigil
 
 T = TypeVar("T")
 
@@ -85,6 +85,13 @@ class Link:
         ended = self.ask(Cancel(self.next_id(), number), Errand())
         request.cancel()
         return ended
+
+    def watch(self, pace: Pace, take: Take, called_off: Callable[[], object]) -> bool:
+        """Keep a vigil for the peer's next message. Returns whether `take` has had it."""
+        if self.inlet is None or self.lost:
+            return False
+        self.outbox.end_burst()
+        return Vigil(self.inlet).keep(pace, take, called_off)
 
     def refuse(self, number: int, error: BaseException) -> None:
         self.send(Refused(number, Failure.of(error)))

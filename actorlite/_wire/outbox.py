@@ -4,9 +4,10 @@ import socket
 import threading
 from time import monotonic
 
+from actorlite._wire.pending import reraise_if_interrupt
 from actorlite._wire.threads import IoThread
 
-_BURST_GAP = 25e-6  # well under a round trip, so a caller that awaits each reply never bursts
+_BURST_GAP = 25e-6  # well under any round trip by way of the I/O threads
 # Each direct write lets the I/O thread take the GIL, which widens the next gap. So that this cannot
 # keep a busy link from ever merging, a sender that knows that it is busy gets a wider one.
 _BUSY_GAP = 250e-6
@@ -23,6 +24,7 @@ class Outbox:
         self._lock = threading.RLock()  # a finalizer or a signal handler may make a call
         self._socket: socket.socket | None = None
         self._buffer = bytearray()
+        self._sent: list[int] = []  # how much of that the kernel has just taken
         self._blocked = True  # no socket yet, or a full one: only the I/O thread writes
         self._closed = False
         self._flush_due = False
@@ -58,6 +60,12 @@ class Outbox:
             if self._buffer and not self._blocked:
                 self._write()
 
+    def end_burst(self) -> None:
+        """The sender now waits for the peer, so the next message is no load, however soon it is."""
+        self._burst = 0
+        if self._buffer:
+            self.flush()
+
     def attach(self, sock: socket.socket) -> None:
         """On the I/O thread. The first socket is kept for good, which keeps messages in order."""
         with self._lock:
@@ -81,23 +89,26 @@ class Outbox:
             self.flush()
 
     def _write(self) -> None:
+        """A signal handler that has interrupted it may run it again."""
         assert self._socket is not None
-        sent: list[int] = []
         try:
-            self._blocked = True
+            if self._sent:
+                del self._buffer[: self._sent[0]], self._sent[0]
             # Ctrl-C is raised as soon as a call returns. With `n = send(...)` it would lose the
             # count, and those calls would be sent twice; here C code has stored it by then.
-            sent.extend(map(self._socket.send, (self._buffer,), (socket.MSG_NOSIGNAL,)))
+            self._sent.extend(map(self._socket.send, (self._buffer,), (socket.MSG_NOSIGNAL,)))
         except BlockingIOError:
             pass
-        except OSError:
+        except OSError as error:
+            reraise_if_interrupt(error)
             # The reading half ends the link, after it has read the peer's last replies.
             self._closed = True
             self._buffer.clear()
         finally:
-            if sent:
-                del self._buffer[: sent[0]]
+            if self._sent:
+                del self._buffer[: self._sent[0]], self._sent[0]
             if self._buffer:
+                self._blocked = True
                 self._io.call(self._await_room)
             else:
                 self._blocked = False

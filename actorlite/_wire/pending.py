@@ -1,6 +1,7 @@
 """An outcome that any thread can settle, and any loop or thread can wait for."""
 
 import asyncio
+import contextlib
 import threading
 from collections.abc import Callable, Generator
 from contextvars import Context
@@ -16,10 +17,16 @@ _Posts = list[tuple[Callable[[Any], object], Any]]
 class _Thread(threading.local):
     posts: dict[asyncio.AbstractEventLoop, _Posts] | None = None  # during `batched`
     may_block = True  # not so on the thread that does the settling
-    end_vigil: Callable[[], None] | None = None  # while it keeps a socket from that thread
+    end_vigil: Callable[[], None] | None = None  # for a signal handler that waits in one
 
 
 this_thread = _Thread()
+
+
+def reraise_if_interrupt(error: OSError) -> None:
+    """The system's errors have a number. A signal handler's, such as a TimeoutError, has none."""
+    if error.errno is None:
+        raise error
 
 
 def post(loop: asyncio.AbstractEventLoop, callback: Callable[[T], object], argument: T) -> None:
@@ -128,6 +135,10 @@ class Pending(Generic[T]):
                 if callbacks.pop(callback, False):
                     callback()
 
+    @property
+    def watchers(self) -> int:
+        return len(self._callbacks)
+
     def subscribe(self, callback: Callable[[], object]) -> None:
         """Call back on the settler's thread, or at once if it is settled."""
         self._callbacks[callback] = True
@@ -141,6 +152,8 @@ class Pending(Generic[T]):
     def __await__(self) -> Generator[Any, None, None]:
         """Wait until it is settled, well or badly."""
         if not self.done:
+            if this_thread.end_vigil is not None:
+                this_thread.end_vigil()
             loop = asyncio.get_running_loop()
             future = _Wakeup(loop=loop)
             wake = partial(post, loop, _Wakeup.wake, future)
@@ -150,10 +163,16 @@ class Pending(Generic[T]):
             finally:
                 self._callbacks.pop(wake, None)
 
+    def await_stubbornly(self) -> Generator[Any, None, None]:
+        """Through any further cancellation: for when the user's memory is still being written."""
+        while not self.done:
+            with contextlib.suppress(asyncio.CancelledError):
+                yield from self.__await__()
+
     def block(self, timeout: float | None = None) -> bool:
         """Wait on this thread. Returns whether it is settled."""
         if not self.done:
-            if this_thread.end_vigil is not None:  # we are in a signal handler, or a finalizer
+            if this_thread.end_vigil is not None:
                 this_thread.end_vigil()
             if not this_thread.may_block:
                 raise RuntimeError(

@@ -13,9 +13,11 @@ from time import monotonic
 from actorlite._wire.frames import sole_message
 from actorlite._wire.inlet import Inlet
 from actorlite._wire.messages import Message
-from actorlite._wire.pending import this_thread
+from actorlite._wire.pending import reraise_if_interrupt, this_thread
 
 LONGEST = 300e-6  # seconds
+
+Take = Callable[["Vigil", Message], bool]
 
 _LARGEST = 32 << 10
 _MISS = 8  # what one costs in credit, where a hit earns 1
@@ -54,15 +56,14 @@ class Pace:
 class Vigil:
     """Ctrl-C may come between any two steps, and a signal handler may itself wait for this link."""
 
-    __slots__ = ("_inlet", "_unread")
+    __slots__ = ("_inlet", "_muted", "_unread")
 
     def __init__(self, inlet: Inlet) -> None:
         self._inlet = inlet
+        self._muted = False
         self._unread: list[int] = []  # the size of the message in hand, while the inlet is ours
 
-    def keep(
-        self, pace: Pace, take: Callable[["Vigil", Message], bool], called_off: Callable[[], object]
-    ) -> bool:
+    def keep(self, pace: Pace, take: Take, called_off: Callable[[], object]) -> bool:
         """Offer the next message to `take`, which calls `consume` if it wants it, and says so."""
         inlet, deadline, taken = self._inlet, monotonic() + LONGEST, False
         if this_thread.end_vigil is not None or not this_thread.may_block:
@@ -70,6 +71,7 @@ class Vigil:
         try:
             this_thread.end_vigil = self._end
             if inlet.claim(self) and inlet.decoder.is_empty and not inlet.closed:
+                self._muted = True
                 inlet.mute(True)
                 message = self._peek(deadline, called_off)
                 taken = message is not None and take(self, message)
@@ -87,12 +89,13 @@ class Vigil:
 
     def _peek(self, deadline: float, called_off: Callable[[], object]) -> Message | None:
         inlet = self._inlet
-        while monotonic() < deadline and not called_off():
+        while monotonic() < deadline and this_thread.end_vigil is not None and not called_off():
             try:
                 data = inlet.sock.recv(_LARGEST, socket.MSG_PEEK)
             except BlockingIOError:
                 os.sched_yield()  # the peer may be waiting for this very core
-            except OSError:
+            except OSError as error:
+                reraise_if_interrupt(error)
                 break
             else:
                 self._unread.append(len(data))
@@ -102,6 +105,7 @@ class Vigil:
     def _end(self) -> None:
         """It may be repeated."""
         self._unread.clear()
-        self._inlet.mute(False)
+        if self._muted:
+            self._inlet.mute(False)
         self._inlet.release(self)
         this_thread.end_vigil = None

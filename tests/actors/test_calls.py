@@ -6,7 +6,6 @@ import enum
 import functools
 import os
 import pickle
-import signal
 import socket
 import sys
 import threading
@@ -20,7 +19,7 @@ import actorlite as al
 from actorlite._actors.process import Process
 from actorlite._wire.messages import Fetch
 from cast import Box, Worker, workers
-from support import eventually
+from support import eventually, signals
 
 pytestmark = pytest.mark.usefixtures("runtime")
 
@@ -276,28 +275,24 @@ async def test_a_call_runs_though_its_ref_is_dropped_and_its_failure_is_logged(c
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
-async def test_interrupts_in_the_middle_of_sending_neither_repeat_nor_reorder_calls():
+@pytest.mark.parametrize("kind", [KeyboardInterrupt, TimeoutError])
+async def test_interrupts_in_the_middle_of_sending_neither_repeat_nor_reorder_calls(kind):
     actor, armed, sent = await al.spawn(Worker), [], 0
 
     def interrupt(*_):
         if armed:
             armed.clear()
-            raise KeyboardInterrupt
+            raise kind
 
-    previous = signal.signal(signal.SIGPROF, interrupt)
-    signal.setitimer(signal.ITIMER_PROF, 0.001, 0.001)
-    try:
+    with signals(interrupt):
         for _ in range(100):
             try:
                 armed.append(True)
                 while armed:  # an interrupt that lands in a finalizer is swallowed there
                     sent += 1
                     actor.note(sent)
-            except KeyboardInterrupt:
+            except kind:
                 pass
-    finally:
-        signal.setitimer(signal.ITIMER_PROF, 0)
-        signal.signal(signal.SIGPROF, previous)
     notes = await actor.notes()
     assert notes == sorted(set(notes)) and len(notes) >= sent - 100
 
@@ -314,6 +309,18 @@ async def test_a_ref_argument_of_the_callers_own_is_not_fetched(runtime, monkeyp
     with pytest.raises(KeyError, match="passed on"):
         await second.echo(failed)
     assert not fetched
+
+
+async def test_a_ref_argument_is_not_sent_again_to_an_actor_that_holds_it(runtime, monkeypatch):
+    table, answers = Process.current.objects.table, []
+    answer = table.answer
+    monkeypatch.setattr(table, "answer", lambda *all: answers.append(1) or answer(*all))
+    actor, ref = await al.spawn(Worker), al.put(b"x" * 100_000)
+    await actor.keep([ref])
+    for _ in range(20):
+        await actor.note(None, ref)
+    assert len(answers) == 1
+    await actor.forget()
 
 
 async def test_prints_reach_the_driver_with_a_prefix(capsys):

@@ -1,14 +1,15 @@
 """Calls in quick succession, whose messages the waiting threads read for themselves."""
 
 import asyncio
-import signal
 import threading
+import time
 
 import pytest
 
 import actorlite as al
 from actorlite._wire import vigil
 from cast import LARGE, Worker, workers
+from support import signals
 
 
 def keep_every_vigil(instance=None, patch=setattr):
@@ -115,30 +116,48 @@ async def test_a_death_during_a_vigil_is_an_error(actor):
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
-@pytest.mark.parametrize("handler", ["interrupts", "calls"])
+@pytest.mark.parametrize("handler", [KeyboardInterrupt, TimeoutError, "blocks", "awaits"])
 async def test_a_signal_during_a_vigil_loses_no_reply(actor, handler, taken):
+    async def call():
+        return await asyncio.wait_for(actor.echo("nested"), 20)
+
     def on_signal(*_):
         if armed and vigil.this_thread.end_vigil is not None:
             armed.clear()
-            if handler == "interrupts":
-                raise KeyboardInterrupt
-            nested.append(actor.echo("nested").result(timeout=20))
+            if handler == "blocks":
+                nested.append(actor.echo("nested").result(timeout=20))
+            elif handler == "awaits":
+                nested.append(asyncio.run(call()))
+            else:
+                raise handler
 
-    armed, nested, refs = [], [], []
-    previous = signal.signal(signal.SIGPROF, on_signal)
-    signal.setitimer(signal.ITIMER_PROF, 0.001, 0.001)
+    armed, nested, refs, caught = [], [], [], 0
+    loop = asyncio.get_running_loop()
+    asyncio._set_running_loop(None)  # as in a script that is not async
     try:
-        for _ in range(200):
-            try:
-                armed.append(True)
-                while armed:
-                    refs.append(actor.note(len(refs)))
-                    refs[-1].result()
-            except KeyboardInterrupt:
-                pass
+        with signals(on_signal):
+            for _ in range(150):
+                try:
+                    armed.append(True)
+                    while armed:
+                        refs.append(actor.note(len(refs)))
+                        refs[-1].result()
+                except (KeyboardInterrupt, TimeoutError):
+                    caught += 1
     finally:
-        signal.setitimer(signal.ITIMER_PROF, 0)
-        signal.signal(signal.SIGPROF, previous)
+        asyncio._set_running_loop(loop)
     assert [ref.result(timeout=20) for ref in refs] == [None] * len(refs)
     assert await actor.notes() == list(range(len(refs)))
-    assert nested == ["nested"] * 200 * (handler == "calls")
+    assert nested == ["nested"] * 150 if isinstance(handler, str) else caught > 100
+
+
+async def test_a_reply_that_another_call_waits_for_is_left_to_the_io_thread(actor, taken):
+    other = await al.spawn(Worker)
+    taken.clear()
+    for n in range(50):
+        ref = al.call(actor, lambda _, n: time.sleep(0.005) or n, n)
+        dependent = other.echo(ref)
+        was_pending = not ref._cell.done
+        assert ref.result() == n and not (was_pending and taken)
+        assert await dependent == n
+        taken.clear()

@@ -1,7 +1,7 @@
 """A user's program. mypy --strict finds each line that is marked as wrong, and nothing else."""
 
 import asyncio
-from collections.abc import AsyncIterator, Generator
+from collections.abc import AsyncIterator, Iterator
 from typing import assert_type
 
 import actorlite as al
@@ -27,7 +27,7 @@ class Learner:
         for number in range(count):
             yield str(number)
 
-    def numbers(self) -> Generator[int, None, None]:
+    def numbers(self) -> Iterator[int]:
         yield 1
 
 

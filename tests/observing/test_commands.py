@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import actorlite as al
-from actorlite._cli import doctor, main, probes
+from actorlite._cli import doctor, main, probes, status
 from cast import LARGE, Worker
 from support import ROOT, eventually, has_noted, offline, run_script
 
@@ -74,8 +74,11 @@ async def test_status_says_what_made_each_object_and_who_holds_it(cli):
     assert processes["Worker"]["load"]["received_bytes"] == {"shm": 3 << 20}
     assert len(census(cli, "--objects=2")[0]["largest_objects"]) == 2
     out = cli("status")[1]
-    assert re.search(rf"5.0 MiB +cpu +{re.escape(SHOWN)} \(\d+\) .* Worker \(\d+\)\n", out)
+    assert re.search(rf"5.0 MiB +cpu +{re.escape(SHOWN)} \(\d+\) .* Worker \(\d+\) ", out)
     assert "\x1b" not in out and "Traffic: 3.0 MiB by shm" in out
+    screen = status.fit(out, 60, 22)
+    assert len(screen) < 22 and max(map(len, screen)) <= 60 and screen[0].startswith("Runtime")
+    assert "5.0 MiB" in screen[screen.index("Largest objects") + 2]
     assert cli("status", env={**os.environ, "PYTHONIOENCODING": "ascii"})[0] == 0
     del mine, theirs, shared
     await al.kill(keeper)
@@ -92,7 +95,10 @@ async def test_status_shows_queues_bundles_waits_and_silent_actors(nvml, cli):
     os.kill(pid := await frozen.pid(), signal.SIGSTOP)
     try:
         found, processes = census(cli, "--timeout=1")
-        out, silence = cli("status", "--timeout=1")[1], cli("stack", "frozen", "--timeout=0.5")
+        out, silence = (
+            cli("status", "--timeout=1")[1],
+            cli("stack", "frozen", "--timeout=0.5", "--force"),
+        )
     finally:
         os.kill(pid, signal.SIGCONT)
     load = processes["Worker"]["load"]
@@ -117,21 +123,51 @@ async def test_stack_finds_a_blocked_thread_a_waiting_task_and_a_held_gil(cli, t
             ctypes.PyDLL(None).sleep(100)
 
     group, odd = await al.spawn_group(Worker, 2), await al.options(name=ODD).spawn(Worker)
+    await al.spawn(Worker)  # its name is its class, which still means them all
     calls = [group[0].hang(), group[0].hang(), group[1].block(tmp_path / "began"), group[1].pid()]
     calls.append(al.call(odd, hold_the_gil))
     await eventually(lambda: (tmp_path / "began").exists() and (tmp_path / "held").exists())
     code, out, _ = cli("stack", " worker[0]\n", "--timeout=1")
     assert code == 0 and "Running: hang() x 2\nQueued: no call" in out
     assert re.search(r"Task for hang\(\), and 1 more.*cast.py.* in hang\n", out, re.DOTALL)
-    code, out, _ = cli("stack", "Worker", "--timeout=1")
-    assert code == 0 and out.count("== ") == 3
+    code, out, err = cli("stack", "Worker", "--timeout=1")
+    assert (code, out.count("== ")) == (1, 3) and err.endswith("add --force.\n")
+    code, out, _ = cli("stack", "Worker", "--timeout=1", "--force")
+    assert code == 0 and out.count("== ") == 4
     assert re.search(r"Queued: pid\(\)\n\nThread MainThread.*in block\n", out, re.DOTALL)
-    assert re.search(rf"{re.escape(SHOWN)} .* holding its GIL\n.* in hold_the_gil", out, re.DOTALL)
+    assert re.search(rf"{re.escape(SHOWN)} .* main thread\n.* in hold_the_gil", out, re.DOTALL)
     await al.kill(odd)
     code, out, err = cli("stack", "Wroker[1]")
     assert (code, out) == (1, "") and err.endswith("Did you mean 'Worker[1]'?\n")
     await al.kill(group)
     await asyncio.gather(*calls, return_exceptions=True)
+
+
+async def test_stack_runs_none_of_the_users_code(cli):
+    async def wait_oddly(self):
+        class Odd:
+            def __await__(self):
+                return self
+
+            def __iter__(self):
+                return self
+
+            def __next__(self):
+                return next(future)
+
+            def __getattr__(_, name):
+                self.log.append(name)
+                raise AttributeError(name)
+
+        future = asyncio.Future().__await__()
+        self.log.append("began")
+        await Odd()
+
+    actor = await al.spawn(Worker)
+    with al.call(actor, wait_oddly):
+        await has_noted(actor, "began")
+        assert "in wait_oddly" in cli("stack", "Worker")[1]
+        assert await actor.notes() == ["began"]
 
 
 def test_status_finds_the_one_local_runtime_and_watches_it_to_its_end(tmp_path):

@@ -11,7 +11,7 @@ import pytest
 import actorlite as al
 from actorlite._wire import timeline
 from cast import LARGE, Worker
-from support import eventually, has_noted
+from support import eventually, has_noted, run_script
 
 ODD = 'a"b/c\nd</script>\\ 日本'
 
@@ -84,6 +84,20 @@ async def test_a_trace_is_whole_after_an_error_a_death_and_a_shutdown(runtime, t
         raise KeyError
     slices = load(tmp_path / "trace.json")[1]
     assert slices["Worker", "run", "echo"] == slices["The driver", "wait", "Worker.crash"] == 1
+
+
+def test_a_forked_child_can_leave_the_block(tmp_path):
+    source = """
+        import os, sys, warnings, actorlite as al
+
+        warnings.simplefilter("ignore")
+        with al.start(), al.trace("trace.json"):
+            al.spawn(dict).result()
+            if not os.fork():
+                sys.exit()
+            print(os.wait()[1])
+    """
+    assert run_script(tmp_path, source) == "0\n" and load(tmp_path / "trace.json")[1]
 
 
 async def test_a_path_that_cannot_be_written_is_an_error(runtime, tmp_path):
