@@ -38,6 +38,12 @@ def pack_arguments(
     """Refs among the arguments are set aside, for the actor to replace by their values."""
     if not kwargs and (packed := pack_scalars(args, (args, kwargs))):
         return Arguments(packed, ())
+    return _pack_any(objects, signature, args, kwargs)
+
+
+def _pack_any(
+    objects: Objects, signature: Signature, args: Sequence[Any], kwargs: dict[str, Any]
+) -> Arguments:
     refs: list[Ref[Any]] = []
     awaited: list[tuple[int | str, int]] = []
 

@@ -21,6 +21,8 @@ from actorlite._objects.refs import Packed
 from actorlite._wire.link import Link
 from actorlite._wire.messages import Failure, Target
 
+_GENERATORS = frozenset({GeneratorType, AsyncGeneratorType})
+
 log = logging.getLogger("actorlite")
 
 
@@ -164,7 +166,7 @@ class Runner:
             self._on_finished(job)
             return
         try:
-            if type(result) in (GeneratorType, AsyncGeneratorType):
+            if type(result) in _GENERATORS:
                 raise SerializationError(
                     f"{self._where(job)} returned a generator. To stream its items, make the "
                     "method a generator itself, with `yield from`, or `async for` and `yield`."

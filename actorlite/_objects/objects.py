@@ -40,7 +40,7 @@ MOST_PARTS = 250_000  # refs, or tensors, in one value: their descriptions must 
 
 _SCALARS = frozenset({type(None), bool, int, float})
 _TEXT, _SHORT_TEXT = (str, bytes), 4096
-_FEW = 16
+_ROWS, _FEW = frozenset({tuple, list}), 16
 
 # Called only on failure. Gives what was being done ("send ..."), and the value's named parts.
 Describe = Callable[[], tuple[str, Iterable[tuple[str, object]]]]
@@ -94,9 +94,10 @@ class Objects:
         `put` says where al.put() was called. That makes an object of the store even if all of it
         is inline, so that it can be revoked.
         """
-        is_row = (type(value) is tuple or type(value) is list) and len(value) <= _FEW
-        if not (put or refs) and (packed := pack_scalars(value if is_row else (value,), value)):
-            return packed
+        if not (put or refs):
+            is_row = type(value) in _ROWS and len(value) <= _FEW
+            if packed := pack_scalars(value if is_row else (value,), value):
+                return packed
         pickler = Pickler(refs or [], inline=copy)
         try:
             pickler.dump(value)

@@ -1,6 +1,7 @@
 """What all of a process's reads share."""
 
 import logging
+import pickle
 import threading
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -28,6 +29,7 @@ from actorlite_transports.routes import Wish
 T = TypeVar("T")
 
 _PARKED_SECONDS = 1.0
+_NEXT_BUFFER = pickle.NEXT_BUFFER[0]
 
 log = logging.getLogger("actorlite")
 
@@ -92,8 +94,11 @@ class Reader:
         return Lease(self.links, self.patience, stored, wish, pieces)
 
     def unpack(self, packed: Packed, sideband: Sideband | None = None) -> Any:
-        sideband = sideband or Sideband(packed.refs)
         try:
+            if sideband is None:
+                if _NEXT_BUFFER not in packed.pickle:  # so nothing was taken out of it
+                    return pickle.loads(packed.pickle)
+                sideband = Sideband(packed.refs)
             value = sideband.load(packed.pickle)
         except Exception as error:
             raise SerializationError(

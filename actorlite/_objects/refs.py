@@ -133,8 +133,9 @@ class Ref(Generic[T_co]):
 
     def __await__(self) -> Generator[Any, None, T_co]:
         cell, objects = self._cell, self._objects
-        streams = current_streams()
+        streams = None
         if not cell.done and self._id[1] > 0:  # a call may take any time; a put is left to `Read`
+            streams = current_streams()
             if not cell.requested or objects.forked:
                 objects.table.request(self)
             if objects.self_waits.task is not None:
@@ -143,7 +144,7 @@ class Ref(Generic[T_co]):
         if (packed := cell.plain) is not None:
             value: T_co = objects.reader.unpack(packed)
             return value
-        read = objects.reader.resume(self, streams)
+        read = objects.reader.resume(self, current_streams() if streams is None else streams)
         try:
             return (yield from read.__await__())
         finally:

@@ -71,6 +71,8 @@ class RefTable:
     def export(self, packed: Packed, peer: str) -> Payload:
         """The caller keeps `packed` until it has sent the result, so no release can overtake it."""
         refs = packed.refs
+        if not refs and packed.stored is None:
+            return Payload(packed.pickle)
         # Only the process that stores the tensors hands out refs to them. Other readers rely on
         # the owner of the value to hold them, which saves each read a registration.
         if packed.storage is not None and packed.stored and packed.stored[0] == self._links.me:
@@ -245,7 +247,9 @@ class RefTable:
         cell: Any = link.requests.pop(message.id, None)
         if cell is None:
             return
-        if admitted is None:
+        if admitted is None and message.failure is None:
+            cell.settle(packed)
+        elif admitted is None:
             _fill(cell, packed, message.failure)
         else:
             admitted.subscribe(partial(_fill, cell, packed, message.failure))
