@@ -67,6 +67,8 @@ def resources():
 
 def is_ours(name):
     """Beside another test, the files that its libraries have open meanwhile are not."""
+    if name.startswith("__KMP_"):  # LLVM's OpenMP, as in conda's torch, makes one in each process
+        return False
     return "PYTEST_XDIST_WORKER" not in os.environ or not name.startswith(
         ("sem.", "cuda", "nccl", "torch")
     )
