@@ -83,20 +83,20 @@ class IoThread:
         this_thread.may_block = False
         try:
             self.loop.run_forever()
-            while self._tasks:
-                for task in self._tasks:
+            while tasks := list(self._tasks):  # the set may empty before the wait has begun
+                for task in tasks:
                     task.cancel()
-                self.loop.run_until_complete(asyncio.wait(self._tasks))
+                self.loop.run_until_complete(asyncio.wait(tasks))
             self.loop.close()
         finally:
             self.closed = True
             for outcome in list(self._promises):
                 if self._promises.pop(outcome, False):
                     outcome.fail(_ENDED)
-        try:
-            self._last_job()
-        finally:
-            self.ended.settle(None)
+            try:
+                self._last_job()
+            finally:
+                self.ended.settle(None)
 
 
 class Helpers:
