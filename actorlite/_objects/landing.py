@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from actorlite import _errors
 from actorlite._objects import outline
+from actorlite._objects.attempts import Attempts
 from actorlite._objects.filling import Filling, Target
-from actorlite._objects.lease import Lease, RouteFailed, Views
+from actorlite._objects.lease import Lease, Pieces, Views
 from actorlite._objects.patience import silence
 from actorlite._objects.pickling import Blank, Sideband
 from actorlite._objects.refs import Packed, Ref
 from actorlite._objects.transfer import Abandoned, Transfer
-from actorlite._wire.messages import PICKLE, Failure, Grant, Piece, Verify
+from actorlite._wire.messages import PICKLE, Failure, Piece, Verify
 from actorlite._wire.pending import Pending
 from actorlite_transports import cuda, routes, tensors
 from actorlite_transports.interface import Stalled
@@ -25,7 +26,6 @@ if TYPE_CHECKING:
     from actorlite._objects.reader import Reader
 
 Landed = dict[int, Any]  # the stored tensors by index, and a stored pickle under PICKLE
-_Pieces = dict[int, str] | None  # see `Read.pieces`
 
 _CANCELLED = Failure("TransferError", "This read was cancelled. Call al.get() again.")
 
@@ -43,6 +43,8 @@ class Order(NamedTuple):
 class Landing:
     """Each step has one thread at a time. `_lock` orders `abandon` against the first write."""
 
+    _attempts: Attempts  # once there is something to bring
+
     def __init__(self, reader: Reader, ref: Ref[Any], order: Order) -> None:
         self.landed = Pending[Landed]()
         self.stopped = Pending[None]()  # nothing more will be written, even by a GPU
@@ -53,7 +55,6 @@ class Landing:
         self._lock = threading.RLock()
         self._wanted = True
         self._writing = False
-        self._failed: list[RouteFailed] = []
 
     def start(self) -> None:
         assert self._ref is not None
@@ -86,34 +87,28 @@ class Landing:
             self._order = Order(self._reader.wish, self._order.streams)
         if packed is None or (packed.stored is None and not self._has_plan):
             self._end({})
-        elif self._has_plan and not (in_caller and packed.pickle and packed.stored):
+            return
+        self._attempts = Attempts(self._reader, self._order.wish, self._order.streams)
+        if packed.stored is None or (self._has_plan and not (in_caller and packed.pickle)):
             # Planning unpickles, which is no work for the I/O thread, and may need a transfer.
             self._reader.helpers.submit(self._run, packed)
+            return
+        # The request goes from here, and a helper is woken only once there is work for it.
+        try:
+            lease = self._attempts.lease(packed.stored, self._plan(packed, {}))
+        except Exception as error:
+            self._end(self._explain(packed, error))
         else:
-            # The request goes from here, and a helper is woken only once there is work for it.
-            try:
-                pieces = self._plan(packed, {})
-            except Exception as error:
-                self._end(self._explain(packed, error))
-                return
-            lease = self._lease(packed, pieces)
-            job = partial(self._reader.helpers.submit, self._run, packed, pieces, lease)
-            lease.granted.subscribe(job)
+            lease.granted.subscribe(partial(self._reader.helpers.submit, self._run, packed, lease))
 
     @property
     def _has_plan(self) -> bool:
         return self._order.select is not None or self._order.into is not None
 
-    def _run(self, packed: Packed, pieces: _Pieces = None, lease: Lease | None = None) -> None:
+    def _run(self, packed: Packed, lease: Lease | None = None) -> None:
         outcome: Landed | Failure | None
         try:
-            found = None
-            if lease is None:
-                found = None if packed.pickle else self._get(packed, {PICKLE: ""}, last=False)
-                pieces = self._plan(packed, found or {})
-            outcome = self._get(packed, pieces, lease, last=not found)
-            if found and outcome is not None:
-                outcome |= found
+            outcome = self._plan_and_get(packed) if lease is None else self._get(lease, last=True)
         except Exception as error:
             outcome = self._explain(packed, error)
         if outcome is not None and not self.landed.done:
@@ -127,7 +122,7 @@ class Landing:
         else:
             self.landed.settle(outcome)
 
-    def _plan(self, packed: Packed, found: Landed) -> _Pieces:
+    def _plan(self, packed: Packed, found: Landed) -> Pieces:
         """Which stored tensors to ask for, and for which devices."""
         order = self._order
         if not self._has_plan:
@@ -149,75 +144,44 @@ class Landing:
         self.filling = Filling(value, order.into)
         return {index: targets[0].device for index, targets in self.filling.stored.items()}
 
-    def _lease(self, packed: Packed, pieces: _Pieces) -> Lease:
-        assert packed.stored is not None
-        return self._reader.lease(packed.stored, self._order.wish, pieces, self._failed)
-
-    def _get(
-        self,
-        packed: Packed,
-        pieces: _Pieces,
-        lease: Lease | None = None,
-        last: bool = True,
-    ) -> Landed | None:
-        """Try each route in turn. The `last` transfer may end the read itself, and return None."""
+    def _plan_and_get(self, packed: Packed) -> Landed | None:
         if packed.stored is None:
+            self._plan(packed, {})
             self._begin_writing([])
             self._fill_inline()
             return {}
-        while True:
-            lease = lease or self._lease(packed, pieces)
-            try:
-                return self._transfer(lease, last)
-            except RouteFailed as failed:
-                forced = self._order.wish.forced == failed.route
-                # A dying producer makes any route fail, and the next request will say so.
-                if forced and any(failed.route == earlier.route for earlier in self._failed):
-                    raise _errors.TransferError(f"This read cannot go by {failed}.") from None
-                failed.__context__ = None  # tracebacks would tie us into a cycle
-                self._failed.append(failed.with_traceback(None))
-                lease = None
+        lease = partial(self._attempts.lease, packed.stored)
+        if packed.pickle:
+            return self._get(lease(self._plan(packed, {})), last=True)
+        found = self._get(lease({PICKLE: ""}), last=False) or {}
+        return found | (self._get(lease(self._plan(packed, found)), last=False) or {})
 
-    def _transfer(self, lease: Lease, last: bool) -> Landed | None:
-        reader, transfer = self._reader, None
-        try:
-            grant: Grant = lease.answer(lease.granted)
-            transfer = Transfer(
-                lease, grant, reader.transports, self._order.streams, lambda: self._wanted
-            )
-            if self.filling is None:
-                landed = self._land(lease, transfer, grant)
-            else:
-                landed = self._fill(transfer, grant, self.filling)
-            reader.record(lease.link.peer, transfer.moved, self._failed)
-            if grant.live:
-                transfer.finish()
-                verdict = lease.ask(Verify(lease.next_id(), lease.id))
-                if last:  # the answer goes straight to the waiter, which saves waking us
-                    verdict.subscribe(partial(self._end_with_verdict, verdict, landed))
-                    return None
-                lease.answer(verdict)
-            elif last and transfer.queued:
-                # The reader's own work can queue up behind the copies while we wait for them.
-                self._end(landed)
+    def _get(self, lease: Lease, last: bool) -> Landed | None:
+        """The `last` transfer may end the read itself, and return None."""
+        return self._attempts.run(lease, partial(self._transfer, last), lambda: self._wanted)
+
+    def _transfer(self, last: bool, transfer: Transfer) -> Landed | None:
+        lease, filling = transfer.lease, self.filling
+        landed = self._land(transfer) if filling is None else self._fill(transfer, filling)
+        self._attempts.record(transfer)
+        if transfer.grant.live:
+            transfer.finish()
+            verdict = lease.ask(Verify(lease.next_id(), lease.id))
+            if last:  # the answer goes straight to the waiter, which saves waking us
+                verdict.subscribe(partial(self._end_with_verdict, verdict, landed))
                 return None
-            return landed
-        finally:
-            landed = {}
-            try:
-                if transfer is not None:
-                    transfer.finish()
-            finally:
-                if transfer is None or transfer.views is None:
-                    lease.end()
-                if lease.link.lost:  # the clean-up for that may have run before we mapped anything
-                    reader.pool.forget(lease.link.peer)
+            lease.answer(verdict)
+        elif last and transfer.queued:
+            # The reader's own work can queue up behind the copies while we wait for them.
+            self._end(landed)
+            return None
+        return landed
 
     def _end_with_verdict(self, verdict: Pending[Any], landed: Landed) -> None:
         self._end(verdict.failure or landed)
 
-    def _land(self, lease: Lease, transfer: Transfer, grant: Grant) -> Landed:
-        reader, order = self._reader, self._order
+    def _land(self, transfer: Transfer) -> Landed:
+        reader, order, lease, grant = self._reader, self._order, transfer.lease, transfer.grant
         same_process = lease.link.peer == reader.links.me
         make_views = partial(Views, lease, reader.links, reader.helpers)
         flats: list[tuple[Piece, Flat, str | None]] = []
@@ -233,8 +197,8 @@ class Landing:
         transfer.copy(to_copy)
         return {piece.index: tensors.place(flat, gpu, order.streams) for piece, flat, gpu in flats}
 
-    def _fill(self, transfer: Transfer, grant: Grant, filling: Filling) -> Landed:
-        streams, pool = self._order.streams, self._reader.pool.arenas.landing
+    def _fill(self, transfer: Transfer, filling: Filling) -> Landed:
+        grant, streams, pool = transfer.grant, self._order.streams, self._reader.pool.arenas.landing
         self._begin_writing([(t, p.layout) for p in grant.pieces for t in filling.stored[p.index]])
         direct, indirect = [], []
         for piece in grant.pieces:
@@ -272,6 +236,7 @@ class Landing:
             self._reader.count({"inline": flat.layout.nbytes})
 
     def _explain(self, packed: Packed, error: Exception) -> Failure:
+        failed = self._attempts.failed
         if isinstance(error, Abandoned):
             return _CANCELLED
         if isinstance(error, Stalled) and packed.stored is not None:
@@ -286,12 +251,8 @@ class Landing:
             error = _errors.SerializationError(text)
         elif _errors.is_out_of_memory(error):
             error = _errors.StoreFullError(f"The reader has no room for this value: {error}")
-        elif (
-            isinstance(error, _errors.TransferError)
-            and self._failed
-            and not self._order.wish.forced
-        ):
-            error = _errors.TransferError(f"{error} Tried {'; '.join(map(str, self._failed))}.")
+        elif isinstance(error, _errors.TransferError) and failed and not self._order.wish.forced:
+            error = _errors.TransferError(f"{error} Tried {'; '.join(map(str, failed))}.")
         elif not isinstance(error, _errors.ActorliteError | ValueError | TypeError | KeyError):
             error = _errors.TransferError(f"A read failed: {type(error).__name__}: {error}")
         return Failure.of(error)

@@ -5,11 +5,13 @@ from typing import Any
 from actorlite._objects.patience import Patience
 from actorlite._wire.link import Link, Request
 from actorlite._wire.links import Links
-from actorlite._wire.messages import ROUTE_REFUSED, Cause, Done, Failure, Read
+from actorlite._wire.messages import ROUTE_REFUSED, Cause, Done, Failure, Read, RefId
 from actorlite._wire.threads import Helpers
 from actorlite_transports import cuda
 from actorlite_transports.memory import Region
 from actorlite_transports.routes import Wish
+
+Pieces = dict[int, str] | None  # see `Read.pieces`
 
 
 class RouteFailed(Exception):
@@ -34,13 +36,10 @@ class _StoreRequest(Request[Any]):
 
 class Lease:
     def __init__(
-        self,
-        links: Links,
-        patience: Patience,
-        stored: tuple[str, int],
-        wish: Wish,
-        pieces: dict[int, str] | None,
+        self, links: Links, patience: Patience, stored: RefId, wish: Wish, pieces: Pieces
     ) -> None:
+        self.stored = stored
+        self.pieces = pieces
         self.link = links.to(stored[0])
         self.next_id = links.next_id
         self.id = links.next_id()

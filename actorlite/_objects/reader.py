@@ -7,11 +7,9 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
-import msgspec
-
 from actorlite._errors import SerializationError
 from actorlite._objects.landing import Order
-from actorlite._objects.lease import Lease, RouteFailed
+from actorlite._objects.lease import RouteFailed
 from actorlite._objects.patience import Patience
 from actorlite._objects.pickling import Sideband
 from actorlite._objects.pool import Pool
@@ -56,7 +54,7 @@ class Reader:
         self.helpers = Helpers("read", most=32)
         self.unavailable: dict[str, tuple[str, ...]] = {}  # routes that fail for a peer
         self._table = table
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # a finalizer may read a ref
         self._received = Counter[str]()
         self._logged: set[str] = set()
         self._parked: dict[RefId, tuple[Read[Any], object]] = {}  # whoever pops one has it
@@ -79,19 +77,6 @@ class Reader:
             token, io = object(), self.links.io
             self._parked[ref._id] = read, token
             io.call(io.loop.call_later, _PARKED_SECONDS, self._unpark, ref._id, token)
-
-    def lease(
-        self,
-        stored: RefId,
-        wish: Wish,
-        pieces: dict[int, str] | None,
-        failed: Sequence[RouteFailed],
-    ) -> Lease:
-        """Ask for a stored object, by the routes that are not known to fail."""
-        if without := {*self.unavailable.get(stored[0], ()), *(each.route for each in failed)}:
-            left = tuple(route for route in wish.routes if route not in without)
-            wish = msgspec.structs.replace(wish, routes=left)
-        return Lease(self.links, self.patience, stored, wish, pieces)
 
     def unpack(self, packed: Packed, sideband: Sideband | None = None) -> Any:
         try:

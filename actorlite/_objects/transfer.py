@@ -46,8 +46,8 @@ class Transfer:
     ) -> None:
         self.moved = Counter[str]()  # tensor bytes by route
         self.views: Views | None = None
-        self._lease = lease
-        self._grant = grant
+        self.lease = lease
+        self.grant = grant
         self._transports = transports
         self._streams = streams
         self._wanted = wanted
@@ -61,7 +61,7 @@ class Transfer:
 
     def view(self, piece: Piece, make_views: Callable[[], Views]) -> Flat | None:
         """The stored memory itself, if the route allows."""
-        offer = self._grant.offers[piece.offer]
+        offer = self.grant.offers[piece.offer]
         if not piece.layout.nbytes or piece.index == PICKLE or (region := self.map(offer)) is None:
             return None
         self.views = self.views or make_views()
@@ -74,7 +74,7 @@ class Transfer:
         return Flat(here, address, tensor)
 
     def allocate(self, piece: Piece, pool: Arena, library: str | None = None) -> Flat:
-        lands_on = self._grant.offers[piece.offer].lands_on
+        lands_on = self.grant.offers[piece.offer].lands_on
         return tensors.allocate(tensors.moved(piece.layout, lands_on, library), self._streams, pool)
 
     def copy(self, landings: Sequence[tuple[Piece, Flat]]) -> None:
@@ -93,7 +93,7 @@ class Transfer:
         for move in moves:
             by_offer.setdefault(move.piece.offer, []).append(move)
         for number, group in by_offer.items():
-            offer, began = self._grant.offers[number], timeline.on and timeline.now()
+            offer, began = self.grant.offers[number], timeline.on and timeline.now()
             if offer.region:
                 copies = [Copy(piece.offset + start, at, n) for piece, start, at, n in group]
                 self._read(offer, copies, stream)
@@ -101,7 +101,7 @@ class Transfer:
                 self._read_staged(offer, group, stream)
             self.moved[offer.route] += sum(m.nbytes for m in group if m.piece.index != PICKLE)
             if began:
-                nbytes, source = sum(move.nbytes for move in group), self._lease.link.peer
+                nbytes, source = sum(move.nbytes for move in group), self.lease.link.peer
                 timeline.add("transfer", offer.route, began, bytes=nbytes, source=source)
 
     def map(self, offer: Offer) -> Region | None:
@@ -118,7 +118,7 @@ class Transfer:
         if not self._wanted():
             raise Abandoned
         try:
-            return action(self._lease.link.peer, offer, *args)
+            return action(self.lease.link.peer, offer, *args)
         except (Unavailable, OSError) as error:
             raise RouteFailed(offer.route, str(error), isinstance(error, Unavailable)) from None
 
@@ -130,7 +130,7 @@ class Transfer:
 
     def _read_staged(self, offer: Offer, moves: list[Move], stream: int) -> None:
         """The producer fills one window while we copy the other."""
-        lease, previous = self._lease, None
+        lease, previous = self.lease, None
         size = STAGED_ON_HOST if offer.lands_on is None else STAGED_ON_GPU
         for turn, window in enumerate(windows(moves, size)):
             ranges = [(move.piece.index, move.start, move.nbytes) for move in window]
@@ -143,7 +143,7 @@ class Transfer:
             self._read_window(*previous, stream)
 
     def _read_window(self, window: list[Move], request: Request[Any], stream: int) -> None:
-        staged = self._lease.answer(request)
+        staged = self.lease.answer(request)
         offsets, _ = layout.pack(move.nbytes for move in window)
         copies = [
             Copy(staged.offset + offset, move.target, move.nbytes)

@@ -8,12 +8,12 @@ import msgspec
 
 from actorlite._errors import TransferError
 from actorlite._objects import transfer
-from actorlite._objects.lease import RouteFailed
+from actorlite._objects.attempts import Attempts
 from actorlite._objects.patience import silence
 from actorlite._objects.reader import Reader
 from actorlite._objects.transfer import Move, Transfer
 from actorlite._weights.attendance import Known
-from actorlite._wire.messages import Grant, RefId
+from actorlite._wire.messages import RefId
 from actorlite_transports import cuda, layout, routes
 from actorlite_transports.batch import Batch
 from actorlite_transports.interface import Stalled, Unavailable
@@ -75,33 +75,24 @@ class Fetcher:
         self, stored: RefId, copies: Copies, stream: int
     ) -> tuple[_Mapped, list[Region]] | None:
         """Map the part; or, where the route does not allow that, make the copies."""
-        reader, failed = self._reader, list[RouteFailed]()
-        wish = msgspec.structs.replace(reader.wish, device=copies.gpu or routes.CPU)
-        while True:
-            lease, moving = reader.lease(stored, wish, None, failed), None
-            try:
-                grant: Grant = lease.answer(lease.granted)
-                moving = Transfer(lease, grant, reader.transports, {}, self._wanted)
-                if (found := _map(moving, grant)) is None:
-                    self._move(moving, grant, copies, stream)
-                reader.record(stored[0], moving.moved, failed)
-                return found
-            except RouteFailed as failure:
-                failure.__context__ = None
-                failed.append(failure.with_traceback(None))
-            except Stalled as stalled:
-                raise silence(stored[0], stalled.args[0]).error() from None
-            except Unavailable as error:
-                raise TransferError(f"Weights cannot be copied to a GPU: {error}.") from None
-            finally:
-                if moving is not None:
-                    moving.finish()
-                lease.end()
-                if lease.link.lost:
-                    reader.pool.forget(stored[0])
+        wish = msgspec.structs.replace(self._reader.wish, device=copies.gpu or routes.CPU)
+        attempts = Attempts(self._reader, wish, {})
 
-    def _move(self, moving: Transfer, grant: Grant, copies: Copies, stream: int) -> None:
-        direct, by_host = list[Move](), list[Move]()
+        def map_or_move(moving: Transfer) -> tuple[_Mapped, list[Region]] | None:
+            if (found := _map(moving)) is None:
+                self._move(moving, copies, stream)
+            attempts.record(moving)
+            return found
+
+        try:
+            return attempts.run(attempts.lease(stored, None), map_or_move, self._wanted)
+        except Stalled as stalled:
+            raise silence(stored[0], stalled.args[0]).error() from None
+        except Unavailable as error:
+            raise TransferError(f"Weights cannot be copied to a GPU: {error}.") from None
+
+    def _move(self, moving: Transfer, copies: Copies, stream: int) -> None:
+        grant, direct, by_host = moving.grant, list[Move](), list[Move]()
         for (target, nbytes), (span, offset) in copies.moves.items():
             piece = grant.pieces[span]
             lands = grant.offers[piece.offer].lands_on == copies.gpu
@@ -120,7 +111,8 @@ class Fetcher:
             cuda.Fence(copies.gpu, stream).wait()
 
 
-def _map(moving: Transfer, grant: Grant) -> tuple[_Mapped, list[Region]] | None:
+def _map(moving: Transfer) -> tuple[_Mapped, list[Region]] | None:
+    grant = moving.grant
     if len({(offer.route, offer.lands_on) for offer in grant.offers}) > 1:
         return None
     regions = []

@@ -109,7 +109,7 @@ class Helpers:
     def __init__(self, name: str, most: int = 16) -> None:
         self._name = name
         self._most = most
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # a finalizer may submit a job
         self._threads: list[threading.Thread] = []
         self._ending: list[threading.Thread] = []  # so that `close` can be repeated, to wait
         self._spare = 0  # idle threads less queued jobs
