@@ -7,9 +7,12 @@ import os
 from collections.abc import Iterator
 
 from actorlite._actors import runtime, settings
+from actorlite._actors.process import current
 from actorlite._cluster import beacon
 from actorlite._cluster.output import printable
+from actorlite._observing.census import take_census
 from actorlite._wire import addresses
+from actorlite._wire.records import Census
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -31,9 +34,9 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 def attached(options: argparse.Namespace) -> Iterator[float]:
     """Gives the time to wait for each process."""
     patience = settings.duration("--timeout", options.timeout, least=0.01)
-    given = options.address
-    address = _the_local_one() if given is None else addresses.split("--address", given)
-    local = any(found.address == address for found in beacon.find())
+    given, ours = options.address, list(beacon.find())
+    address = _the_only_one(ours) if given is None else addresses.split("--address", given)
+    local = any(found.address == address for found in ours)
     for name in ("ACTORLITE_TOKEN", "ACTORLITE_TOKEN_FILE") if local else ():
         os.environ.pop(name, None)  # it may be meant for another runtime
     logging.getLogger("actorlite").setLevel(logging.WARNING)
@@ -49,8 +52,14 @@ def attached(options: argparse.Namespace) -> Iterator[float]:
         yield patience
 
 
-def _the_local_one() -> tuple[str, int]:
-    found = list(beacon.find())
+def census(largest: int, patience: float) -> Census:
+    """Of the runtime without this command's own process."""
+    taken = take_census(largest, patience)
+    taken.processes = [each for each in taken.processes if each.peer != current().links.me]
+    return taken
+
+
+def _the_only_one(found: list[beacon.Beacon]) -> tuple[str, int]:
     if not found:
         raise LookupError(
             "You have no runtime on this machine. For one elsewhere, give --address HOST:PORT."

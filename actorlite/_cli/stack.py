@@ -7,7 +7,6 @@ from actorlite._actors import settings, stack_dumps
 from actorlite._actors.process import current
 from actorlite._cli import attaching
 from actorlite._cluster.output import printable
-from actorlite._observing.census import take_census
 from actorlite._wire.messages import AskStack
 from actorlite._wire.records import ProcessRecord
 
@@ -38,8 +37,7 @@ def _stack(options: argparse.Namespace) -> int:
     wanted = settings.label("ACTOR", options.actor) or ""
     with attaching.attached(options) as patience:
         links = current().links
-        processes = [p for p in take_census(0, patience).processes if p.peer != links.me]
-        chosen = _matching(processes, wanted)
+        chosen = _matching(attaching.census(0, patience).processes, wanted)
         peers = [each.peer for each in chosen if each.load is not None]
         asking = links.io.run(links.ask_all, peers, AskStack, patience)
         asking.block()

@@ -12,12 +12,10 @@ from typing import Any
 import msgspec
 
 from actorlite._actors import settings
-from actorlite._actors.process import current
 from actorlite._cli import attaching
 from actorlite._cli.text import age, clip, size, table
 from actorlite._cluster.output import printable
 from actorlite._errors import ActorDiedError
-from actorlite._observing.census import take_census
 from actorlite._wire.records import Census, ProcessRecord
 
 MOST_OBJECTS = 1000
@@ -51,11 +49,11 @@ def _status(options: argparse.Namespace) -> int:
     if not 0 <= options.objects <= MOST_OBJECTS:
         raise ValueError(f"--objects must be from 0 to {MOST_OBJECTS:,}, not {options.objects:,}.")
     with attaching.attached(options) as patience:
-        _show(take_census(options.objects, patience), options)
+        _show(attaching.census(options.objects, patience), options)
         while options.watch:
             time.sleep(pause)
             try:
-                _show(take_census(options.objects, patience), options)
+                _show(attaching.census(options.objects, patience), options)
             except TimeoutError as error:
                 print(error, file=sys.stderr)
             except ActorDiedError:
@@ -65,7 +63,6 @@ def _status(options: argparse.Namespace) -> int:
 
 
 def _show(census: Census, options: argparse.Namespace) -> None:
-    census.processes = [each for each in census.processes if each.peer != current().links.me]
     if options.json:
         print(json.dumps(msgspec.to_builtins(census), indent=None if options.watch else 2))
     elif options.watch and sys.stdout.isatty():
