@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import gc
 import itertools
 import sys
 import threading
@@ -30,7 +31,7 @@ def of_calls(jobs: Sequence[Job]) -> str:
 def of_threads() -> list[str]:
     """The main thread first. Our own idle ones are left out."""
     names, found = {thread.ident: thread.name for thread in threading.enumerate()}, []
-    for ident, frame in sys._current_frames().items():
+    for ident, frame in _current_frames().items():
         name = names.get(ident, str(ident))
         idle = name.startswith("actorlite-") and frame.f_code.co_name == "_work"
         if ident != threading.get_ident() and not idle:
@@ -54,6 +55,18 @@ def of_tasks(loop: asyncio.AbstractEventLoop, jobs: Sequence[Job]) -> list[str]:
         more = f", and {len(others):,} more at the same place" * bool(others)
         found.append(f"Task {name}{more}\n{_format(frames)}")
     return sorted(found)
+
+
+def _current_frames() -> dict[int, FrameType]:
+    """Before Python 3.11.9, a collection that starts inside it can deadlock the interpreter."""
+    pause = sys.version_info < (3, 11, 9) and gc.isenabled()
+    if pause:
+        gc.disable()
+    try:
+        return sys._current_frames()
+    finally:
+        if pause:
+            gc.enable()
 
 
 def _is_ours(frame: FrameType) -> bool:
