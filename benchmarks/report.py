@@ -62,8 +62,9 @@ def table(head, lines):
 def tables(results):
     overview, details = [], []
     for name, found in results.items():
-        row, cells = ROWS[name], []
-        for system in ("actorlite", *PEERS, "floor"):
+        row = ROWS[name]
+        cells = [row.show(middle(found["actorlite"]))]  # with its defaults, whatever else has run
+        for system in (*PEERS, "floor"):
             figure, variant = best(found, system) or (None, "")
             cells.append(
                 f"{row.show(figure)} {variant.partition(':')[2]}".strip() if figure else ""

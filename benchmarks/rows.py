@@ -61,7 +61,7 @@ ROWS = {
     "gpu-live": Row(
         "1 GiB GPU, copy=False and into=",
         tensors(GIB, "cuda", 1, "live"),
-        ON_GPU[1:],
+        ("actorlite:kept", *ON_GPU[1:]),
         {"ray": 6},
         at_most=1.6e-3,
     ),

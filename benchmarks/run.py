@@ -23,7 +23,7 @@ def run(name, systems, rounds):
             try:
                 summary = report.summarize(measure("measure.py", system, *row.workload))
             except Failed as failure:
-                if system in ("actorlite", "floor"):
+                if system.startswith(("actorlite", "floor")):
                     raise
                 print(failure)
                 found[system] = "it failed"

@@ -15,6 +15,14 @@ class Publisher(Producer):
         return self.ref
 
 
+class KeepingPublisher(Publisher):
+    """A second ref, which nobody reads, keeps the memory mapped in the reader through a revoke."""
+
+    def __init__(self, *shape):
+        super().__init__(*shape)
+        self.kept = al.put(self.tensors, copy=False)
+
+
 class Filler(Consumer):
     async def fill(self, ref):
         return self.total(await al.get(ref, into=self.targets))
@@ -34,7 +42,8 @@ class System(Base):
 
     async def pair(self, shape, live):
         if live:
-            return await self.pair_of(Publisher, Filler, shape, "publish", "fill")
+            publisher = KeepingPublisher if self.variant == "kept" else Publisher
+            return await self.pair_of(publisher, Filler, shape, "publish", "fill")
         return await super().pair(shape, live)
 
     async def first_replies(self, cls, values):

@@ -10,13 +10,17 @@ from actors import Consumer, Producer
 from systems import Base
 
 
+def register(tensors):
+    from ray.experimental import register_nixl_memory
+
+    for tensor in tensors:
+        register_nixl_memory(tensor)
+
+
 class Registered(Producer):
     def __init__(self, *shape):
-        from ray.experimental import register_nixl_memory
-
         super().__init__(*shape)
-        for tensor in self.tensors:
-            register_nixl_memory(tensor)
+        register(self.tensors)
 
     def publish(self, stamp):
         import ray
@@ -26,11 +30,8 @@ class Registered(Producer):
 
 class Filler(Consumer):
     def __init__(self, *shape):
-        from ray.experimental import register_nixl_memory
-
         super().__init__(*shape)
-        for tensor in self.targets:
-            register_nixl_memory(tensor)
+        register(self.targets)
 
     def fill(self, ref):
         import ray
