@@ -73,10 +73,8 @@ class Runtime:
         self._session = session  # None in an actor, and once it has left
         if session is None:
             assert Process.current is not None
-            self.address, self._ready = (
-                doors.endpoint_of(Process.current.links.driver),
-                settled(None),
-            )
+            self.address = doors.endpoint_of(Process.current.links.driver)
+            self._ready = settled(None)
         else:
             session.users += 1
             self.address, self._ready = session.role.address, session.role.ready
@@ -195,10 +193,8 @@ def connect(address: str, *, interface: str | None = None, timeout: float = 30) 
     It keeps trying for `timeout` seconds. Leaving ends only what this process has spawned.
     """
     where = addresses.split("address", address)
-    interface, timeout = (
-        settings.label("interface", interface),
-        settings.duration("timeout", timeout),
-    )
+    interface = settings.label("interface", interface)
+    timeout = settings.duration("timeout", timeout)
     with _Session.lock:
         session = _usable_session()
         if session is None and Process.current is None:

@@ -17,7 +17,7 @@ from actorlite._objects.waiting import Split, Wait
 from actorlite._wire.messages import AskStats, StatsReport, Trim
 from actorlite._wire.operation import Operation, check_seconds, nothing
 from actorlite._wire.pending import Pending, settled
-from actorlite_transports import cuda
+from actorlite_transports.streams import current_streams
 
 if TYPE_CHECKING:
     import torch
@@ -80,7 +80,7 @@ def get(
                 f"This read cannot go by {wish.forced}: al.start(transports=...) allows only "
                 f"{', '.join(wish.routes) or 'local and inline'}."
             )
-    return reader.read(ref, Order(wish, cuda.current_streams(), view, select, into))
+    return reader.read(ref, Order(wish, current_streams(), view, select, into))
 
 
 def revoke(ref: Ref[Any], timeout: float | None = None) -> Operation[None]:

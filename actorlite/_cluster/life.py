@@ -81,11 +81,8 @@ class Life:
 
     async def live(self) -> None:
         """After the first launch, whether or not that worked."""
-        cause, pause, clock = (
-            Cause(f"{self.seat.name} never started"),
-            0.0,
-            self._links.io.loop.time,
-        )
+        cause, pause = Cause(f"{self.seat.name} never started"), 0.0
+        clock = self._links.io.loop.time
         try:
             while self.run is not None and not self.run.exited:
                 run, began = self.run, clock()

@@ -11,8 +11,8 @@ from actorlite._errors import TransferError
 from actorlite._objects.lease import Lease, Pieces, RouteFailed
 from actorlite._objects.transfer import Transfer
 from actorlite._wire.messages import RefId
-from actorlite_transports import cuda
 from actorlite_transports.routes import Wish
+from actorlite_transports.streams import Streams
 
 if TYPE_CHECKING:
     from actorlite._objects.reader import Reader
@@ -23,7 +23,7 @@ T = TypeVar("T")
 class Attempts:
     """For one read, and one thread at a time."""
 
-    def __init__(self, reader: Reader, wish: Wish, streams: cuda.Streams) -> None:
+    def __init__(self, reader: Reader, wish: Wish, streams: Streams) -> None:
         self.failed: list[RouteFailed] = []
         self._reader = reader
         self._wish = wish

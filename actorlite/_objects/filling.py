@@ -4,7 +4,7 @@ import sys
 from collections.abc import Mapping, MutableMapping
 from typing import Any
 
-from actorlite._objects.outline import listing, tensors_in
+from actorlite._objects.outline import has_tensors, listing
 from actorlite._objects.pickling import Blank
 from actorlite_transports import libraries, routes
 from actorlite_transports.layout import Layout
@@ -54,7 +54,7 @@ class Filling:
         self.stored: dict[int, list[Target]] = {}  # a tied tensor may have several
         self.inline: list[Target] = []
         self._plain: list[tuple[Any, Any, Any]] = []
-        if type(outline) is not Blank and not tensors_in(outline):
+        if not has_tensors(outline):
             raise ValueError(f"into= is for tensors, and this value, {_kind(outline)}, has none.")
         self._match(outline, into, "into")
 
@@ -89,7 +89,7 @@ class Filling:
             )
         for key in keys:
             part, their_part, where = ours[key], theirs[key], f"{path}[{key!r}]"
-            if type(part) is Blank or libraries.name_of(their_part) or tensors_in(part):
+            if libraries.name_of(their_part) or has_tensors(part):
                 self._match(part, their_part, where)
             elif isinstance(theirs, MutableMapping | list):
                 self._plain.append((theirs, key, part))

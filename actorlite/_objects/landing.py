@@ -18,9 +18,10 @@ from actorlite._objects.refs import Packed, Ref
 from actorlite._objects.transfer import Abandoned, Transfer
 from actorlite._wire.messages import PICKLE, Failure, Piece, Verify
 from actorlite._wire.pending import Pending
-from actorlite_transports import cuda, routes, tensors
+from actorlite_transports import routes, tensors
 from actorlite_transports.interface import Stalled
 from actorlite_transports.libraries import Flat
+from actorlite_transports.streams import Streams
 
 if TYPE_CHECKING:
     from actorlite._objects.reader import Reader
@@ -34,7 +35,7 @@ class Order(NamedTuple):
     """What the user asked of a read."""
 
     wish: routes.Wish
-    streams: cuda.Streams
+    streams: Streams
     view: bool = False
     select: Sequence[Any] | None = None
     into: Any = None

@@ -151,6 +151,8 @@ class Objects:
         """Settled once nobody reads the stored object, and its memory has been given up."""
         if (stored := self.store.revoke(number)) is None:
             return settled(None)
+        if stored.unused.done:
+            return stored.unused.value
         return self.links.io.run(self._await_readers, name, stored, timeout)
 
     async def _await_readers(self, name: str, stored: Stored, timeout: float | None) -> None:

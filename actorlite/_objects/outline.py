@@ -28,6 +28,12 @@ def tensors_in(value: object) -> list[Any]:
     return collector.found
 
 
+def has_tensors(value: object) -> bool:
+    """Quick for a tensor, and for a list or a dict that starts with one."""
+    parts = value.values() if type(value) is dict else value if type(value) is list else [value]
+    return type(next(iter(parts), None)) is Blank or bool(tensors_in(value))
+
+
 def pick(value: object, keys: Sequence[Any]) -> dict[Any, Any]:
     if not isinstance(value, Mapping):
         kind = "a tensor" if type(value) is Blank else f"a {type(value).__name__}"

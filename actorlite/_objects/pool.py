@@ -41,8 +41,9 @@ class Pool:
         return sum(arena.reserved for arena in self.arenas.of_store())
 
     def give_up(self, regions: Sequence[Region]) -> Pending[None]:
-        """From any thread: release regions that nobody is reading."""
-        return self._links.io.run(self._give_up, regions) if regions else _NOTHING_TO_DO
+        """From any thread: release users' allocations that nobody is reading."""
+        shared = [region for region in regions if region.readers or self._must_withdraw(region)]
+        return self._links.io.run(self._give_up, shared) if shared else _NOTHING_TO_DO
 
     async def trim(self) -> None:
         self._retire(0)
@@ -90,7 +91,8 @@ class Pool:
         return task
 
     async def _release(self, regions: Sequence[Region]) -> None:
-        await self._helpers.run(self._withdraw, regions)
+        if any(map(self._must_withdraw, regions)):
+            await self._helpers.run(self._withdraw, regions)
         mapped: dict[str, list[int]] = {}
         for region in regions:
             for peer in region.readers:
@@ -102,7 +104,11 @@ class Pool:
             await request
             while on_gpu and request.failure is not None and links.to(peer).exit is None:
                 await asyncio.sleep(_TICK)  # cut off but alive: it may still have it mapped
-        await self._helpers.run(_close, regions)
+        if any(region.pooled for region in regions):
+            await self._helpers.run(_close, regions)
+
+    def _must_withdraw(self, region: Region) -> bool:
+        return any(transport.must_withdraw(region) for transport in self._transports.values())
 
     def _withdraw(self, regions: Sequence[Region]) -> None:
         for region in regions:

@@ -20,9 +20,9 @@ from actorlite._objects.table import RefTable
 from actorlite._wire.links import Links
 from actorlite._wire.messages import RefId
 from actorlite._wire.threads import Helpers
-from actorlite_transports import cuda
 from actorlite_transports.interface import Transport
 from actorlite_transports.routes import Wish
+from actorlite_transports.streams import Streams, current_streams
 
 T = TypeVar("T")
 
@@ -62,9 +62,9 @@ class Reader:
 
     def read(self, ref: Ref[T], order: Order | None = None) -> Read[T]:
         self._table.request(ref)
-        return Read(self, ref, order or Order(self.wish, cuda.current_streams()))
+        return Read(self, ref, order or Order(self.wish, current_streams()))
 
-    def resume(self, ref: Ref[T], streams: cuda.Streams) -> Read[T]:
+    def resume(self, ref: Ref[T], streams: Streams) -> Read[T]:
         """A plain read: the one that a wait has just given up on, or else a new one."""
         read, _ = self._parked.pop(ref._id, (None, None))
         if read is not None and read.order.streams == streams and not read.failed:

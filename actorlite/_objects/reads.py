@@ -54,9 +54,7 @@ class Read(Operation[T]):
         return self._ref._cell.failure is not None or self.landed.failure is not None
 
     def _traced(self) -> contextlib.AbstractContextManager[None]:
-        if timeline.on and not self.landed.done:
-            return timeline.waiting(self._ref._cell.call or "a ref")
-        return super()._traced()
+        return timeline.waiting(self._ref._cell.call or "a ref", self.landed)
 
     def _block(self, timeout: float | None) -> bool:
         done = False

@@ -11,7 +11,7 @@ from actorlite._wire.link import Request
 from actorlite._wire.messages import Cause, Failure, RefId
 from actorlite._wire.operation import check_seconds
 from actorlite._wire.pending import Pending
-from actorlite_transports.cuda import current_streams
+from actorlite_transports.streams import current_streams
 
 if TYPE_CHECKING:
     from actorlite._objects.objects import Objects

@@ -13,6 +13,7 @@ from actorlite_transports.arena import Arena
 from actorlite_transports.interface import Copy, Offer, Transport, Unavailable
 from actorlite_transports.libraries import Flat
 from actorlite_transports.memory import Region
+from actorlite_transports.streams import Streams
 
 # A staged read takes two pieces of this size from the producer. Those on a GPU are larger, because
 # two processes take turns on it, and each turn costs a fraction of a millisecond.
@@ -41,7 +42,7 @@ class Transfer:
         lease: Lease,
         grant: Grant,
         transports: Mapping[str, Transport],
-        streams: cuda.Streams,
+        streams: Streams,
         wanted: Callable[[], bool],
     ) -> None:
         self.moved = Counter[str]()  # tensor bytes by route

@@ -87,10 +87,8 @@ class WeightChannel:
         """
         from actorlite._weights import manifest, publishing
 
-        readers, timeout = (
-            settings.limit("readers", readers, 1),
-            settings.seconds("timeout", timeout),
-        )
+        readers = settings.limit("readers", readers, 1)
+        timeout = settings.seconds("timeout", timeout)
         mapping = manifest.as_mapping(source)
         lazy = _lazy(source) if mapping is None else _gathering(mapping)
         if not settings.flag("send", send):
@@ -171,10 +169,8 @@ class WeightChannel:
     def _attendance(self, newer_than: int, timeout: float | None) -> tuple[Service, Attendance]:
         from actorlite._weights.attendance import Attendance
 
-        newer_than, limit = (
-            settings.whole("newer_than", newer_than),
-            settings.seconds("timeout", timeout),
-        )
+        newer_than = settings.whole("newer_than", newer_than)
+        limit = settings.seconds("timeout", timeout)
         service, channel = self._bind()
         attendance = Attendance(service.objects, channel, service.known(channel), newer_than, limit)
         attendance.stop.subscribe(lambda: self)  # the channel stays open for as long as it lives

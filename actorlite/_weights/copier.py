@@ -10,13 +10,14 @@ from actorlite._weights.fetching import Fetcher
 from actorlite._weights.targets import ByQueue
 from actorlite._wire.messages import Part
 from actorlite_transports import cuda, tensors
+from actorlite_transports.streams import current_streams
 
 
 class Copier:
     """Queues copies on the streams that were current when the read was asked for."""
 
     def __init__(self, objects: Objects, attendance: Attendance) -> None:
-        self.streams = cuda.current_streams()
+        self.streams = current_streams()
         self._attendance = attendance
         self._fetcher = Fetcher(objects.reader, attendance.known, lambda: not attendance.stop.done)
         self._queued: list[object] = []

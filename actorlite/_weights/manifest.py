@@ -95,10 +95,8 @@ class Named:
         self, fingerprint: Fingerprint, start: int = 0, stop: int | None = None
     ) -> str | None:
         """The name of one that has been given other memory, as by `module.to()`, if any has."""
-        now, was = (
-            list(map(self._address, self.tensors[start:stop])),
-            fingerprint.addresses[start:stop],
-        )
+        now = list(map(self._address, self.tensors[start:stop]))
+        was = fingerprint.addresses[start:stop]
         return None if now == was else str(self.names[start + _first_difference(now, was)])
 
     def hold(self) -> None:

@@ -18,6 +18,7 @@ from actorlite._wire.pending import Pending
 from actorlite._wire.threads import Helpers
 from actorlite_transports import cuda, layout, tensors
 from actorlite_transports.batch import Batch
+from actorlite_transports.streams import current_streams
 
 Steps = Generator[Pending[Any], None, None]  # whoever drives it waits for each thing that it yields
 
@@ -51,7 +52,7 @@ class Publisher:
         return edition
 
     def from_mapping(self, edition: Edition, named: Named, bucket_bytes: int) -> Steps:
-        streams, live = cuda.current_streams(), edition.readers is not None
+        streams, live = current_streams(), edition.readers is not None
         plan, limit = self._plan, bucket_bytes if live else None
         if live:
             self._announce_in_turn(edition)  # readers can be on their way while we check the plan
@@ -118,7 +119,7 @@ class Publisher:
         for item in source:
             name, flat = _next_tensor(item, names)
             del item
-            number, start, streams = len(names) - 1, 0, cuda.current_streams()
+            number, start, streams = len(names) - 1, 0, current_streams()
             stream = tensors.stream_handle(flat.layout, streams)
             if bucket is not None and flat.layout.gpu not in (None, gpu):
                 flush(last=False)

@@ -12,9 +12,10 @@ from actorlite._weights import manifest
 from actorlite._weights.buckets import Bucket, InPlace
 from actorlite._weights.manifest import Manifest, Named, Row
 from actorlite._wire.pending import Pending, settled
-from actorlite_transports import cuda, device, layout, live, tensors
+from actorlite_transports import device, layout, live, tensors
 from actorlite_transports.batch import Batch, Move
 from actorlite_transports.libraries import Flat
+from actorlite_transports.streams import Streams
 
 
 def can_export(flat: Flat) -> bool:
@@ -38,7 +39,7 @@ class Load:
         self.awkward: list[tuple[int, Row]] = []  # (position in the source, row): to be laid out
         self._batches: dict[str | None, Batch] = {}
 
-    def fill(self, bucket: Bucket, named: Named, streams: cuda.Streams) -> int:
+    def fill(self, bucket: Bucket, named: Named, streams: Streams) -> int:
         """Queue the copies on the caller's stream, and return that."""
         gpu, stream = self.like.gpu, tensors.stream_handle(self.like, streams)
         if bucket.gpu not in self._batches:

@@ -13,8 +13,6 @@ from actorlite._wire.threads import IoThread
 
 T_co = TypeVar("T_co", covariant=True)
 
-_UNTRACED = contextlib.nullcontext()
-
 log = logging.getLogger("actorlite")
 
 
@@ -56,7 +54,7 @@ class Operation(Generic[T_co]):
         return f"<{self._what}: {'done' if self._pending.done else 'running'}>"
 
     def _traced(self) -> contextlib.AbstractContextManager[None]:
-        return timeline.waiting(self._what) if timeline.on and not self._pending.done else _UNTRACED
+        return timeline.waiting(self._what, self._pending)
 
     def _block(self, timeout: float | None) -> bool:
         return self._pending.block(timeout)

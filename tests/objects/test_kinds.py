@@ -5,7 +5,6 @@ import warnings
 import numpy as np
 import pytest
 import torch
-from tensordict import TensorDict
 
 import actorlite as al
 from cast import Box, Worker
@@ -110,6 +109,7 @@ async def test_numpy_arrays_of_every_kind(side):
 
 
 async def test_tensors_inside_a_tensordict_a_module_and_a_dataclass_take_the_fast_route():
+    TensorDict = pytest.importorskip("tensordict").TensorDict
     batch = TensorDict({"obs": torch.randn(256, 64), "next": {"r": torch.randn(256, 64)}}, [256])
     model, actor = torch.nn.Linear(128, 128, bias=False), await al.spawn(Worker)
     ref = actor.echo((batch, model, Box(torch.ones(256, 64))))

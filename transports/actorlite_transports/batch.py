@@ -7,7 +7,7 @@ import logging
 from collections.abc import Iterable
 from typing import Any
 
-from actorlite_transports import cuda, memory
+from actorlite_transports import cuda, memory, streams
 
 Move = tuple[int, int, int]  # (target, source, nbytes)
 
@@ -62,11 +62,10 @@ class Batch:
             memory.copy(list(moves))
             return
         if self._blocks:
-            import cupy
             import numpy
 
             arguments = tuple(map(numpy.uint64, (self._table.ptr, target_base, source_base)))
-            with cuda.on(self._gpu), cupy.cuda.ExternalStream(stream):
+            with cuda.on(self._gpu), streams.in_cupy(stream):
                 _kernel(self._gpu)((self._blocks,), (_THREADS,), arguments)
         cuda.enqueue_copies(self._gpu, stream, moves)
 

@@ -1,20 +1,16 @@
-"""GPU identity, streams, copies and events.
+"""GPU identity, copies and events.
 
 CuPy makes the runtime calls. What it has no binding for is asked of the driver library directly.
 """
 
 import ctypes
 import functools
-import sys
 import time
 import uuid
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 from actorlite_transports.interface import Unavailable
-
-# By library ("torch" or "cupy") and device index. A missing one is the default stream.
-Streams = Mapping[tuple[str, int], Any]
 
 _INFER_DIRECTION = 4  # cudaMemcpyDefault
 _SLEEPING_EVENT = 1  # cudaEventBlockingSync
@@ -51,7 +47,7 @@ def runtime() -> Any:
     return found
 
 
-def _count_if_started() -> int:
+def count_if_started() -> int:
     count = ctypes.c_int()
     return count.value if driver() and not driver().cuDeviceGetCount(ctypes.byref(count)) else 0
 
@@ -62,7 +58,7 @@ def gpus() -> list[str]:
     if driver() is None or driver().cuInit(0):
         return []
     found, raw = [], ctypes.create_string_buffer(16)
-    for index in range(_count_if_started()):
+    for index in range(count_if_started()):
         driver().cuDeviceGetUuid_v2(raw, index)
         found.append(f"GPU-{uuid.UUID(bytes=raw.raw)}")
     return found
@@ -75,40 +71,24 @@ def index_of(gpu: str) -> int:
     return gpus().index(gpu)
 
 
-def current_streams() -> Streams:
-    """The calling thread's streams. Imports nothing and starts nothing."""
-    streams = {}
-    # Another thread may be half-way through importing either module.
-    torch = sys.modules.get("torch.cuda")
-    if hasattr(torch, "is_initialized") and torch is not None and torch.is_initialized():
-        for index in range(len(gpus())):
-            streams["torch", index] = torch.current_stream(index)
-    cupy = sys.modules.get("cupy.cuda")
-    if hasattr(cupy, "get_current_stream") and cupy is not None:
-        for index in range(_count_if_started()):
-            streams["cupy", index] = cupy.get_current_stream(index)
-    return streams
-
-
 class on:
     """CuPy's runtime with `gpu` current, and the user's own device put back afterwards."""
 
-    __slots__ = ("_index", "_previous")
+    __slots__ = ("_runtime", "_index", "_previous")
 
     def __init__(self, gpu: str) -> None:
-        runtime()  # its absence is the better error
+        self._runtime = runtime()  # first, as its absence is the better error
         self._index = index_of(gpu)
 
     def __enter__(self) -> Any:
-        cuda = runtime()
-        self._previous = cuda.getDevice()
-        cuda.setDevice(self._index)
-        return cuda
+        self._previous = self._runtime.getDevice()
+        self._runtime.setDevice(self._index)
+        return self._runtime
 
     def __exit__(self, *error: object) -> None:
         # A thread that has no device reports 0, and selecting that would start a context on it.
         if self._previous != self._index and _has_context(self._previous):
-            runtime().setDevice(self._previous)
+            self._runtime.setDevice(self._previous)
 
 
 def _has_context(index: int) -> bool:

@@ -42,6 +42,10 @@ class Transport:
         """In the producer: the `handle` of an offer of this region."""
         raise NotImplementedError
 
+    def must_withdraw(self, region: Region) -> bool:
+        """Whether anything is kept for the region. It never blocks."""
+        return False
+
     def withdraw(self, region: Region) -> None:
         """In the producer: the region is being given up, and nobody is reading it."""
 

@@ -6,7 +6,7 @@ import sys
 import types
 from typing import Any, NamedTuple
 
-from actorlite_transports import cuda
+from actorlite_transports import cuda, streams
 from actorlite_transports.layout import Layout, is_dense
 from actorlite_transports.memory import window
 
@@ -105,9 +105,7 @@ class Torch(Library):
         return 0 if stream is None else int(stream.cuda_stream)
 
     def on_stream(self, stream: Any) -> contextlib.AbstractContextManager[object]:
-        import torch
-
-        return contextlib.nullcontext() if stream is None else torch.cuda.stream(stream)
+        return streams.in_torch(stream)
 
     def version(self, tensor: Any) -> int | None:
         return None if tensor.is_inference() else int(tensor._version)
@@ -131,8 +129,9 @@ def is_plain_torch(tensor: Any) -> bool:
     )
 
 
-def _torch_device(gpu: str | None) -> str:
-    return "cpu" if gpu is None else f"cuda:{cuda.index_of(gpu)}"
+@functools.cache
+def _torch_device(gpu: str | None) -> Any:
+    return sys.modules["torch"].device("cpu" if gpu is None else f"cuda:{cuda.index_of(gpu)}")
 
 
 class NumPy(Library):

@@ -12,6 +12,7 @@ from actorlite_transports.layout import Layout
 from actorlite_transports.libraries import Flat
 from actorlite_transports.memory import Region
 from actorlite_transports.snapshot import Snapshot
+from actorlite_transports.streams import current_streams
 
 Key = tuple[int, int, str | None, int]  # an allocation's address, size, GPU and serial
 
@@ -103,13 +104,14 @@ class Live(Contents):
         )
         copied = iter(self._rest.spans)
         self.spans = [next(published if here else copied) for here in in_place]
-        streams = cuda.current_streams()
+        streams = current_streams()
         queues = {
             (flat.layout.gpu, tensors.stream_handle(flat.layout, streams))
             for flat in self._flats
             if flat.layout.gpu is not None
         }
-        self.fences = [*self._rest.fences, *(cuda.Fence(*queue) for queue in queues)]
+        busy = [cuda.Fence(*queue) for queue in queues if not cuda.is_idle(*queue)]
+        self.fences = [*self._rest.fences, *busy]
 
     def changed(self) -> Layout | None:
         for flat, state in zip(self._flats, self._states, strict=True):

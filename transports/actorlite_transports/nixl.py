@@ -54,6 +54,9 @@ class Nixl(Transport):
             self._exported[region.id] = remote.agent, msgspec.msgpack.encode(handle)
         return self._exported[region.id][1]
 
+    def must_withdraw(self, region: Region) -> bool:
+        return region.id in self._exported
+
     def withdraw(self, region: Region) -> None:
         self._exported.pop(region.id, None)
         if self.agent.regions:

@@ -12,6 +12,7 @@ from actorlite_transports.contents import Contents, Span
 from actorlite_transports.interface import Unavailable
 from actorlite_transports.layout import Layout
 from actorlite_transports.libraries import Flat
+from actorlite_transports.streams import current_streams
 
 _GIL_SLICE = 8 << 20  # a copy between Python buffers holds the GIL, so it goes in slices
 
@@ -61,12 +62,10 @@ class Snapshot(Contents):
             for target, flat in pairs:
                 _download(target, flat)
         else:
-            streams = cuda.current_streams()
-            # Freed on another stream, a tensor's memory could be reused before our copy has run.
+            streams = current_streams()
             if first.library == "torch":
-                stream = tensors.stream_for(first, streams)
                 for flat in flats:
-                    flat.tensor.record_stream(stream)
+                    tensors.keep_until_read(flat, streams)
             else:
                 self._sources += flats
             handle = tensors.stream_handle(first, streams)

@@ -9,6 +9,7 @@ from actorlite_transports import cuda, libraries
 from actorlite_transports.arena import Arena
 from actorlite_transports.layout import Layout
 from actorlite_transports.libraries import Flat
+from actorlite_transports.streams import Streams
 
 # Fresh pages cost several times the copy that fills them, so tensors of this size and over land
 # in memory that earlier reads have warmed. Below it, malloc already reuses its pages.
@@ -25,19 +26,19 @@ def moved(layout: Layout, gpu: str | None, library: str | None = None) -> Layout
     return msgspec.structs.replace(layout, library=library, gpu=gpu)
 
 
-def stream_for(layout: Layout, streams: cuda.Streams) -> Any:
+def stream_for(layout: Layout, streams: Streams) -> Any:
     return None if layout.gpu is None else streams.get((layout.library, cuda.index_of(layout.gpu)))
 
 
-def stream_handle(layout: Layout, streams: cuda.Streams) -> int:
+def stream_handle(layout: Layout, streams: Streams) -> int:
     return libraries.BY_NAME[layout.library].stream_handle(stream_for(layout, streams))
 
 
-def on_stream(layout: Layout, streams: cuda.Streams) -> AbstractContextManager[object]:
+def on_stream(layout: Layout, streams: Streams) -> AbstractContextManager[object]:
     return libraries.BY_NAME[layout.library].on_stream(stream_for(layout, streams))
 
 
-def keep_until_read(flat: Flat, streams: cuda.Streams) -> None:
+def keep_until_read(flat: Flat, streams: Streams) -> None:
     """Freed on another stream, a tensor's memory could be reused before our copy has run."""
     if flat.layout.gpu is not None and flat.layout.library == "torch":
         flat.tensor.record_stream(stream_for(flat.layout, streams))
@@ -45,7 +46,7 @@ def keep_until_read(flat: Flat, streams: cuda.Streams) -> None:
         cuda.Fence(flat.layout.gpu, stream_handle(flat.layout, streams)).wait()
 
 
-def allocate(layout: Layout, streams: cuda.Streams, pool: Arena | None = None) -> Flat:
+def allocate(layout: Layout, streams: Streams, pool: Arena | None = None) -> Flat:
     """An unfilled tensor."""
     library = libraries.BY_NAME[layout.library]
     if pool is not None and layout.gpu is None and layout.nbytes >= POOLED_FROM:
@@ -54,12 +55,12 @@ def allocate(layout: Layout, streams: cuda.Streams, pool: Arena | None = None) -
     return library.empty(layout, layout.gpu, stream_for(layout, streams))
 
 
-def assign(target: Flat, source: Any, streams: cuda.Streams) -> None:
+def assign(target: Flat, source: Any, streams: Streams) -> None:
     library = libraries.BY_NAME[target.layout.library]
     library.assign(target.tensor, source, stream_for(target.layout, streams))
 
 
-def place(flat: Flat, gpu: str | None, streams: cuda.Streams) -> Any:
+def place(flat: Flat, gpu: str | None, streams: Streams) -> Any:
     """The tensor itself if it is on `gpu` already, and otherwise a copy there."""
     if gpu == flat.layout.gpu:
         return flat.tensor
