@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import os
+import signal
 import socket
 import struct
 import subprocess
@@ -47,17 +48,26 @@ class Failed(SystemExit):
     pass
 
 
-def measure(script, *arguments):
+def measure(script, *arguments, timeout=600):
     """What the script prints after "samples", as JSON."""
-    done = subprocess.run(
+    with subprocess.Popen(
         [sys.executable, script, *arguments],
         cwd=Path(__file__).parent,
         env={**os.environ, "LAUNCHED": str(time.monotonic())},
-        capture_output=True,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
         text=True,
-        timeout=600,
-    )
-    for line in done.stdout.splitlines():
+        process_group=0,
+    ) as process:
+        try:
+            out, errors = process.communicate(timeout=timeout)
+        except subprocess.TimeoutExpired:
+            raise Failed(f"{' '.join(arguments)} gave no result in {timeout:g} s.") from None
+        finally:
+            if process.returncode is None:  # with a peer's daemons, which would skew what follows
+                os.killpg(process.pid, signal.SIGKILL)
+    for line in out.splitlines():
         if line.startswith("samples "):
             return json.loads(line.removeprefix("samples "))
-    raise Failed(f"{' '.join(arguments)} failed:\n{done.stdout}{done.stderr}")
+    raise Failed(f"{' '.join(arguments)} failed:\n{out}{errors}")

@@ -13,7 +13,7 @@ from harness import Failed, has_gpu, isolate, measure, why_not
 from rows import ROWS
 
 
-def run(name, systems, rounds):
+def run(name, systems, rounds, timeout):
     """By system: a summary of each round, or why there is none."""
     row, found = ROWS[name], {system: [] for system in systems}
     for _ in range(rounds):
@@ -21,14 +21,14 @@ def run(name, systems, rounds):
             if isinstance(found[system], str):
                 continue
             try:
-                summary = report.summarize(measure("measure.py", system, *row.workload))
+                samples = measure("measure.py", system, *row.workload, timeout=timeout)
             except Failed as failure:
                 if system.startswith(("actorlite", "floor")):
                     raise
                 print(failure)
                 found[system] = "it failed"
             else:
-                found[system].append(summary)
+                found[system].append(summary := report.summarize(samples))
                 print(f"{name:13} {system:16} {row.show(summary['median'])}", flush=True)
     return found
 
@@ -37,6 +37,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rows", nargs="*", help=f"any of {', '.join(ROWS)}; all by default")
     parser.add_argument("--rounds", type=int, default=3, help="fresh runs of each (default 3)")
+    parser.add_argument("--timeout", type=float, default=300, help="for each run (300 seconds)")
     parser.add_argument("--no-peers", action="store_true", help="only actorlite and the floor")
     parser.add_argument("--json", type=Path, help="also write each round's median, in seconds")
     parser.add_argument(
@@ -59,9 +60,8 @@ def main():
         skipped = {system: reason for system in systems if (reason := why_not(system, isolated))}
         for system, reason in skipped.items():
             print(f"Skipping {system} for {name}: {reason}.")
-        results[name] = (
-            run(name, [s for s in systems if s not in skipped], options.rounds) | skipped
-        )
+        systems = [system for system in systems if system not in skipped]
+        results[name] = run(name, systems, options.rounds, options.timeout) | skipped
     report.write(results, options.out)
     if options.json:
         options.json.write_text(json.dumps(report.medians_by_round(results), indent=2) + "\n")
