@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
+
+import msgspec
 
 from actorlite._actors.process import Process
 from actorlite._actors.routing import check_room
@@ -15,13 +17,13 @@ from actorlite._wire.messages import Actor, Call, Payload, Target
 from actorlite._wire.outbox import BUSY_FROM
 
 
-class Arguments(NamedTuple):
+class Arguments(msgspec.Struct, frozen=True):
     packed: Packed
     awaited: tuple[tuple[int | str, int], ...]  # see `Call.awaited`
     in_order: bool = False  # no later call may overtake it while it waits for those
 
 
-class Signature(NamedTuple):
+class Signature(msgspec.Struct, frozen=True):
     """What is being called."""
 
     target: Target
@@ -86,7 +88,8 @@ def send(process: Process, actor: Actor, signature: Signature, arguments: Argume
     cell = Feed(signature.label) if signature.streams else Cell(signature.label)
     if actor.restartable:
         job = partial(transmit, objects, number, cell, signature, arguments)
-        process.router.route(actor.peer).submit(number, cell, job, arguments and arguments.packed)
+        packed = None if arguments is None else arguments.packed
+        process.router.route(actor.peer).submit(number, cell, job, packed)
     else:
         transmit(objects, number, cell, signature, arguments, links.to(actor.peer))
     ref: Ref[Any] = Ref(objects, (links.me, number), cell)
@@ -145,12 +148,12 @@ def to_message(
     objects: Objects, number: int, signature: Signature, arguments: Arguments | None, peer: str
 ) -> Call:
     """Keep the arguments until it has been sent."""
-    target, name, _, _, streams, urgent = signature
+    target, name = signature.target, signature.name
+    urgent, streams = signature.urgent, signature.streams
     if arguments is None:
         return Call(number, name, _NO_ARGUMENTS, target, (), False, urgent, streams)
-    packed, awaited, in_order = arguments
-    unfinished = False
-    if awaited and not in_order:
+    packed, awaited, unfinished = arguments.packed, arguments.awaited, False
+    if awaited and not arguments.in_order:
         unfinished = not all(packed.refs[index]._cell.done for _, index in awaited)
     payload = objects.table.export(packed, peer)
     return Call(number, name, payload, target, awaited, unfinished, urgent, streams)

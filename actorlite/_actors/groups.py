@@ -186,7 +186,8 @@ def pack_for_ranks(
     if scattered:
         args = [None if index in scattered else value for index, value in enumerate(args)]
         kwargs = {key: None if key in scattered else value for key, value in kwargs.items()}
-    packed, awaited, _ = calls.pack_arguments(objects, signature, args, kwargs)
+    shared = calls.pack_arguments(objects, signature, args, kwargs)
+    packed, awaited = shared.packed, shared.awaited
     if not scattered:
         return [Arguments(packed, awaited, in_order=True)] * size
     awaited += tuple((place, len(packed.refs) + n) for n, place in enumerate(scattered))

@@ -5,40 +5,36 @@ from __future__ import annotations
 import asyncio
 from typing import TYPE_CHECKING, Any
 
+import msgspec
+
 from actorlite._objects.objects import Objects
 from actorlite._objects.reads import Read
 from actorlite._objects.refs import Packed, Ref
 from actorlite._wire import races, timeline
 from actorlite._wire.link import Link
-from actorlite._wire.messages import Call
+from actorlite._wire.messages import Call, RefId
 from actorlite._wire.pending import Pending
 
 if TYPE_CHECKING:
     from actorlite._actors.pumping import Pump
 
 
-class Job:
+class Job(msgspec.Struct, eq=False):
     """The I/O thread makes it, and sets `cancelled`. The rest belongs to the actor's loop."""
 
-    __slots__ = (
-        *("link", "call", "id", "nbytes", "packed", "admitted", "reads", "spent"),
-        *("task", "has_slot", "cancelled", "pump", "began"),
-    )
-
-    def __init__(self, link: Link, call: Call, packed: Packed, admitted: Pending[None] | None):
-        self.link = link
-        self.call = call
-        self.id = (link.peer, call.id)
-        self.nbytes = len(packed.pickle)
-        self.packed: Packed | None = packed  # until the arguments have been unpickled
-        self.admitted = admitted
-        self.reads: dict[int | str | None, Read[Any]] | None = None  # None is all of (args, kwargs)
-        self.spent: list[Ref[Any]] | None = None  # ref arguments that keep only a small pickle
-        self.task: asyncio.Task[Any] | None = None  # that is preparing it, or running it
-        self.has_slot = False
-        self.cancelled: Pending[None] | None = None  # settled once it has then ended
-        self.pump: Pump | None = None
-        self.began = 0  # by the timeline's clock, if there is a trace
+    link: Link
+    call: Call
+    id: RefId
+    nbytes: int
+    packed: Packed | None  # until the arguments have been unpickled
+    admitted: Pending[None] | None
+    reads: dict[int | str | None, Read[Any]] | None = None  # None is all of (args, kwargs)
+    spent: list[Ref[Any]] | None = None  # ref arguments that keep only a small pickle
+    task: asyncio.Task[Any] | None = None  # that is preparing it, or running it
+    has_slot: bool = False
+    cancelled: Pending[None] | None = None  # settled once it has then ended
+    pump: Pump | None = None
+    began: int = 0  # by the timeline's clock, if there is a trace
 
     @property
     def running(self) -> bool:

@@ -78,7 +78,7 @@ class Mailbox:
         packed, admitted = self._objects.table.accept(link.peer, call.arguments)
         for index, number in call.promised:
             self._objects.table.expect(packed.refs[index], link, number)
-        job = Job(link, call, packed, admitted)
+        job = Job(link, call, (link.peer, call.id), len(packed.pickle), packed, admitted)
         pending, nbytes = len(self._jobs), self._bytes_in - self._bytes_out
         if self._refusing or link.peer in self._stoppers:
             text = f"{self._name} has been stopped, and refused {call.name}(). Spawn a new actor."

@@ -17,11 +17,13 @@ from actorlite._actors.process import Process
 from actorlite._actors.pumping import TURN, Pump
 from actorlite._errors import ActorliteError, SerializationError
 from actorlite._objects import failures
+from actorlite._objects.objects import pack_scalars
 from actorlite._objects.refs import Packed
 from actorlite._wire.link import Link
 from actorlite._wire.messages import Failure, Target
 
 _GENERATORS = frozenset({GeneratorType, AsyncGeneratorType})
+_METHOD = Target.METHOD  # an enum's attributes are slow to look up
 
 log = logging.getLogger("actorlite")
 
@@ -62,7 +64,7 @@ class Runner:
 
     def is_async(self, job: Job) -> bool:
         call = job.call
-        if call.streams or call.target is not Target.METHOD:
+        if call.streams or call.target is not _METHOD:
             return call.streams or call.target is Target.ASYNC_FUNCTION
         known = self._async_methods.get(call.name)
         if known is None:
@@ -152,7 +154,7 @@ class Runner:
                 self._answered.pop().outbox.flush()
         try:
             args, kwargs = job.take_arguments(self._objects)
-            if call.target is Target.METHOD:
+            if call.target is _METHOD:
                 return getattr(self.instance, call.name), args, kwargs
             return args[0], (self.instance, *args[1:]), kwargs
         except BaseException as error:
@@ -166,18 +168,21 @@ class Runner:
             self._on_finished(job)
             return
         try:
-            if type(result) in _GENERATORS:
-                raise SerializationError(
-                    f"{self._where(job)} returned a generator. To stream its items, make the "
-                    "method a generator itself, with `yield from`, or `async for` and `yield`."
-                )
-            packed = self._objects.pack(
-                result, lambda: (f"return from {self._where(job)}", [("result", result)])
-            )
+            packed = pack_scalars((result,), result) or self._pack(job, result)
         except BaseException as error:
             self.fail(job, error)
         else:
             self._answer(job, packed, None)
+
+    def _pack(self, job: Job, result: object) -> Packed:
+        if type(result) in _GENERATORS:
+            raise SerializationError(
+                f"{self._where(job)} returned a generator. To stream its items, make the "
+                "method a generator itself, with `yield from`, or `async for` and `yield`."
+            )
+        return self._objects.pack(
+            result, lambda: (f"return from {self._where(job)}", [("result", result)])
+        )
 
     def fail(self, job: Job, error: BaseException, relayed: bool = False) -> None:
         if self._objects.forked:

@@ -6,6 +6,8 @@ import logging
 from collections.abc import Callable, Generator
 from typing import TYPE_CHECKING, Any, Generic, NoReturn, Protocol, Self, TypeVar
 
+import msgspec
+
 from actorlite._wire import doors
 from actorlite._wire.link import Request
 from actorlite._wire.messages import Cause, Failure, RefId
@@ -21,24 +23,14 @@ T_co = TypeVar("T_co", covariant=True)
 log = logging.getLogger("actorlite")
 
 
-class Packed:
+class Packed(msgspec.Struct, eq=False):
     """A pickled value in this process. While it lives, so does all that the value refers to."""
 
-    __slots__ = ("pickle", "refs", "stored", "storage", "nbytes")
-
-    def __init__(
-        self,
-        pickle: bytes,
-        refs: tuple[Ref[Any], ...] = (),
-        stored: RefId | None = None,
-        storage: Ref[Any] | None = None,
-        nbytes: int = 0,
-    ) -> None:
-        self.pickle = pickle
-        self.refs = refs
-        self.stored = stored  # where its tensors are
-        self.storage = storage  # keeps them there, unless the owner of our ref does that
-        self.nbytes = nbytes  # of those tensors, in the process that stores them
+    pickle: bytes
+    refs: tuple[Ref[Any], ...] = ()
+    stored: RefId | None = None  # where its tensors are
+    storage: Ref[Any] | None = None  # keeps them there, unless the owner of our ref does that
+    nbytes: int = 0  # of those tensors, in the process that stores them
 
 
 class Carrier(Protocol):
