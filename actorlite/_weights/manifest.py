@@ -12,6 +12,7 @@ from actorlite_transports.layout import Layout
 from actorlite_transports.libraries import Flat
 
 MOST_TENSORS = 250_000  # their manifest must fit a frame
+RUN = 256  # tensors that are checked together, so that they stay in cache from one mark to the next
 
 Row = tuple[int, int, int, int, int]  # (tensor, start in it, nbytes, span, offset in that)
 
@@ -78,16 +79,16 @@ class Named:
         return Fingerprint(self.names, list(map(self._address, self.tensors)), columns, signs)
 
     def fits(self, fingerprint: Fingerprint) -> bool:
-        names, _, columns, signs = fingerprint
+        names, addresses, columns, signs = fingerprint
         if names != self.names or len(columns) != len(self._marks):
             return False
-        pairs, tensors = zip(self._marks, columns, strict=True), self.tensors
+        pairs = [(self._address, addresses), *zip(self._marks, columns, strict=True)]
         try:
-            return (
-                self.moved(fingerprint) is None
-                and all(all(map(operator.eq, map(mark, tensors), was)) for mark, was in pairs)
-                and all(_signs(tensors[position]) == was for position, was in signs.items())
-            )
+            for run in self._runs():
+                tensors = self.tensors[run]
+                if any(list(map(mark, tensors)) != was[run] for mark, was in pairs):
+                    return False
+            return all(_signs(self.tensors[position]) == was for position, was in signs.items())
         except (TypeError, ValueError, RuntimeError):  # a new plan will say what is wrong
             return False
 
@@ -105,22 +106,32 @@ class Named:
             self._storages = list(map(sys.modules["torch"].Tensor.untyped_storage, self.torch))
 
     def changed(self, fingerprint: Fingerprint, versions: list[int]) -> str | None:
-        if (now := self.versions()) == versions:
-            return self.moved(fingerprint)
-        tensor = self.torch[_first_difference(now, versions)]
-        return str(next(n for n, t in zip(self.names, self.tensors, strict=True) if t is tensor))
+        for run in self._runs():
+            if (now := _versions(self.torch[run])) != versions[run]:
+                tensor = self.torch[run.start + _first_difference(now, versions[run])]
+                return str(self.names[list(map(id, self.tensors)).index(id(tensor))])
+            if (name := self.moved(fingerprint, run.start, run.stop)) is not None:
+                return name
+        return None
 
     def versions(self) -> list[int]:
-        """torch's counts of in-place changes. Tensors made in inference mode have none."""
-        try:
-            return list(map(operator.attrgetter("_version"), self.torch))
-        except RuntimeError:
-            return [0 if tensor.is_inference() else tensor._version for tensor in self.torch]
+        return _versions(self.torch)
 
     def mark_changed(self) -> None:
         """We have written to them behind torch's back."""
         if self.torch:
             sys.modules["torch"].autograd.graph.increment_version(self.torch)
+
+    def _runs(self) -> list[slice]:
+        return [slice(start, start + RUN) for start in range(0, len(self.tensors), RUN)]
+
+
+def _versions(tensors: list[Any]) -> list[int]:
+    """torch's counts of in-place changes. Tensors made in inference mode have none."""
+    try:
+        return list(map(operator.attrgetter("_version"), tensors))
+    except RuntimeError:
+        return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
 
 
 def _slow_mark(tensor: Any) -> object:

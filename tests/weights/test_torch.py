@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import actorlite as al
+from actorlite._weights.manifest import RUN
 from cast import Worker
 from support import offline, run_script
 
@@ -151,6 +152,30 @@ async def test_forty_thousand_tiny_tensors(runtime):
             channel.publish(source, readers=readers), channel.pull(target, newer_than=version - 1)
         )
         assert torch.equal(torch.cat([*source.values()]), torch.cat([*target.values()]))
+
+
+@pytest.mark.parametrize("position", [0, RUN - 1, RUN, 2 * RUN])
+async def test_a_change_is_seen_wherever_it_is_among_many_tensors(runtime, position):
+    channel, name = al.WeightChannel(), f"t{position}"
+    source, target = ({f"t{n}": torch.rand(2, 2) for n in range(2 * RUN + 1)} for _ in range(2))
+
+    async def sync(version):
+        pulling = channel.pull(target, newer_than=version - 1)
+        await asyncio.gather(channel.publish(source, readers=1), pulling)
+        assert all(torch.equal(source[each], target[each]) for each in source)
+
+    await sync(1)
+    source[name].t_()  # the same address, dtype and shape
+    await sync(2)
+    target[name] = torch.zeros(2, 2)
+    await sync(3)
+    for change in (lambda t: t.add_(1), lambda t: setattr(t, "data", t.clone())):
+        source[name] = torch.rand(2, 2)
+        publishing = channel.publish(source, readers=1)
+        change(source[name])
+        for operation in (channel.pull(target, newer_than=3), publishing):
+            with pytest.raises(al.TransferError, match=f"'{name}' was changed"):
+                await operation
 
 
 async def test_a_tensor_changed_during_a_publish_is_an_error_and_autograd_sees_a_pull(runtime):
