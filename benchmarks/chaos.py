@@ -45,8 +45,10 @@ def check(parcel, seed):
 
 class Node:
     def __init__(self):
-        gc.disable()  # nothing may need the cycle collector
         self.device, self.kept = al.context().device, {}
+        if self.device != "cpu":
+            importlib.import_module("torch")  # now: its import ties its callers' frames in a cycle
+        gc.disable()  # nothing may need the cycle collector
 
     def on_device(self, array):
         if self.device == "cpu":
