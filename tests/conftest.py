@@ -9,6 +9,7 @@ import os
 import subprocess
 import sys
 import threading
+import time
 
 import hypothesis
 import psutil
@@ -74,6 +75,16 @@ def is_ours(name):
     )
 
 
+def stays(name):
+    """UCX unlinks a segment once it has filled it, and another test may be doing just that."""
+    deadline = time.monotonic() + 5
+    while name.startswith("ucx_") and time.monotonic() < deadline:
+        if name not in os.listdir("/dev/shm"):
+            return False
+        time.sleep(0.01)
+    return True
+
+
 def marked():
     """Processes that an actor of these tests started, wherever they are in the process tree."""
     found = set()
@@ -94,8 +105,9 @@ def nothing_is_left_over(monkeypatch):
     al.shutdown().result()
     assert not left_running, "the test left a runtime running"
     gc.collect()
-    left = {kind: now - before[kind] for kind, now in resources().items() if now - before[kind]}
-    assert not left
+    left = {kind: now - before[kind] for kind, now in resources().items()}
+    left["shared memory"] = {name for name in left["shared memory"] if stays(name)}
+    assert not {kind: found for kind, found in left.items() if found}
 
 
 @pytest.fixture
