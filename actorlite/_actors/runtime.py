@@ -168,6 +168,7 @@ def start(
         "interface": settings.label("interface", interface),
     }
     join_timeout = settings.duration("join_timeout", join_timeout)
+    named = {name: value for name, value in where.items() if value is not None}
     with _Session.lock:
         session, process = _usable_session(), Process.current
         if session is None and process is None:
@@ -181,8 +182,8 @@ def start(
             )
         for name, value in given.items() if process is not None else ():
             _check_same(name, value, getattr(process and process.objects.settings, name))
-        for name, value in where.items():
-            if value is not None and session is not None:
+        if session is not None:
+            for name, value in named.items():
                 _check_same(name, value, session.given.get(name))
         return Runtime(session)
 

@@ -97,12 +97,11 @@ class Reader:
     def count(self, moved: Mapping[str, int]) -> None:
         with self._lock:
             for route, nbytes in moved.items():
-                if nbytes:
-                    self._received[route] += nbytes
+                self._received[route] += nbytes
 
     def received(self) -> dict[str, int]:
         with self._lock:
-            return dict(self._received)
+            return dict(+self._received)  # without the routes that moved nothing
 
     def record(self, peer: str, moved: Mapping[str, int], failed: Sequence[RouteFailed]) -> None:
         """After a transfer. Only then is it clear that a route had failed, and not the producer."""

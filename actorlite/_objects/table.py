@@ -82,8 +82,7 @@ class RefTable:
         ids = tuple(ref._id for ref in refs)
         with self._lock:
             for ref in refs:
-                if ref._hold is None:
-                    self._count(ref)
+                self._count(ref)
             return Payload(packed.pickle, ids, packed.stored, self._counter.send(peer, ids))
 
     def accept(self, peer: str, payload: Payload) -> tuple[Packed, Pending[None] | None]:
@@ -158,8 +157,7 @@ class RefTable:
         """Act on the handles dropped so far."""
         with self._lock:
             self._collect_due = False
-            while self._dropped:
-                self._act(self._counter.drop(self._dropped.popleft()))
+            self._drop_queued()
 
     def holders(self, stored: list[RefId]) -> list[list[str]]:
         """For each stored object, the peers that are known here to hold a ref to its value."""
@@ -186,9 +184,14 @@ class RefTable:
         return first
 
     def _count(self, ref: Ref[Any]) -> None:
-        self._counter.create(ref._id)
-        self._cells[ref._id] = ref._cell
-        ref._hold = Hold(ref._id, self._on_drop)
+        if ref._hold is None:
+            self._counter.create(ref._id)
+            self._cells[ref._id] = ref._cell
+            ref._hold = Hold(ref._id, self._on_drop)
+
+    def _drop_queued(self) -> None:
+        while self._dropped:
+            self._act(self._counter.drop(self._dropped.popleft()))
 
     def _adopt(self, id: RefId) -> Ref[Any]:
         cell = self._cells.get(id)

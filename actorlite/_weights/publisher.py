@@ -168,16 +168,17 @@ class Publisher:
         with self._lock:
             if self._newest is not None and self._newest.version < before:
                 self._newest = None
-            for number, edition in list(self.editions.items()):
-                if edition.readers and edition.is_open and 0 < edition.version < before:
-                    text = (
-                        f"Another process published version {before} before this had its readers."
-                    )
-                    edition.fail(Failure("TransferError", text))
-                kept = edition is self._newest and edition.is_open
-                if edition.outcome.done and not edition.attendants and not kept:
-                    del self.editions[number]
-                    edition.keep = []
+            for edition in list(self.editions.values()):
+                self._sweep_one(edition, before)
+
+    def _sweep_one(self, edition: Edition, before: int) -> None:
+        if edition.readers and edition.is_open and 0 < edition.version < before:
+            text = f"Another process published version {before} before this had its readers."
+            edition.fail(Failure("TransferError", text))
+        kept = edition is self._newest and edition.is_open
+        if edition.outcome.done and not edition.attendants and not kept:
+            del self.editions[edition.number]
+            edition.keep = []
 
     def drop_plan(self) -> Pending[Any] | None:
         plan, self._plan = self._plan, None

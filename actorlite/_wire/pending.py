@@ -64,7 +64,9 @@ def _hand_over(loop: asyncio.AbstractEventLoop, posts: _Posts) -> None:
 def _run_posts(posts: _Posts) -> None:
     posts.reverse()
     try:
-        while posts:
+        while True:  # Python 3.13 lets an interrupt in `while posts` skip the `finally`
+            if not posts:
+                return
             callback, argument = posts.pop()
             callback(argument)
     finally:

@@ -1,5 +1,6 @@
 import asyncio
 import collections
+import contextlib
 import contextvars
 import dataclasses
 import enum
@@ -284,15 +285,17 @@ async def test_interrupts_in_the_middle_of_sending_neither_repeat_nor_reorder_ca
             armed.clear()
             raise kind
 
+    def send_until_interrupted():  # Python 3.13 lets an interrupt in a loop skip its frame's `try`
+        nonlocal sent
+        armed.append(True)
+        while armed:  # an interrupt that lands in a finalizer is swallowed there
+            sent += 1
+            actor.note(sent)
+
     with signals(interrupt):
         for _ in range(100):
-            try:
-                armed.append(True)
-                while armed:  # an interrupt that lands in a finalizer is swallowed there
-                    sent += 1
-                    actor.note(sent)
-            except kind:
-                pass
+            with contextlib.suppress(kind):
+                send_until_interrupted()
     notes = await actor.notes()
     assert notes == sorted(set(notes)) and len(notes) >= sent - 100
 

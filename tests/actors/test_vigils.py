@@ -131,6 +131,12 @@ async def test_a_signal_during_a_vigil_loses_no_reply(actor, handler, taken):
             else:
                 raise handler
 
+    def call_until_signalled():
+        armed.append(True)
+        while armed:
+            refs.append(actor.note(len(refs)))
+            refs[-1].result()
+
     armed, nested, refs, caught = [], [], [], 0
     loop = asyncio.get_running_loop()
     asyncio._set_running_loop(None)  # as in a script that is not async
@@ -138,10 +144,7 @@ async def test_a_signal_during_a_vigil_loses_no_reply(actor, handler, taken):
         with signals(on_signal):
             for _ in range(150):
                 try:
-                    armed.append(True)
-                    while armed:
-                        refs.append(actor.note(len(refs)))
-                        refs[-1].result()
+                    call_until_signalled()
                 except (KeyboardInterrupt, TimeoutError):
                     caught += 1
     finally:

@@ -69,13 +69,8 @@ class Arena:
         size = round_up(max(nbytes, 1))
         with self._lock:
             self._take_back()
-            for slab in self._slabs:  # oldest first, so that the newest can empty and go
-                offset = slab.holes.take(size)
-                if offset is not None:
-                    return Block(slab, offset, size, self._returned)
-            for slab in self._slabs:
-                if not slab.holes.used:
-                    slab.last_used = -math.inf  # outgrown: no reason to wait for it to idle
+            if (block := self._fit(size)) is not None:
+                return block
             doubling = min(self.reserved, LARGEST_POOLED_SLAB)
         # A new slab can take a second to fault in; other threads keep allocating meanwhile.
         try:
@@ -106,6 +101,16 @@ class Arena:
             # Blocks that outlive the arena must not keep each other's slabs through the queue.
             self._returned = deque()
         return [slab.region for slab in slabs]
+
+    def _fit(self, size: int) -> Block | None:
+        for slab in self._slabs:  # oldest first, so that the newest can empty and go
+            offset = slab.holes.take(size)
+            if offset is not None:
+                return Block(slab, offset, size, self._returned)
+        for slab in self._slabs:
+            if not slab.holes.used:
+                slab.last_used = -math.inf  # outgrown: no reason to wait for it to idle
+        return None
 
     def _take_back(self) -> None:
         while self._returned:

@@ -53,13 +53,16 @@ class Allocations:
         return allocations
 
     def release(self, allocations: Sequence[Allocation], keep: Sequence[object]) -> list[Region]:
-        unused: list[Region] = []
         with self._lock:
-            for allocation, tensor in zip(allocations, keep, strict=True):
-                allocation.users -= 1
-                if not allocation.users:
-                    allocation.keep = tensor
-                    unused.append(self._by_key.pop(allocation.key))
+            return self._release(allocations, keep)
+
+    def _release(self, allocations: Sequence[Allocation], keep: Sequence[object]) -> list[Region]:
+        unused: list[Region] = []
+        for allocation, tensor in zip(allocations, keep, strict=True):
+            allocation.users -= 1
+            if not allocation.users:
+                allocation.keep = tensor
+                unused.append(self._by_key.pop(allocation.key))
         return unused
 
 
