@@ -174,14 +174,17 @@ async def test_a_producer_stopped_mid_read_gives_an_error_and_no_late_write(impa
             await al.get(small, transport=name)
         await al.get(ref, transport=name, into=self.buffer)
         self.buffer[:] = 0
-        reading = al.get(ref, transport=name, into=self.buffer)
-        while not self.buffer[0]:  # the first bytes have landed
-            await asyncio.sleep(0)
-        os.kill(pid, signal.SIGSTOP)
-        try:
-            await reading
-        finally:
-            self.buffer[:] = 0
+        for _ in range(10):
+            reading = al.get(ref, transport=name, into=self.buffer)
+            while not self.buffer[0]:  # the first bytes have landed
+                await asyncio.sleep(0)
+            os.kill(pid, signal.SIGSTOP)
+            try:
+                await reading
+                assert (self.buffer == 3).all()  # the producer had done its part before it stopped
+            finally:
+                self.buffer[:] = 0
+            os.kill(pid, signal.SIGCONT)
 
     (producer, reader), name = await impatient.pair(), impatient.name
     ref = al.by_ref(await al.call(producer, lambda s: al.put(s.array(3, 128 * LARGE), copy=False)))
