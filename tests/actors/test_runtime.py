@@ -196,8 +196,10 @@ def test_classes_and_functions_from_a_script_work_as_they_do_at_home(tmp_path):
 
 
 BUSY_DRIVER = """
-    import asyncio, ctypes, os, subprocess, time
+    import asyncio, ctypes, os, signal, subprocess, time
     import actorlite as al
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # `make test &` leaves it ignored
 
     class Actor:
         def multiply(self):
