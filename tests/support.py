@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 import inspect
+import os
 import shutil
 import signal
 import subprocess
@@ -62,6 +63,20 @@ def signals(handler):
     finally:
         signal.setitimer(signal.ITIMER_PROF, 0)
         signal.signal(signal.SIGPROF, previous)
+
+
+async def freeze(pid):
+    """Stop a process. `kill` returns early: the other threads run on until one takes the signal."""
+
+    def has_stopped():
+        try:
+            threads = [path.read_text() for path in Path(f"/proc/{pid}/task").glob("*/stat")]
+        except (FileNotFoundError, ProcessLookupError):  # a thread has just ended
+            return False
+        return {stat.rpartition(")")[2].split()[0] for stat in threads} == {"T"}
+
+    os.kill(pid, signal.SIGSTOP)
+    await eventually(has_stopped)
 
 
 def is_gone(pid):

@@ -11,7 +11,7 @@ import pytest
 import actorlite as al
 from actorlite._actors import routing
 from cast import LARGE, Worker, workers
-from support import eventually, has_noted, stores
+from support import eventually, freeze, has_noted, stores
 
 pytestmark = pytest.mark.usefixtures("runtime")
 
@@ -183,7 +183,7 @@ async def test_a_caller_does_not_queue_without_end_for_an_actor_that_reads_nothi
 ):
     monkeypatch.setattr(routing, bound, value)
     actor = await al.spawn(Worker)
-    os.kill(pid := await actor.pid(), signal.SIGSTOP)
+    await freeze(pid := await actor.pid())
     calls = [actor.note(n, bytes(500_000)) for n in range(100)]
     with pytest.raises(al.QueueFullError, match="was not sent"):
         await calls[-1]

@@ -16,7 +16,7 @@ import actorlite as al
 from actorlite._cluster import joining, launchers
 from actorlite._wire import addresses
 from cast import Worker
-from support import ROOT, eventually, is_gone, run_script, script
+from support import ROOT, eventually, freeze, is_gone, run_script, script
 
 
 @pytest.fixture(autouse=True)
@@ -332,7 +332,7 @@ async def test_a_stopped_node_does_not_hang_the_shutdown():
         with command("actorlite", "node", "--join", runtime.address, "--name", "far") as node:
             await has_hosts(2)
             pid = await (await al.options(host="far").spawn(Worker)).pid()
-            node.send_signal(signal.SIGSTOP)
+            await freeze(node.pid)
             await al.shutdown()
             node.send_signal(signal.SIGCONT)
             assert node.wait() == 1 and is_gone(pid)

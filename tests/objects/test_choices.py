@@ -12,7 +12,7 @@ import torch
 import actorlite as al
 from actorlite._objects import transfer
 from cast import LARGE, Box, Worker, workers
-from support import eventually, stores
+from support import eventually, freeze, stores
 
 pytestmark = pytest.mark.usefixtures("runtime")
 
@@ -248,7 +248,7 @@ async def test_reads_from_a_stopped_producer_fail_and_work_again_when_it_resumes
     result, put = producer.array(), await al.call(producer, lambda self: al.put(self.array()))
     await reader.total(np.ones(1))
     pid = await producer.pid()
-    os.kill(pid, signal.SIGSTOP)
+    await freeze(pid)
     try:
         reads = result, put, reader.total(result), reader.total(put)
         for error in await asyncio.gather(*reads, return_exceptions=True):

@@ -3,9 +3,7 @@
 import asyncio
 import copy
 import gc
-import os
 import pickle
-import signal
 import weakref
 
 import numpy as np
@@ -13,7 +11,7 @@ import pytest
 
 import actorlite as al
 from cast import LARGE, Box, Worker, workers
-from support import eventually, stores
+from support import eventually, freeze, stores
 
 pytestmark = pytest.mark.usefixtures("runtime")
 
@@ -150,7 +148,7 @@ async def test_a_holders_death_frees_what_only_it_held():
 
 async def test_a_ref_sent_to_an_actor_that_dies_before_taking_it_is_freed():
     owner, receiver = await workers(2)
-    os.kill(await receiver.pid(), signal.SIGSTOP)
+    await freeze(await receiver.pid())
     call = receiver.keep([await al.call(owner, lambda self: al.put(self.array()))])
     await stores(owner, 1)
     await al.kill(receiver)

@@ -14,7 +14,7 @@ import pytest
 import actorlite as al
 from actorlite._cli import doctor, main, probes, status
 from cast import LARGE, Worker
-from support import ROOT, eventually, has_noted, offline, run_script
+from support import ROOT, eventually, freeze, has_noted, offline, run_script
 
 ODD = 'a"b/c\nd \x1b[31m[bold]<i>%s{0} 日本'
 SHOWN = ODD.replace("\n", "\\n").replace("\x1b", "\\x1b")
@@ -92,7 +92,7 @@ async def test_status_shows_queues_bundles_waits_and_silent_actors(nvml, cli):
         await busy.fail(KeyError())
     calls, waiting = [busy.hang() for _ in range(5)], al.options(gpus=1).spawn(Worker)
     await has_noted(busy, "hang began")
-    os.kill(pid := await frozen.pid(), signal.SIGSTOP)
+    await freeze(pid := await frozen.pid())
     try:
         found, processes = census(cli, "--timeout=1")
         out, silence = (

@@ -8,6 +8,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import actorlite as al
 from cast import LARGE, Worker
+from support import freeze
 
 ODD = 'a"b/c\nd\\n} 1 日本'
 
@@ -32,7 +33,7 @@ async def test_a_registry_gets_every_actors_figures_and_outlives_the_runtime():
         assert found["actorlite_stored_bytes", ODD, None] == 4 * LARGE
         assert found["actorlite_received_bytes_total", "Worker", "shm"] == 4 * LARGE
         assert found["actorlite_calls_ended_total", "Worker", None] == 2  # with __init__
-        os.kill(pid := await reader.pid(), signal.SIGSTOP)
+        await freeze(pid := await reader.pid())
         try:
             found = scrape(registry)
         finally:

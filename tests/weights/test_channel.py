@@ -12,7 +12,7 @@ import pytest
 import actorlite as al
 from actorlite._weights import sources
 from cast import Worker, workers
-from support import eventually, stores
+from support import eventually, freeze, stores
 
 BUCKET = 64 << 10
 SIZES = {"large": 3 * BUCKET + 5, "empty": 0, "odd": 3, **{f"w{n}": 1000 + n for n in range(50)}}
@@ -196,7 +196,7 @@ async def test_a_dead_publisher_gives_an_error_and_its_successor_goes_on_countin
 async def test_a_stopped_publisher_gives_an_error(channel):
     trainer, reader = await sides(channel, 2)
     await trainer.publish(1)
-    os.kill(pid := await trainer.pid(), signal.SIGSTOP)
+    await freeze(pid := await trainer.pid())
     with pytest.raises(al.TransferError, match="has not answered"):
         await reader.pull()
     os.kill(pid, signal.SIGCONT)

@@ -18,7 +18,7 @@ from actorlite._wire.frames import MAX_FRAME, ProtocolError, frame
 from actorlite._wire.handshake import Purpose
 from actorlite._wire.messages import Call, Payload, Target
 from cast import Worker, workers
-from support import eventually
+from support import eventually, freeze
 
 pytestmark = pytest.mark.usefixtures("runtime")
 
@@ -157,7 +157,7 @@ async def test_actors_that_dial_each_other_at_once_keep_their_calls_in_order():
     a, b = await workers(2)
     pids = await a.pid(), await b.pid()
     for pid in pids:
-        os.kill(pid, signal.SIGSTOP)
+        await freeze(pid)
     floods = al.call(a, flood, b), al.call(b, flood, a)
     for pid in pids:
         os.kill(pid, signal.SIGCONT)
@@ -168,7 +168,7 @@ async def test_actors_that_dial_each_other_at_once_keep_their_calls_in_order():
 async def test_a_stopped_process_is_not_taken_for_dead_and_loses_no_call():
     actor = await al.spawn(Worker)
     pid = await actor.pid()
-    os.kill(pid, signal.SIGSTOP)
+    await freeze(pid)
     refs = [actor.echo(bytes([n]) * 500_000) for n in range(50)]  # more than the kernel buffers
     assert (await al.wait(refs, timeout=0.6))[0] == []
     os.kill(pid, signal.SIGCONT)
