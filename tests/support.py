@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import functools
 import inspect
-import os
 import shutil
 import signal
 import subprocess
@@ -66,16 +65,17 @@ def signals(handler):
 
 
 async def freeze(pid):
-    """Stop a process. `kill` returns early: the other threads run on until one takes the signal."""
+    """Stop a process, and wait for it: its threads run on until one has taken the signal."""
 
     def has_stopped():
         try:
-            threads = [path.read_text() for path in Path(f"/proc/{pid}/task").glob("*/stat")]
-        except (FileNotFoundError, ProcessLookupError):  # a thread has just ended
+            states = {psutil.Process(thread.id).status() for thread in process.threads()}
+        except psutil.NoSuchProcess:  # a thread has just ended
             return False
-        return {stat.rpartition(")")[2].split()[0] for stat in threads} == {"T"}
+        return states == {psutil.STATUS_STOPPED}
 
-    os.kill(pid, signal.SIGSTOP)
+    process = psutil.Process(pid)
+    process.suspend()
     await eventually(has_stopped)
 
 
