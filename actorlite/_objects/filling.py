@@ -1,14 +1,15 @@
 """`into=`: matches a value's outline with the user's structure, and checks it before any write."""
 
-import sys
 from collections.abc import Mapping, MutableMapping
 from typing import Any
 
+from actorlite._objects.modules import ModuleState, is_module, state_of
 from actorlite._objects.outline import has_tensors, listing
 from actorlite._objects.pickling import Blank
 from actorlite_transports import libraries, routes
 from actorlite_transports.layout import Layout
 from actorlite_transports.libraries import Flat
+from actorlite_transports.streams import Streams
 
 
 class Target:
@@ -54,14 +55,17 @@ class Filling:
         self.stored: dict[int, list[Target]] = {}  # a tied tensor may have several
         self.inline: list[Target] = []
         self._plain: list[tuple[Any, Any, Any]] = []
+        self._modules: list[ModuleState] = []
         if not has_tensors(outline):
             raise ValueError(f"into= is for tensors, and this value, {_kind(outline)}, has none.")
         self._match(outline, into, "into")
 
-    def set_plain_values(self) -> None:
+    def finish(self, streams: Streams) -> None:
         """What is not a tensor is replaced, so that no stale value sits beside the new ones."""
         for container, key, value in self._plain:
             container[key] = value
+        for state in self._modules:
+            state.set_extra_state(streams)
 
     def _match(self, value: Any, into: Any, path: str) -> None:
         if type(value) is Blank:
@@ -71,7 +75,10 @@ class Filling:
             else:
                 self.stored.setdefault(value.index, []).append(target)
             return
-        ours, theirs = _parts(value), _parts(into)
+        ours = _parts(value)
+        theirs: Any = ModuleState(into, path) if is_module(into) else _parts(into)
+        if type(theirs) is ModuleState:
+            self._modules.append(theirs)
         if (
             ours is None
             or theirs is None
@@ -91,7 +98,7 @@ class Filling:
             part, their_part, where = ours[key], theirs[key], f"{path}[{key!r}]"
             if libraries.name_of(their_part) or has_tensors(part):
                 self._match(part, their_part, where)
-            elif isinstance(theirs, MutableMapping | list):
+            elif _can_replace(theirs, key):
                 self._plain.append((theirs, key, part))
             elif part != their_part:
                 raise ValueError(
@@ -127,10 +134,15 @@ class _Attributes(MutableMapping[str, Any]):
 def _parts(value: Any) -> Any:
     if isinstance(value, Mapping | list | tuple):
         return value
-    module: Any = getattr(sys.modules.get("torch.nn"), "Module", None)
-    if module in type(value).__mro__:
-        return value.state_dict(keep_vars=True)
+    if is_module(value):
+        return state_of(value)
     return None if libraries.name_of(value) else _Attributes(value) or None
+
+
+def _can_replace(parts: Any, key: Any) -> bool:
+    if type(parts) is ModuleState:
+        return key in parts.setters
+    return isinstance(parts, MutableMapping | list)
 
 
 def _keys(parts: Any) -> dict[Any, None]:

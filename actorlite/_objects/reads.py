@@ -81,7 +81,7 @@ class Read(Operation[T]):
     def _rebuild(self) -> Any:
         self.landed.take()
         if (filling := self._landing.filling) is not None:
-            filling.set_plain_values()
+            filling.finish(self.order.streams)
             return self.order.into
         value = self._unpack()
         return value if self.order.select is None else outline.pick(value, self.order.select)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from actorlite._objects.modules import is_module, state_of
 from actorlite_transports import libraries
 from actorlite_transports.layout import Layout
 from actorlite_transports.libraries import Flat
@@ -35,9 +36,8 @@ decode = msgspec.msgpack.Decoder(Manifest).decode
 
 
 def as_mapping(value: Any) -> Mapping[Any, Any] | None:
-    if getattr(sys.modules.get("torch.nn"), "Module", None) in type(value).__mro__:
-        state: Mapping[str, Any] = value.state_dict(keep_vars=True)
-        return state
+    if is_module(value):
+        return state_of(value)
     return value if isinstance(value, Mapping) else None
 
 
@@ -57,7 +57,7 @@ class Named:
         torch: Any = sys.modules.get("torch")
         plain = (torch.Tensor, torch.nn.Parameter) if torch is not None else ()
         self.torch: list[Any] = self.tensors
-        self._storages: list[Any] = []
+        self._storages: list[Any] = []  # only kept alive: see `hold`
         self._address: Callable[[Any], int] = _address_if_torch
         self._marks: list[Callable[[Any], object]] = [_slow_mark]
         if self.tensors and set(map(type, self.tensors)).issubset(plain):
