@@ -1,13 +1,16 @@
 """What a call to a group returns."""
 
+import contextlib
 import time
 from collections.abc import Generator, Iterator, Sequence
 from typing import Any, NoReturn, Self, TypeVar, overload
 
 from actorlite._errors import ActorliteError, Unsendable
+from actorlite._objects.reads import Read
 from actorlite._objects.refs import Ref
 from actorlite._wire import races
 from actorlite._wire.operation import Operation, check_seconds
+from actorlite_transports.streams import current_streams
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -25,6 +28,7 @@ class Results(Operation[list[T_co]]):
 
     def __init__(self, refs: Sequence[Ref[T_co]]) -> None:
         self._refs = refs
+        self._begun: dict[int, Read[T_co]] = {}  # by a wait that gave up; whoever pops one has it
         race = races.until((ref._cell for ref in refs), races.has_failed)
         super().__init__(f"{refs[0]._cell.call}() and the other ranks", race)
 
@@ -34,12 +38,13 @@ class Results(Operation[list[T_co]]):
         with self._traced():
             yield from self._pending.__await__()
         values = []
-        for rank, read in self._reads():
-            try:
-                values.append((yield from read.__await__()))
-            except Exception as error:
-                name_rank(error, rank, len(self), self._refs[rank]._cell.call)
-                raise
+        with self._reading() as reads:
+            for rank, read in reads.items():
+                try:
+                    values.append((yield from read.__await__()))
+                except Exception as error:
+                    name_rank(error, rank, len(self), self._refs[rank]._cell.call)
+                    raise
         return values
 
     def result(self, timeout: float | None = None) -> list[T_co]:
@@ -49,24 +54,43 @@ class Results(Operation[list[T_co]]):
             done = self._refs[0]._objects.self_waits.block(self._pending, self._refs, 0, timeout)
         if not done:
             raise TimeoutError(f"{self._what} did not finish in {timeout} s; some still run.")
-        for rank, read in self._reads():
-            try:
-                values.append(read.result(timeout and timeout - (time.monotonic() - began)))
-            except Exception as error:
-                name_rank(error, rank, len(self), self._refs[rank]._cell.call)
-                raise
+        with self._reading() as reads:
+            for rank, read in reads.items():
+                try:
+                    values.append(read.result(timeout and timeout - (time.monotonic() - began)))
+                except Exception as error:
+                    name_rank(error, rank, len(self), self._refs[rank]._cell.call)
+                    raise
         return values
 
-    def _reads(self) -> list[tuple[int, Ref[T_co] | Operation[T_co]]]:
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[dict[int, Ref[T_co] | Read[T_co]]]:
+        """A wait that gives up leaves its reads to the next, or polling would never end."""
+        reads = self._reads()
+        try:
+            yield reads
+        except BaseException:
+            begun = {rank: read for rank, read in reads.items() if isinstance(read, Read)}
+            if not any(read.failed for read in begun.values()):
+                self._begun = begun
+            raise
+
+    def _reads(self) -> dict[int, Ref[T_co] | Read[T_co]]:
         """All tensors start to move at once; or else just the first failure is read."""
         if (failed := self._pending.value) is not None:
             for ref in self._refs:
                 ref._cell.mark_seen()  # the others often fail because of that one
-            return [(rank, ref) for rank, ref in enumerate(self._refs) if ref._cell is failed]
-        return [
-            (rank, ref._objects.reader.read(ref) if (p := ref._cell.value) and p.stored else ref)
+            return {rank: ref for rank, ref in enumerate(self._refs) if ref._cell is failed}
+        return {
+            rank: self._read(rank) if (packed := ref._cell.value) and packed.stored else ref
             for rank, ref in enumerate(self._refs)
-        ]
+        }
+
+    def _read(self, rank: int) -> Read[T_co]:
+        ref, read = self._refs[rank], self._begun.pop(rank, None)
+        if read is not None and read.order.streams == current_streams() and not read.failed:
+            return read
+        return ref._objects.reader.read(ref)
 
     @overload
     def __getitem__(self, index: int) -> Ref[T_co]: ...

@@ -3,8 +3,11 @@
 import logging
 import pickle
 import threading
+import time
+import weakref
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 from actorlite._errors import SerializationError
@@ -26,7 +29,7 @@ from actorlite_transports.streams import Streams, current_streams
 
 T = TypeVar("T")
 
-_PARKED_SECONDS = 1.0
+_PARKED_SECONDS = 1.0  # at least
 _NEXT_BUFFER = pickle.NEXT_BUFFER[0]
 
 log = logging.getLogger("actorlite")
@@ -67,16 +70,27 @@ class Reader:
     def resume(self, ref: Ref[T], streams: Streams) -> Read[T]:
         """A plain read: the one that a wait has just given up on, or else a new one."""
         read, _ = self._parked.pop(ref._id, (None, None))
-        if read is not None and read.order.streams == streams and not read.failed:
-            return read
+        if read is not None:
+            read.take_up(ref)
+            if read.order.streams == streams and not read.failed:
+                return read
         return self.read(ref, Order(self.wish, streams))
 
     def park(self, ref: Ref[Any], read: Read[Any]) -> None:
-        """Otherwise a loop that polls a large value would start its transfer afresh for ever."""
-        if ref._cell.done and not read.landed.done:
-            token, io = object(), self.links.io
+        """Otherwise a loop that polls a large value would start its transfer afresh for ever.
+
+        It is kept for twice the time since the last poll, and no longer than the ref is.
+        """
+        if read.landed.done:
+            return
+        cell, now, io = ref._cell, time.monotonic(), self.links.io
+        gap, cell.polled = now - (cell.polled or now), now
+        if cell.done:
+            token = weakref.ref(ref, partial(self._unpark, ref._id))
+            read.let_go()
             self._parked[ref._id] = read, token
-            io.call(io.loop.call_later, _PARKED_SECONDS, self._unpark, ref._id, token)
+            seconds = max(_PARKED_SECONDS, 2 * gap)
+            io.call(io.loop.call_later, seconds, self._unpark, ref._id, token)
 
     def unpack(self, packed: Packed, sideband: Sideband | None = None) -> Any:
         try:
@@ -101,7 +115,7 @@ class Reader:
 
     def received(self) -> dict[str, int]:
         with self._lock:
-            return dict(+self._received)  # without the routes that moved nothing
+            return dict(+self._received.copy())  # without the routes that moved nothing
 
     def record(self, peer: str, moved: Mapping[str, int], failed: Sequence[RouteFailed]) -> None:
         """After a transfer. Only then is it clear that a route had failed, and not the producer."""

@@ -49,6 +49,14 @@ class Read(Operation[T]):
                 yield from self._landing.stopped.await_stubbornly()
             raise
 
+    def let_go(self) -> None:
+        """Of the ref, until `take_up`. Once it has landed, it then keeps no ref alive."""
+        self._what = "a ref"
+        del self._ref
+
+    def take_up(self, ref: Ref[T]) -> None:
+        self._what = self._ref = ref
+
     @property
     def failed(self) -> bool:
         return self._ref._cell.failure is not None or self.landed.failure is not None

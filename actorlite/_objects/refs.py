@@ -41,7 +41,7 @@ class Carrier(Protocol):
 class Cell(Request[Packed | None]):
     """A ref's outcome. After a failure, the value is the exception, if it could be pickled."""
 
-    __slots__ = ("call", "requested", "seen", "carrier", "stopping")
+    __slots__ = ("call", "requested", "seen", "carrier", "stopping", "polled")
 
     def __init__(self, call: str | None = None, requested: bool = True) -> None:
         Request.__init__(self)
@@ -51,6 +51,7 @@ class Cell(Request[Packed | None]):
         self.seen: bool | _Unseen = False
         self.carrier: Carrier | None = None  # that has the call, in the process that made it
         self.stopping: Pending[Any] | None = None  # see `Carrier.cancel`
+        self.polled = 0.0  # when a wait last gave up on reading it
 
     @property
     def plain(self) -> Packed | None:

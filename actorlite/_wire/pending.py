@@ -186,7 +186,9 @@ class Pending(Generic[T]):
             wake = gate.release
             self.subscribe(wake)
             try:
-                limit = -1 if timeout is None else min(max(timeout, 0), threading.TIMEOUT_MAX)
+                limit = (
+                    -1 if timeout is None else min(max(float(timeout), 0), threading.TIMEOUT_MAX)
+                )
                 gate.acquire(timeout=limit)
             finally:
                 self._callbacks.pop(wake, None)

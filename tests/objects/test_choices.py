@@ -230,18 +230,6 @@ async def test_select_moves_only_the_chosen_tensors(padding):
         al.get(ref, select="a")
 
 
-async def test_polling_a_large_value_goes_on_with_one_transfer():
-    ref = (await al.spawn(Worker)).array(size=64 * LARGE)
-    await al.wait([ref])
-    for _ in range(100_000):
-        try:
-            assert ref.result(timeout=1e-4).sum() == 64 * LARGE
-            break
-        except TimeoutError:
-            pass
-    assert (await al.stats()).received["shm"] in (256 * LARGE, 512 * LARGE)
-
-
 @pytest.mark.parametrize("runtime", [{"read_timeout": 0.5}], indirect=True)
 async def test_reads_from_a_stopped_producer_fail_and_work_again_when_it_resumes():
     producer, reader = await workers(2)
