@@ -57,7 +57,7 @@ def _run(runner: asyncio.Runner, process: Process, boot: Boot) -> Cause:
     async def begin() -> tuple[Mailbox, asyncio.Task[None]]:
         mailbox = Mailbox(process, boot.seat.name, boot.max_concurrency, boot.max_pending)
         mailbox.life = asyncio.create_task(
-            _live(process, boot, mailbox), name="for __init__ and __exit__"
+            _live(process, boot, mailbox), name="that opens the actor, and waits for its end"
         )
         process.inspector.mailbox = mailbox
         return mailbox, mailbox.life

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from actorlite._cli import doctor, hosts, stack, status
+from actorlite._cluster.output import printable
 from actorlite._errors import ActorliteError
 from actorlite._wire.messages import RELEASE
 
@@ -30,12 +31,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
         "argument or setting, and 128 plus its number after a signal.",
     )
     parser.add_argument("--version", action="version", version=f"actorlite {RELEASE}")
-    commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
+    commands = parser.add_subparsers(
+        title="commands", required=True, metavar="COMMAND", dest="chosen"
+    )
     for module in (doctor, status, stack):
         module.add_command(commands)
     hosts.add_commands(commands)
     ours, for_script = hosts.split_at_script(list(sys.argv[1:] if arguments is None else arguments))
-    options = parser.parse_args(ours)
+    options, unknown = parser.parse_known_args(ours)
+    if unknown:  # argparse would point to the help that lists only the commands
+        words = printable(" ".join(unknown))
+        commands.choices[options.chosen].error(f"unrecognized arguments: {words}")
     options.args = for_script
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # any name, on any terminal

@@ -66,10 +66,17 @@ def _show(census: Census, options: argparse.Namespace) -> None:
     if options.json:
         print(json.dumps(msgspec.to_builtins(census), indent=None if options.watch else 2))
     elif options.watch and sys.stdout.isatty():
+        census.processes.sort(key=_urgency)  # the screen may not have room for all
         print("\x1b[H\x1b[J" + "\n".join(fit(render(census), *shutil.get_terminal_size())))
     else:
         print(render(census), end="\n" * options.watch)
     sys.stdout.flush()
+
+
+def _urgency(process: ProcessRecord) -> tuple[bool, int, int, int]:
+    load = process.load
+    work = (-load.calls_queued, -load.calls_running, -load.stored_bytes) if load else (0, 0, 0)
+    return process.state == "up", *work
 
 
 def fit(text: str, columns: int, lines: int) -> list[str]:

@@ -114,6 +114,23 @@ async def test_status_shows_queues_bundles_waits_and_silent_actors(nvml, cli):
     await waiting
 
 
+async def test_a_screen_that_is_too_small_keeps_the_busiest_actors(cli):
+    *_, busy = [await al.options(name=f"w{n}", max_concurrency=1).spawn(Worker) for n in range(4)]
+    with busy.hang(), busy.hang(), al.start() as joined:
+        await has_noted(busy, "hang began")
+        screen, terminal = os.openpty()
+        command = [*COMMAND, "status", "--watch", "--address", joined.address]
+        env = {**os.environ, "LINES": "10", "COLUMNS": "80"}
+        with subprocess.Popen(command, stdout=terminal, env=env) as watching, open(screen) as lines:
+            os.close(terminal)
+            try:
+                next(line for line in lines if "QUEUED" in line)
+                first, _, rest = next(lines), next(lines), next(lines)
+            finally:
+                watching.kill()
+    assert re.match(r" +w3 +\d+ +up +1 +1 ", first) and "3 more rows" in rest
+
+
 async def test_stack_finds_a_blocked_thread_a_waiting_task_and_a_held_gil(cli, tmp_path):
     def hold_the_gil(_):
         import ctypes
@@ -211,6 +228,8 @@ def test_status_finds_the_one_local_runtime_and_watches_it_to_its_end(tmp_path):
         (["stack"], "required: ACTOR"),
         (["stack", " "], "1 to 256 characters"),
         (["doctor", "now"], "unrecognized"),
+        (["status", "--jsno\n"], "--jsno\\n. See actorlite status --help"),
+        (["run", str(ROOT / "docs")], "There is no script"),
     ],
 )
 def test_a_mistake_gets_one_line(arguments, complaint):
