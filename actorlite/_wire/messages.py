@@ -1,8 +1,9 @@
-"""The whole protocol: every message that one actorlite process sends to another.
+"""The protocol: every message that one actorlite process sends to another.
 
 A process is named by its *peer* string, "<runtime>-<number>@<host>:<port>", which is never reused.
 A request carries an `id`, unique in its sender, and gets exactly one answer with that `id`: the
-one named in its docstring, or `Refused`. Change `VERSION` with any change here.
+one named in its docstring, or `Refused`. Change `VERSION` with any change here, to the
+handshake, or to the structs that these messages import.
 """
 
 import enum

@@ -22,7 +22,7 @@ _ENDED = Failure("ActorDiedError", "The runtime has been shut down. Call al.star
 
 
 class IoThread:
-    """Reads every socket of this process. It runs no user code and never blocks."""
+    """Reads all of this process's messages. It runs no user code and never blocks."""
 
     def __init__(self) -> None:
         self.loop = uvloop.new_event_loop()
