@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import errno
 import os
 import socket
 
@@ -11,11 +12,21 @@ import pytest
 
 import actorlite as al
 from cast import LARGE, Worker, workers
-from support import has_noted, is_gone, offline, run_script
+from support import eventually, has_noted, is_gone, offline, run_script
 
 pytestmark = pytest.mark.usefixtures("runtime")
 
 VARIABLES = "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"
+
+
+def is_free(port):
+    with socket.socket() as rival:
+        try:
+            rival.bind(("127.0.0.1", int(port)))
+        except OSError as error:
+            assert error.errno == errno.EADDRINUSE
+            return False
+    return True
 
 
 async def test_ranks_have_their_variables_and_plain_actors_none_of_the_launchers(monkeypatch):
@@ -32,12 +43,9 @@ async def test_ranks_have_their_variables_and_plain_actors_none_of_the_launchers
         [str(n), "2", str(n), "2", "127.0.0.1", ports[0], None, None, n, 2, f"Worker[{n}]"]
         for n in range(2)
     ]
-    with socket.socket() as rival, pytest.raises(OSError, match="in use"):
-        rival.bind(("127.0.0.1", int(ports[0])))
+    assert not is_free(ports[0])
     await al.stop(groups[0])
-    await plain.echo(0)
-    with socket.socket() as rival:
-        rival.bind(("127.0.0.1", int(ports[0])))
+    await eventually(lambda: is_free(ports[0]))  # `stop` waits for the processes, not the port
 
 
 async def test_ranks_start_in_parallel(tmp_path):
