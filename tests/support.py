@@ -122,5 +122,5 @@ def run_script(folder, source, **options):
     """The script's output. It must end well, and say nothing on stderr."""
     with script(folder, source, **options) as process:
         out, err = process.communicate(timeout=150)
-    assert (process.returncode, err) == (0, "")
+    assert (process.returncode, err) == (0, ""), err
     return out
