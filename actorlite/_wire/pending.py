@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import math
 import threading
+import time
 from collections.abc import Callable, Generator
 from contextvars import Context
 from functools import partial
@@ -12,6 +14,8 @@ from actorlite._wire.messages import Failure
 
 T = TypeVar("T")
 _Posts = list[tuple[Callable[[Any], object], Any]]
+
+_NAP_SECONDS = 0.25
 
 
 class _Thread(threading.local):
@@ -27,6 +31,17 @@ def reraise_if_interrupt(error: OSError) -> None:
     """The system's errors have a number. A signal handler's, such as a TimeoutError, has none."""
     if error.errno is None:
         raise error
+
+
+def _sleep_on(gate: "threading.Lock", seconds: float) -> None:
+    """The main thread sleeps in naps: only it runs signal handlers, and a signal need not wake it.
+
+    A Ctrl-C that comes just before it falls asleep, or lands on another thread, would be lost.
+    """
+    on_main = threading.get_ident() == threading.main_thread().ident
+    nap, deadline = _NAP_SECONDS if on_main else threading.TIMEOUT_MAX, time.monotonic() + seconds
+    while not gate.acquire(timeout=min(seconds, nap)) and seconds > nap:
+        seconds = max(deadline - time.monotonic(), 0)
 
 
 def post(loop: asyncio.AbstractEventLoop, callback: Callable[[T], object], argument: T) -> None:
@@ -186,10 +201,7 @@ class Pending(Generic[T]):
             wake = gate.release
             self.subscribe(wake)
             try:
-                limit = (
-                    -1 if timeout is None else min(max(float(timeout), 0), threading.TIMEOUT_MAX)
-                )
-                gate.acquire(timeout=limit)
+                _sleep_on(gate, math.inf if timeout is None else max(float(timeout), 0))
             finally:
                 self._callbacks.pop(wake, None)
         return self.done

@@ -283,3 +283,29 @@ def test_it_runs_on_a_python_that_was_built_for_an_old_glibc(tmp_path):
             print(len(al.spawn(list, [bytes(2 << 20)]).result().pop().result()))
     """
     assert run_script(tmp_path, source) == f"{2 << 20}\n"
+
+
+def test_a_blocked_wait_notices_an_interrupt_that_did_not_wake_its_thread(tmp_path):
+    """As when it comes just before the thread falls asleep, which is too rare to provoke."""
+    source = """
+        import asyncio, signal, threading
+        import actorlite as al
+
+        class Stuck:
+            async def hang(self):
+                await asyncio.Event().wait()
+
+        def interrupt():
+            signal.pthread_kill(threading.get_ident(), signal.SIGINT)
+
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        with al.start():
+            stuck = al.spawn(Stuck).result().hang()
+            for timeout in (None, 1000):
+                try:
+                    threading.Timer(0.2, interrupt).start()
+                    stuck.result(timeout)
+                except KeyboardInterrupt:
+                    print("interrupted")
+    """
+    assert run_script(tmp_path, source) == "interrupted\n" * 2
