@@ -1,15 +1,15 @@
 """asyncio actors for GPU work, with tensors that go straight from producer to reader."""
 
-from actorlite._actors.context import context
-from actorlite._actors.groups import Group, balance, scatter
-from actorlite._actors.handles import Handle
-from actorlite._actors.methods import urgent
-from actorlite._actors.options import options, spawn, spawn_group
-from actorlite._actors.reserving import PlacementGroup, cluster, placement_group
-from actorlite._actors.runtime import connect, shutdown, start
-from actorlite._actors.streams import Stream
-from actorlite._actors.values import by_ref, get, put, revoke, stats, trim, wait
-from actorlite._actors.verbs import ActorExit, call, cancel, kill, lookup, stop, watch
+from actorlite._api.groups import Group, balance, scatter
+from actorlite._api.options import options, spawn, spawn_group
+from actorlite._api.placement import cluster, placement_group
+from actorlite._api.runtime import connect, shutdown, start
+from actorlite._api.values import by_ref, get, put, revoke, stats, trim, wait
+from actorlite._api.verbs import ActorExit, call, cancel, kill, lookup, stop, watch
+from actorlite._calls.handles import Handle
+from actorlite._calls.methods import urgent
+from actorlite._calls.placement_group import PlacementGroup
+from actorlite._calls.streams import Stream
 from actorlite._errors import (
     ActorDiedError,
     ActorliteError,
@@ -22,11 +22,12 @@ from actorlite._errors import (
     StoreFullError,
     TransferError,
 )
-from actorlite._objects.refs import Ref
 from actorlite._observing.metrics import prometheus_collector
 from actorlite._observing.tracing import trace
+from actorlite._refs.ref import Ref
+from actorlite._rpc.messages import Bundle, Gpu
 from actorlite._weights.channel import WeightChannel
-from actorlite._wire.messages import Bundle, Gpu
+from actorlite._worker.context import context
 
 __all__ = [
     "ActorDiedError", "ActorExit", "ActorliteError", "Bundle", "CallCancelledError", "Gpu", "Group",

@@ -143,13 +143,13 @@ class Chaos:
     async def client(self, number):
         rng = random.Random(f"{self.seed}/{number}")
         while not self.ended:
-            patience = rng.uniform(0, 0.01) if rng.random() < 0.2 else HANG
+            timeout = rng.uniform(0, 0.01) if rng.random() < 0.2 else HANG
             try:
-                async with asyncio.timeout(patience):
+                async with asyncio.timeout(timeout):
                     await self.operation(rng)
                 self.counts["operations that succeeded"] += 1
             except TimeoutError:
-                if patience == HANG:
+                if timeout == HANG:
                     raise
                 self.counts["operations cancelled"] += 1
             except EXPECTED:
@@ -204,9 +204,9 @@ async def leftovers(nodes, descriptors):
 
 async def main(kills, seed, actors, clients, gpu, no_time_limit):
     logging.getLogger("actorlite").setLevel(logging.CRITICAL)  # each kill is logged, and expected
-    from actorlite._cluster import life
+    from actorlite._cluster.control import supervisor
 
-    life.LONGEST_PAUSE = 0.1  # or the back-off, made for real crashes, would take hours
+    supervisor.LONGEST_PAUSE = 0.1  # or the back-off, made for real crashes, would take hours
     routes = ["shm", "tcp", *["nixl"] * bool(importlib.util.find_spec("nixl")), *["cuda_ipc"] * gpu]
     began = time.monotonic()
     async with al.start():

@@ -9,9 +9,9 @@ import time
 import psutil
 
 import actorlite as al
-from actorlite._cluster import packing
-from actorlite._cluster.placement import Claim, Planner
-from actorlite._cluster.resources import Need
+from actorlite._cluster.placement import packing
+from actorlite._cluster.placement.planner import Claim, Planner
+from actorlite._cluster.placement.resources import Need
 from actors import Echo
 from harness import measure
 from measure import check, timed

@@ -16,9 +16,9 @@ import psutil
 import pytest
 
 import actorlite as al
-from actorlite._actors.process import Process
-from actorlite._actors.runtime import _Session
-from actorlite._wire.messages import AskStats
+from actorlite._api.runtime import _Session
+from actorlite._calls.process import Process
+from actorlite._rpc.messages import AskStats
 from support import MODEL, ROOT, eventually
 
 hypothesis.settings.register_profile(

@@ -6,13 +6,13 @@ import logging
 import os
 from collections.abc import Iterator
 
-from actorlite._actors import runtime, settings
-from actorlite._actors.process import current
-from actorlite._cluster import beacon
-from actorlite._cluster.output import printable
-from actorlite._observing.census import take_census
-from actorlite._wire import addresses
-from actorlite._wire.records import Census
+from actorlite._api import checks, runtime
+from actorlite._calls.process import current
+from actorlite._cluster import discovery
+from actorlite._core.text import printable
+from actorlite._observing.status import ask_status
+from actorlite._rpc import addresses
+from actorlite._rpc.records import StatusSnapshot
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -33,8 +33,8 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 @contextlib.contextmanager
 def attached(options: argparse.Namespace) -> Iterator[float]:
     """Gives the time to wait for each process."""
-    patience = settings.duration("--timeout", options.timeout, least=0.01)
-    given, ours = options.address, list(beacon.find())
+    timeout = checks.duration("--timeout", options.timeout, least=0.01)
+    given, ours = options.address, list(discovery.find())
     address = _the_only_one(ours) if given is None else addresses.split("--address", given)
     local = any(found.address == address for found in ours)
     for name in ("ACTORLITE_TOKEN", "ACTORLITE_TOKEN_FILE") if local else ():
@@ -43,23 +43,23 @@ def attached(options: argparse.Namespace) -> Iterator[float]:
     where = addresses.join(*address)
     with contextlib.ExitStack() as stack:
         try:
-            stack.enter_context(runtime.connect(where, timeout=patience + 1))
+            stack.enter_context(runtime.connect(where, timeout=timeout + 1))
         except TimeoutError:
             if not local:
                 raise
             text = f"The driver at {where} does not answer. It may be stopped, or holding its GIL."
             raise TimeoutError(text) from None
-        yield patience
+        yield timeout
 
 
-def census(largest: int, patience: float) -> Census:
+def snapshot(largest: int, timeout: float) -> StatusSnapshot:
     """Of the runtime without this command's own process."""
-    taken = take_census(largest, patience)
+    taken = ask_status(largest, timeout)
     taken.processes = [each for each in taken.processes if each.peer != current().links.me]
     return taken
 
 
-def _the_only_one(found: list[beacon.Beacon]) -> tuple[str, int]:
+def _the_only_one(found: list[discovery.DiscoveryFile]) -> tuple[str, int]:
     if not found:
         raise LookupError(
             "You have no runtime on this machine. For one elsewhere, give --address HOST:PORT."

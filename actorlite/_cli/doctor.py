@@ -12,11 +12,11 @@ from typing import Any
 
 from actorlite._cli import probes
 from actorlite._cli.text import size, table
-from actorlite._cluster import gpus
+from actorlite._cluster.node import gpus
 from actorlite._errors import PlacementError
-from actorlite._wire.messages import RELEASE
-from actorlite_transports.host import available_memory
-from actorlite_transports.nixl_setup import has_rdma
+from actorlite._rpc.messages import RELEASE
+from actorlite_transports.backends.nixl_setup import has_rdma
+from actorlite_transports.memory.host import available_memory
 
 SLOWEST = 1 / 50  # of a plain copy; a route that has fallen back to a slow path is far below it
 

@@ -8,12 +8,14 @@ import sys
 from collections.abc import Callable, Coroutine
 from typing import Any
 
-from actorlite._actors import settings
-from actorlite._cluster import first_host, joining, launchers, secret
-from actorlite._cluster.node import Node
-from actorlite._wire import addresses
-from actorlite._wire.pending import Pending
-from actorlite._wire.threads import IoThread
+from actorlite._api import checks
+from actorlite._cli import first_host
+from actorlite._cluster import joining, secret
+from actorlite._cluster.node import launchers
+from actorlite._cluster.node.service import Node
+from actorlite._core.future import Future
+from actorlite._core.threads import IoThread
+from actorlite._rpc import addresses
 
 
 def add_commands(commands: Any) -> None:
@@ -39,7 +41,7 @@ def add_commands(commands: Any) -> None:
         parser.add_argument(
             "--timeout",
             type=float,
-            default=settings.JOIN_TIMEOUT,
+            default=checks.JOIN_TIMEOUT,
             metavar="SECONDS",
             help="how long to wait for the driver (default %(default)g)",
         )
@@ -60,12 +62,12 @@ def split_at_script(arguments: list[str]) -> tuple[list[str], list[str]]:
 
 
 def _node(options: argparse.Namespace) -> int:
-    driver, name = addresses.split("--join", options.join), settings.label("--name", options.name)
+    driver, name = addresses.split("--join", options.join), checks.label("--name", options.name)
     return _serve(Node.serve, driver, name, options)
 
 
 def _run(options: argparse.Namespace) -> int:
-    hosts = settings.limit("--hosts", options.hosts, least=1)
+    hosts = checks.limit("--hosts", options.hosts, least=1)
     name = socket.getfqdn() if "JOB_COMPLETION_INDEX" in os.environ else ""
     task = launchers.find(os.environ, name, hosts, options.address)
     if task is not None and task.rank:
@@ -76,11 +78,11 @@ def _run(options: argparse.Namespace) -> int:
         if not os.path.exists(main if os.path.isdir(options.script) else options.script):
             raise ValueError(f"There is no script {options.script!r}. Give a Python file's path.")
         os.execv(sys.executable, command)
-    door = first_host.open_door(task, options.interface)
-    with door.listener:
-        code, signalled = first_host.run_script(command, door)
+    endpoint = first_host.listen_for_hosts(task, options.interface)
+    with endpoint.listener:
+        code, signalled = first_host.run_script(command, endpoint)
         if not signalled:  # or else the launcher is ending the others too
-            _on_io_thread(lambda io: io.run(first_host.dismiss_all, io, door, code))
+            _on_io_thread(lambda io: io.run(first_host.dismiss_all, io, endpoint, code))
     return code
 
 
@@ -90,10 +92,10 @@ def _serve(
     name: str | None,
     options: argparse.Namespace,
 ) -> int:
-    stop, own = Pending[int](), joining.chosen_interface(options.interface)
-    timeout = settings.duration("--timeout", options.timeout)
+    stop, own = Future[int](), joining.chosen_interface(options.interface)
+    timeout = checks.duration("--timeout", options.timeout)
 
-    def begin(io: IoThread) -> Pending[int | None]:
+    def begin(io: IoThread) -> Future[int | None]:
         for number in first_host.ENDINGS:
             signal.signal(number, lambda got, _: io.call(stop.settle, got))
         return io.run(serve, Node(io, driver, name, own, stop), timeout)
@@ -102,7 +104,7 @@ def _serve(
     return 128 + stop.value if stop.done else code or 0
 
 
-def _on_io_thread(begin: Callable[[IoThread], Pending[Any]]) -> Any:
+def _on_io_thread(begin: Callable[[IoThread], Future[Any]]) -> Any:
     io = IoThread()
     try:
         outcome = begin(io)

@@ -11,9 +11,9 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from actorlite._cli import doctor, hosts, stack, status
-from actorlite._cluster.output import printable
+from actorlite._core.text import printable
 from actorlite._errors import ActorliteError
-from actorlite._wire.messages import RELEASE
+from actorlite._rpc.messages import RELEASE
 
 FAILED, MISUSED = 1, 2
 

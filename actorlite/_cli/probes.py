@@ -4,8 +4,8 @@ import importlib
 import time
 from typing import Any, NamedTuple
 
-from actorlite._actors import options, runtime, values
-from actorlite._objects.refs import Ref
+from actorlite._api import options, runtime, values
+from actorlite._refs.ref import Ref
 
 _READS = 3
 

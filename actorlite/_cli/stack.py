@@ -3,12 +3,13 @@
 import argparse
 from typing import Any
 
-from actorlite._actors import settings, stack_dumps
-from actorlite._actors.process import current
+from actorlite._api import checks
+from actorlite._calls.process import current
 from actorlite._cli import attaching
-from actorlite._cluster.output import printable
-from actorlite._wire.messages import AskStack
-from actorlite._wire.records import ProcessRecord
+from actorlite._core.text import printable, suggest
+from actorlite._rpc.messages import AskStack
+from actorlite._rpc.records import ProcessRecord
+from actorlite._worker import stacks
 
 
 def add_command(commands: Any) -> None:
@@ -34,12 +35,12 @@ def add_command(commands: Any) -> None:
 
 
 def _stack(options: argparse.Namespace) -> int:
-    wanted = settings.label("ACTOR", options.actor) or ""
-    with attaching.attached(options) as patience:
+    wanted = checks.label("ACTOR", options.actor) or ""
+    with attaching.attached(options) as timeout:
         links = current().links
-        chosen = _matching(attaching.census(0, patience).processes, wanted)
+        chosen = _matching(attaching.snapshot(0, timeout).processes, wanted)
         peers = [each.peer for each in chosen if each.load is not None]
-        asking = links.io.run(links.ask_all, peers, AskStack, patience)
+        asking = links.io.run(links.ask_all, peers, AskStack, timeout)
         asking.block()
         answers, missed = asking.take(), []
         for each in chosen:
@@ -50,7 +51,7 @@ def _stack(options: argparse.Namespace) -> int:
                 missed.append(f"{printable(each.name)} has no process: it is {each.state}.")
             elif not options.force:
                 missed.append(f"{who} does not answer. If it is holding its GIL, add --force.")
-            elif dumped := stack_dumps.take(each.peer):
+            elif dumped := stacks.dump_main_thread(each.peer):
                 _print(f"{who}, which does not answer: its main thread", dumped)
             elif dumped is None:
                 missed.append(f"{who} does not answer, and --force is for an actor on this host.")
@@ -73,7 +74,7 @@ def _matching(processes: list[ProcessRecord], wanted: str) -> list[ProcessRecord
     ]
     if not found:
         names = {printable(each.name) for each in processes}
-        raise LookupError(f"There is no actor {wanted!r}. {settings.suggest(wanted, names)}")
+        raise LookupError(f"There is no actor {wanted!r}. {suggest(wanted, names)}")
     return found
 
 

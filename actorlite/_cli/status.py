@@ -11,12 +11,12 @@ from typing import Any
 
 import msgspec
 
-from actorlite._actors import settings
+from actorlite._api import checks
 from actorlite._cli import attaching
 from actorlite._cli.text import age, clip, size, table
-from actorlite._cluster.output import printable
+from actorlite._core.text import printable
 from actorlite._errors import ActorDiedError
-from actorlite._wire.records import Census, ProcessRecord
+from actorlite._rpc.records import ProcessRecord, StatusSnapshot
 
 MOST_OBJECTS = 1000
 
@@ -44,16 +44,16 @@ def add_command(commands: Any) -> None:
 
 
 def _status(options: argparse.Namespace) -> int:
-    pause = settings.duration("--every", 1 if options.every is None else options.every, least=0.05)
+    pause = checks.duration("--every", 1 if options.every is None else options.every, least=0.05)
     options.watch |= options.every is not None
     if not 0 <= options.objects <= MOST_OBJECTS:
         raise ValueError(f"--objects must be from 0 to {MOST_OBJECTS:,}, not {options.objects:,}.")
-    with attaching.attached(options) as patience:
-        _show(attaching.census(options.objects, patience), options)
+    with attaching.attached(options) as timeout:
+        _show(attaching.snapshot(options.objects, timeout), options)
         while options.watch:
             time.sleep(pause)
             try:
-                _show(attaching.census(options.objects, patience), options)
+                _show(attaching.snapshot(options.objects, timeout), options)
             except TimeoutError as error:
                 print(error, file=sys.stderr)
             except ActorDiedError:
@@ -62,14 +62,14 @@ def _status(options: argparse.Namespace) -> int:
     return 0
 
 
-def _show(census: Census, options: argparse.Namespace) -> None:
+def _show(snapshot: StatusSnapshot, options: argparse.Namespace) -> None:
     if options.json:
-        print(json.dumps(msgspec.to_builtins(census), indent=None if options.watch else 2))
+        print(json.dumps(msgspec.to_builtins(snapshot), indent=None if options.watch else 2))
     elif options.watch and sys.stdout.isatty():
-        census.processes.sort(key=_urgency)  # the screen may not have room for all
-        print("\x1b[H\x1b[J" + "\n".join(fit(render(census), *shutil.get_terminal_size())))
+        snapshot.processes.sort(key=_urgency)  # the screen may not have room for all
+        print("\x1b[H\x1b[J" + "\n".join(fit(render(snapshot), *shutil.get_terminal_size())))
     else:
-        print(render(census), end="\n" * options.watch)
+        print(render(snapshot), end="\n" * options.watch)
     sys.stdout.flush()
 
 
@@ -95,29 +95,29 @@ def fit(text: str, columns: int, lines: int) -> list[str]:
     return [clip(line, columns) for line in screen[: max(lines - 1, 1)]]
 
 
-def render(census: Census) -> str:
-    actors = sum(each.role == "actor" for each in census.processes)
+def render(snapshot: StatusSnapshot) -> str:
+    actors = sum(each.role == "actor" for each in snapshot.processes)
     parts = [
-        f"Runtime at {census.address}, with {actors:,} actor{'s' * (actors != 1)}\n",
-        _hosts(census),
-        _bundles(census),
-        "".join(f"{printable(line)}\n" for line in census.waiting),
-        _calls(census),
-        _stores(census),
-        _objects(census),
+        f"Runtime at {snapshot.address}, with {actors:,} actor{'s' * (actors != 1)}\n",
+        _hosts(snapshot),
+        _bundles(snapshot),
+        "".join(f"{printable(line)}\n" for line in snapshot.waiting),
+        _calls(snapshot),
+        _stores(snapshot),
+        _objects(snapshot),
     ]
     return "\n".join(filter(None, parts))
 
 
-def _hosts(census: Census) -> str:
+def _hosts(snapshot: StatusSnapshot) -> str:
     rows = (
         [host.name, f"{host.free_cpus:g} of {host.cpus}", f"{host.free_gpus:g} of {len(host.gpus)}"]
-        for host in census.hosts
+        for host in snapshot.hosts
     )
     return table("Hosts", ["host", ">free cpus", ">free gpus"], rows)
 
 
-def _bundles(census: Census) -> str:
+def _bundles(snapshot: StatusSnapshot) -> str:
     rows = (
         [
             f"{each.group}.{each.index}",
@@ -126,19 +126,19 @@ def _bundles(census: Census) -> str:
             f"{each.free_gpus:g} of {each.gpu_share:g}" if each.gpus else "",
             ",".join(map(str, each.gpus)),
         ]
-        for each in census.bundles
+        for each in snapshot.bundles
     )
     return table("Bundles", ["bundle", "host", ">free cpus", ">free gpus", "on gpu"], rows)
 
 
-def _calls(census: Census) -> str:
+def _calls(snapshot: StatusSnapshot) -> str:
     def row(each: ProcessRecord) -> list[object]:
         load, share = each.load, f" ({each.gpu_share:g})" * (0 < each.gpu_share < 1)
         counts: list[int | None] = [None] * 4
         if load is not None and each.role == "actor":
             counts = [load.calls_queued, load.calls_running, load.calls_ended, load.calls_failed]
         return [
-            *(each.name, each.pid, each.host if len(census.hosts) > 1 else "", each.state),
+            *(each.name, each.pid, each.host if len(snapshot.hosts) > 1 else "", each.state),
             ",".join(map(str, each.gpus)) + share,
             "" if each.group is None else f"{each.group}.{each.bundle}",
             each.restarts or "",
@@ -147,13 +147,13 @@ def _calls(census: Census) -> str:
 
     head = ["name", ">pid", "host", "state", "gpu", "bundle", ">restarts"]
     head += [">queued", ">running", ">ended", ">failed", ">outgoing"]
-    return table("Processes, and their calls", head, map(row, census.processes))
+    return table("Processes, and their calls", head, map(row, snapshot.processes))
 
 
-def _stores(census: Census) -> str:
+def _stores(snapshot: StatusSnapshot) -> str:
     rows: list[list[object]] = []
     totals = Counter[str]()
-    for each in census.processes:
+    for each in snapshot.processes:
         if (load := each.load) and (load.objects or load.reserved_bytes or load.received_bytes):
             stored = f"{load.objects:,}", size(load.stored_bytes), size(load.reserved_bytes)
             rows.append([each.name, each.pid, *stored, _by_route(load.received_bytes)])
@@ -166,9 +166,9 @@ def _by_route(received: dict[str, int]) -> str:
     return ", ".join(f"{size(n)} by {route}" for route, n in Counter(received).most_common())
 
 
-def _objects(census: Census) -> str:
-    titles = {each.peer: f"{each.name} ({each.pid})" for each in census.processes}
-    gpus = {gpu.uuid: f"gpu {gpu.index}" for host in census.hosts for gpu in host.gpus}
+def _objects(snapshot: StatusSnapshot) -> str:
+    titles = {each.peer: f"{each.name} ({each.pid})" for each in snapshot.processes}
+    gpus = {gpu.uuid: f"gpu {gpu.index}" for host in snapshot.hosts for gpu in host.gpus}
 
     def names(peers: Iterable[str]) -> str:
         known = [titles.get(peer, peer) for peer in peers]
@@ -185,7 +185,7 @@ def _objects(census: Census) -> str:
             names(each.readers),
             each.origin + " (revoked)" * each.revoked,
         ]
-        for each in census.largest_objects
+        for each in snapshot.largest_objects
     )
     head = [">size", "on", "stored in", ">age", "held by", "read or viewed by", "made by"]
     return table("Largest objects", head, rows)

@@ -11,12 +11,12 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import NamedTuple
 
-from actorlite._cluster import beacon, secret
-from actorlite._wire import addresses, doors, handshake
-from actorlite._wire.frames import ProtocolError, frame
-from actorlite._wire.handshake import Purpose, Rejected
-from actorlite._wire.messages import RELEASE, Dismiss, Join, Refused, Welcome
-from actorlite._wire.threads import Helpers
+from actorlite._cluster import discovery, secret
+from actorlite._core.threads import ThreadPool
+from actorlite._rpc import addresses, connections, handshake
+from actorlite._rpc.frames import ProtocolError, frame
+from actorlite._rpc.handshake import Purpose, Rejected
+from actorlite._rpc.messages import RELEASE, Dismiss, Join, Refused, Welcome
 
 _RETRY = 0.25
 _DIAL_SECONDS = 5.0
@@ -57,10 +57,10 @@ async def join(
 ) -> Admission | Dismiss:
     """Keep trying for `timeout` seconds, since the driver may not have started yet.
 
-    `patient`: there is no limit while we are connected, as `actorlite run` keeps its door open.
+    `patient`: there is no limit while we are connected, as `actorlite run` keeps its endpoint open.
     """
     where, obstacle, rejections = addresses.join(*address), "it did not answer", 0
-    helpers = Helpers("lookup", most=1)
+    helpers = ThreadPool("lookup", most=1)
     try:
         async with asyncio.timeout(timeout) as limit:
 
@@ -92,7 +92,7 @@ async def join(
             "driver has called al.start(listen=...) with that address."
         ) from None
     finally:
-        helpers.close(patience=0.1)
+        helpers.close(timeout=0.1)
 
 
 def introduction(cpus: int | None, name: str | None = None) -> Callable[[tuple[str, int]], Join]:
@@ -128,19 +128,19 @@ async def _try(
     address: tuple[str, int],
 ) -> Admission | Dismiss:
     # Looked for each time: a driver that starts later may be the one to make it.
-    key = secret.given() or beacon.secret_for(address) or secret.at_home()
+    key = secret.given() or discovery.secret_for(address) or secret.at_home()
     if key is None:
         text = "none of yours on this machine has that address, and there is no secret here"
         raise ConnectionError(f"{text} for any other. {secret.ADVICE}")
     with contextlib.ExitStack() as stack:
-        sock = stack.enter_context(doors.connect(address, _DIAL_SECONDS))
-        await doors.connected(sock)
+        sock = stack.enter_context(connections.connect(address, _DIAL_SECONDS))
+        await connections.connected(sock)
         on_connected(True)
         await handshake.dial(sock, key, "", "", Purpose.JOIN)
         mine = own_address or sock.getsockname()[0]
         if addresses.is_loopback(mine):  # we share the driver's network, so its address is ours too
-            mine = beacon.advertised_for(address) or mine
-        listener = stack.enter_context(doors.listen(mine))
+            mine = discovery.advertised_for(address) or mine
+        listener = stack.enter_context(connections.listen(mine))
         sock.send(frame(introduce(listener.getsockname()[:2])))
         answer = await handshake.receive_message(sock)
         if isinstance(answer, Refused):

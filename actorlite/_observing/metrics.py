@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from typing import Any
 
-from actorlite._actors import settings
+from actorlite._api import checks
 from actorlite._errors import ActorliteError
-from actorlite._observing.census import take_census
-from actorlite._wire.records import Census
+from actorlite._observing.status import ask_status
+from actorlite._rpc.records import StatusSnapshot
 
 _PROCESS = ("role", "name", "host", "pid")
 _OF_LOAD = {  # by the field of `Load`
@@ -53,7 +53,7 @@ class Collector:
     def collect(self) -> list[Any]:
         families = self._families()
         try:
-            samples = list(_samples(take_census(0, self._timeout)))
+            samples = list(_samples(ask_status(0, self._timeout)))
         except (RuntimeError, TimeoutError, ActorliteError):  # the server's own metrics still count
             samples = [("up", (), 0)]
         for name, labels, value in samples:
@@ -73,19 +73,19 @@ def prometheus_collector(*, timeout: float = 1) -> Collector:
     A process that has not answered in `timeout` seconds is reported as down. It can be registered
     before the runtime starts.
     """
-    return Collector(settings.duration("timeout", timeout, least=0.001))
+    return Collector(checks.duration("timeout", timeout, least=0.001))
 
 
-def _samples(census: Census) -> Iterator[tuple[str, tuple[str, ...], float]]:
+def _samples(snapshot: StatusSnapshot) -> Iterator[tuple[str, tuple[str, ...], float]]:
     yield "up", (), 1
-    yield "placements_waiting", (), len(census.waiting)
-    for host in census.hosts:
+    yield "placements_waiting", (), len(snapshot.waiting)
+    for host in snapshot.hosts:
         yield "host_cpus", (host.name,), host.cpus
         yield "host_free_cpus", (host.name,), host.free_cpus
         yield "host_gpus", (host.name,), len(host.gpus)
         yield "host_free_gpus", (host.name,), host.free_gpus
     # Those that have no pid yet may be alike, and a series must not be listed twice.
-    by_labels = {(p.role, p.name, p.host, str(p.pid or "")): p for p in census.processes}
+    by_labels = {(p.role, p.name, p.host, str(p.pid or "")): p for p in snapshot.processes}
     for labels, process in by_labels.items():
         yield "process_up", labels, process.load is not None
         if process.role == "actor":

@@ -11,8 +11,9 @@ from typing import Any
 
 import msgspec
 
-from actorlite._wire import doors
-from actorlite._wire.messages import Span, Spans
+from actorlite._core.timeline import Span
+from actorlite._rpc.messages import Spans
+from actorlite._rpc.peers import number_of
 
 _TRACKS = {"run": "runs", "call": "calls made", "wait": "waits", "transfer": "transfers"}
 
@@ -86,6 +87,6 @@ class TraceFile:
         yield {"ph": "X", "cat": span.kind, "name": span.name, **at, "dur": took, "args": details}
         if span.call is not None:  # an arrow, from the call to its run
             caller, number = span.call
-            id = doors.number_of(caller) << 32 | number & 0xFFFF_FFFF
+            id = number_of(caller) << 32 | number & 0xFFFF_FFFF
             arrow = {"cat": "call", "name": "call", "id": id, **at}
             yield {"ph": "s", **arrow} if span.kind == "call" else {"ph": "f", "bp": "e", **arrow}

@@ -3,13 +3,13 @@
 import os
 from typing import Any, Self
 
-from actorlite._actors.process import current
+from actorlite._calls.process import current
+from actorlite._core.future import Future, settled
+from actorlite._core.operation import Operation
+from actorlite._core.threads import ThreadPool
 from actorlite._observing.trace_file import TraceFile
-from actorlite._wire.link import Errand
-from actorlite._wire.messages import Trace, Traced
-from actorlite._wire.operation import Operation
-from actorlite._wire.pending import Pending, settled
-from actorlite._wire.threads import Helpers
+from actorlite._rpc.link import BestEffortRequest
+from actorlite._rpc.messages import Trace, Traced
 
 
 class Tracing:
@@ -52,7 +52,7 @@ class Tracing:
         links = self._links = current().links
         if Traced in links.handlers:
             raise ValueError("This process is tracing already. One trace covers the whole runtime.")
-        file, writer = self._file, self._writer = TraceFile(self._path), Helpers("trace", most=1)
+        file, writer = self._file, self._writer = TraceFile(self._path), ThreadPool("trace", most=1)
         links.handlers[Traced] = lambda _, traced: writer.submit(file.add, traced.spans)
         return Operation(
             "Starting a trace", links.to(links.driver).ask(Trace(links.next_id(), True))
@@ -60,7 +60,7 @@ class Tracing:
 
     def _end(self, keep: bool = True) -> Operation[None]:
         """It goes on to the end, even if its wait is cancelled."""
-        links, file, writer, written = self._links, self._file, self._writer, Pending[None]()
+        links, file, writer, written = self._links, self._file, self._writer, Future[None]()
         assert file is not None
         if os.getpid() != self._pid:  # a forked child is leaving its copy of the block
             return Operation("Ending a trace", settled(None))
@@ -68,7 +68,7 @@ class Tracing:
         def finish() -> None:
             del links.handlers[Traced]
             writer.submit(close)
-            writer.close(patience=0)
+            writer.close(timeout=0)
 
         def close() -> None:
             file.close(keep)
@@ -79,7 +79,9 @@ class Tracing:
             if file.error is not None:
                 raise OSError(f"The trace could not be written to {self._path!r}: {file.error}.")
 
-        links.to(links.driver).ask(Trace(links.next_id(), False), Errand()).subscribe(finish)
+        links.to(links.driver).ask(Trace(links.next_id(), False), BestEffortRequest()).subscribe(
+            finish
+        )
         return Operation("Ending a trace", written, check)
 
 

@@ -2,14 +2,13 @@
 
 from collections.abc import Sequence
 
-from actorlite._objects.objects import Objects
+from actorlite._data.objects import Objects
 from actorlite_transports import snapshot
-from actorlite_transports.arena import Block
-from actorlite_transports.arenas import Arenas
 from actorlite_transports.contents import Contents, Span
-from actorlite_transports.layout import Layout
-from actorlite_transports.live import Allocations, Key
-from actorlite_transports.memory import Region
+from actorlite_transports.live import AllocationTable, Key
+from actorlite_transports.memory.arena import ArenaSet, Block
+from actorlite_transports.memory.layout import Layout
+from actorlite_transports.memory.region import Region
 
 
 def _span(region: Region, offset: int, nbytes: int) -> Span:
@@ -17,7 +16,7 @@ def _span(region: Region, offset: int, nbytes: int) -> Span:
 
 
 class _InBlock(Contents):
-    def __init__(self, arenas: Arenas, block: Block, nbytes: int) -> None:
+    def __init__(self, arenas: ArenaSet, block: Block, nbytes: int) -> None:
         super().__init__(arenas)
         self.block = block
         self.spans = [_span(block.region, block.offset, nbytes)]
@@ -41,7 +40,7 @@ class Bucket:
 class InPlace(Contents):
     """A span for each allocation. It keeps no tensor alive: see `SourcePlan`."""
 
-    def __init__(self, arenas: Arenas, table: Allocations, keys: Sequence[Key]) -> None:
+    def __init__(self, arenas: ArenaSet, table: AllocationTable, keys: Sequence[Key]) -> None:
         super().__init__(arenas)
         self._table = table
         self._allocations = table.acquire(keys)

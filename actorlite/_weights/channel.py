@@ -8,23 +8,24 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, overload
 
-from actorlite._actors import settings
-from actorlite._actors.process import Process, current
+from actorlite._api import checks
+from actorlite._calls.process import Process, current
+from actorlite._core.failure import Failure
+from actorlite._core.future import settled
+from actorlite._core.operation import Operation, nothing
 from actorlite._errors import ObjectLostError
-from actorlite._objects.refs import Cell, Ref
-from actorlite._wire.link import Errand
-from actorlite._wire.messages import Close, Failure, RefId
-from actorlite._wire.operation import Operation, nothing
-from actorlite._wire.pending import settled
-from actorlite_transports import layout
+from actorlite._refs.ref import Ref, ResultSlot
+from actorlite._rpc.link import BestEffortRequest
+from actorlite._rpc.messages import Close, RefId
+from actorlite_transports.memory import layout
 
 if TYPE_CHECKING:
     import torch
 
-    from actorlite._weights.attendance import Attendance
-    from actorlite._weights.edition import Edition
+    from actorlite._weights.reader_state import ReaderState
     from actorlite._weights.service import Service
     from actorlite._weights.streaming import WeightStream
+    from actorlite._weights.version import Version
 
     Target = torch.nn.Module | Mapping[str, Any]
     Source = Target | Iterable[tuple[str, Any]]
@@ -32,7 +33,7 @@ if TYPE_CHECKING:
 _binding = threading.Lock()
 
 
-class _Lifetime(Cell):
+class _Lifetime(ResultSlot):
     """Behind the ref that every copy of a channel holds. When the last goes, it is closed."""
 
     __slots__ = ("close",)
@@ -50,7 +51,7 @@ class WeightChannel:
 
     def __init__(self, bucket_bytes: int = 256 << 20) -> None:
         """`bucket_bytes`: the size of the two buffers that `readers=` publishes through."""
-        self._bucket_bytes = layout.round_up(settings.whole("bucket_bytes", bucket_bytes, least=1))
+        self._bucket_bytes = layout.round_up(checks.whole("bucket_bytes", bucket_bytes, least=1))
         self._token: Ref[Any] | None = None  # from its first use on
 
     @overload
@@ -85,26 +86,26 @@ class WeightChannel:
         takes none, and ends when n pulls have the version; leave the tensors unchanged till then.
         An iterator is advanced by whoever waits for this. `send=False` only drains it.
         """
-        from actorlite._weights import manifest, publishing
+        from actorlite._weights import manifest, publish_operation
 
-        readers = settings.limit("readers", readers, 1)
-        timeout = settings.seconds("timeout", timeout)
+        readers = checks.limit("readers", readers, 1)
+        timeout = checks.seconds("timeout", timeout)
         mapping = manifest.as_mapping(source)
         lazy = _lazy(source) if mapping is None else _gathering(mapping)
-        if not settings.flag("send", send):
-            return publishing.Draining(lazy or iter(()))
+        if not checks.flag("send", send):
+            return publish_operation.Draining(lazy or iter(()))
         named = manifest.Named(mapping) if mapping is not None and lazy is None else None
         service, channel = self._bind()
         publisher = service.publisher(channel)
-        edition = publisher.begin(readers)
-        edition.outcome.subscribe(lambda: self)  # the channel stays open until then
+        version = publisher.begin(readers)
+        version.outcome.subscribe(lambda: self)  # the channel stays open until then
         if timeout is not None:
-            service.objects.links.io.call(_set_timer, service, edition, timeout)
+            service.objects.links.io.call(_set_timer, service, version, timeout)
         if named is not None:
-            steps = publisher.from_mapping(edition, named, self._bucket_bytes)
+            steps = publisher.from_mapping(version, named, self._bucket_bytes)
         else:
-            steps = publisher.from_iterator(edition, lazy or iter(()), self._bucket_bytes)
-        return publishing.Publishing(edition, steps, lazy, service.helpers)
+            steps = publisher.from_iterator(version, lazy or iter(()), self._bucket_bytes)
+        return publish_operation.PublishOperation(version, steps, lazy, service.helpers)
 
     def pull(
         self, target: Target, *, newer_than: int = 0, timeout: float | None = None
@@ -117,29 +118,29 @@ class WeightChannel:
 
         if (mapping := manifest.as_mapping(target)) is None:
             raise TypeError(f"pull() fills a module or a mapping, not a {type(target).__name__}.")
-        service, attendance = self._attendance(newer_than, timeout)
+        service, reader_state = self._reader_state(newer_than, timeout)
         return pulling.Pull(
-            service.objects, attendance, target, manifest.Named(mapping), service.helpers
+            service.objects, reader_state, target, manifest.Named(mapping), service.helpers
         )
 
     def stream(self, *, newer_than: int = 0, timeout: float | None = None) -> WeightStream:
         """Such a version as (name, tensor), for an engine that has a loader of its own."""
         from actorlite._weights import streaming
 
-        service, attendance = self._attendance(newer_than, timeout)
+        service, reader_state = self._reader_state(newer_than, timeout)
         return streaming.WeightStream(
-            service.objects, attendance, self._bucket_bytes, service.helpers
+            service.objects, reader_state, self._bucket_bytes, service.helpers
         )
 
     def close(self) -> Operation[None]:
         """Free its snapshots and buckets, in every process. Whatever is in progress fails."""
         process = Process.current
         if process is None or (
-            self._token is not None and self._token._objects is not process.objects
+            self._token is not None and self._token._resolver is not process.objects.reader
         ):
             return Operation("Closing a WeightChannel", settled(None))
-        links, (hub, number) = process.links, self._bind()[1]
-        request = links.to(hub).ask(Close(links.next_id(), number), Errand())
+        links, (home, number) = process.links, self._bind()[1]
+        request = links.to(home).ask(Close(links.next_id(), number), BestEffortRequest())
         return Operation("Closing a WeightChannel", request, nothing)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -156,25 +157,27 @@ class WeightChannel:
         mine = service.of(process)
         with _binding:
             if self._token is None:
-                number, cell = -process.links.next_id(), _Lifetime()
-                cell.close = partial(process.io.call, mine.hub.close, number)
-                mine.hub.open(number)
-                self._token = Ref(process.objects, (process.links.me, number), cell)
-        if self._token._objects is not process.objects:
+                number, slot = -process.links.next_id(), _Lifetime()
+                slot.close = partial(process.io.call, mine.table.close, number)
+                mine.table.open(number)
+                self._token = Ref(process.objects.reader, (process.links.me, number), slot)
+        if self._token._resolver is not process.objects.reader:
             raise ObjectLostError(
                 "This WeightChannel's runtime has been shut down. Make a new one."
             )
         return mine, self._token._id
 
-    def _attendance(self, newer_than: int, timeout: float | None) -> tuple[Service, Attendance]:
-        from actorlite._weights.attendance import Attendance
+    def _reader_state(self, newer_than: int, timeout: float | None) -> tuple[Service, ReaderState]:
+        from actorlite._weights.reader_state import ReaderState
 
-        newer_than = settings.whole("newer_than", newer_than)
-        limit = settings.seconds("timeout", timeout)
+        newer_than = checks.whole("newer_than", newer_than)
+        limit = checks.seconds("timeout", timeout)
         service, channel = self._bind()
-        attendance = Attendance(service.objects, channel, service.known(channel), newer_than, limit)
-        attendance.stop.subscribe(lambda: self)  # the channel stays open for as long as it lives
-        return service, attendance
+        reader_state = ReaderState(
+            service.objects, channel, service.known(channel), newer_than, limit
+        )
+        reader_state.stop.subscribe(lambda: self)  # the channel stays open for as long as it lives
+        return service, reader_state
 
 
 def _lazy(source: Any) -> Iterator[Any]:
@@ -198,11 +201,11 @@ def _gathering(mapping: Mapping[str, Any]) -> Iterator[Any] | None:
     return ((n, t.detach().full_tensor() if type(t) is sharded else t) for n, t in mapping.items())
 
 
-def _set_timer(service: Service, edition: Edition, timeout: float) -> None:
+def _set_timer(service: Service, version: Version, timeout: float) -> None:
     def expire() -> None:
-        state = f": {edition.describe_wait()}" if edition.readers else ""
-        edition.fail(Failure("TimeoutError", f"publish() did not end in {timeout:g} s{state}."))
+        state = f": {version.describe_wait()}" if version.readers else ""
+        version.fail(Failure("TimeoutError", f"publish() did not end in {timeout:g} s{state}."))
 
     io = service.objects.links.io
     timer = io.loop.call_later(timeout, expire)
-    edition.outcome.subscribe(partial(io.call, timer.cancel))
+    version.outcome.subscribe(partial(io.call, timer.cancel))

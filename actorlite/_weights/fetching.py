@@ -6,18 +6,18 @@ from typing import NamedTuple
 
 import msgspec
 
+from actorlite._data import transfer
+from actorlite._data.reader import Attempts, Reader
+from actorlite._data.transfer import Move, Transfer
 from actorlite._errors import TransferError
-from actorlite._objects import transfer
-from actorlite._objects.attempts import Attempts
-from actorlite._objects.patience import silence
-from actorlite._objects.reader import Reader
-from actorlite._objects.transfer import Move, Transfer
-from actorlite._weights.attendance import Known
-from actorlite._wire.messages import RefId
-from actorlite_transports import cuda, layout, routes
-from actorlite_transports.batch import Batch
-from actorlite_transports.interface import Stalled, Unavailable
-from actorlite_transports.memory import Region
+from actorlite._rpc.liveness import silence
+from actorlite._rpc.messages import RefId
+from actorlite._weights.reader_state import Known
+from actorlite_transports import routes
+from actorlite_transports.errors import Stalled, Unavailable
+from actorlite_transports.memory import cuda, layout
+from actorlite_transports.memory.batch import Batch
+from actorlite_transports.memory.region import Region
 
 _MOST_REMEMBERED = 8  # objects whose mappings are: the source itself, and buckets
 
@@ -75,8 +75,10 @@ class Fetcher:
         self, stored: RefId, copies: Copies, stream: int
     ) -> tuple[_Mapped, list[Region]] | None:
         """Map the part; or, where the route does not allow that, make the copies."""
-        wish = msgspec.structs.replace(self._reader.wish, device=copies.gpu or routes.CPU)
-        attempts = Attempts(self._reader, wish, {})
+        capabilities = msgspec.structs.replace(
+            self._reader.capabilities, device=copies.gpu or routes.CPU
+        )
+        attempts = Attempts(self._reader, capabilities, {})
 
         def map_or_move(moving: Transfer) -> tuple[_Mapped, list[Region]] | None:
             if (found := _map(moving)) is None:

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from actorlite._objects.modules import is_module, state_of
-from actorlite_transports import libraries
-from actorlite_transports.layout import Layout
-from actorlite_transports.libraries import Flat
+from actorlite._serialize.modules import is_module, state_of
+from actorlite_transports.arrays import libraries
+from actorlite_transports.arrays.libraries import Buffer
+from actorlite_transports.memory.layout import Layout
 
 MOST_TENSORS = 250_000  # their manifest must fit a frame
 RUN = 256  # tensors that are checked together, so that they stay in cache from one mark to the next
@@ -169,7 +169,7 @@ def _library_of(name: object, tensor: Any) -> str:
     return library
 
 
-def describe(name: object, tensor: Any) -> Flat:
+def describe(name: object, tensor: Any) -> Buffer:
     """With the layout that it travels in. Its address is 0 unless it already lies like that."""
     library = _library_of(name, tensor)
     layout, address, _ = libraries.BY_NAME[library].describe(tensor)
@@ -182,13 +182,13 @@ def describe(name: object, tensor: Any) -> Flat:
     else:
         ready = tensor.flags.c_contiguous
     layout = msgspec.structs.replace(layout, strides=tuple(reversed(strides)))
-    return Flat(layout, address if ready else 0, tensor)
+    return Buffer(layout, address if ready else 0, tensor)
 
 
-def laid_out(flat: Flat) -> Flat:
+def laid_out(buffer: Buffer) -> Buffer:
     """A copy, if it does not lie as it travels."""
-    if flat.address or not flat.layout.nbytes:
-        return flat
-    if flat.layout.library == "torch":
-        return describe("", flat.tensor.detach().resolve_conj().resolve_neg().contiguous())
-    return describe("", flat.tensor.copy(order="C"))
+    if buffer.address or not buffer.layout.nbytes:
+        return buffer
+    if buffer.layout.library == "torch":
+        return describe("", buffer.tensor.detach().resolve_conj().resolve_neg().contiguous())
+    return describe("", buffer.tensor.copy(order="C"))

@@ -4,19 +4,20 @@ import asyncio
 from collections.abc import Generator
 from typing import Any
 
-from actorlite._objects.objects import Objects
+from actorlite._core.future import Future, settled
+from actorlite._core.operation import Operation
+from actorlite._core.threads import ThreadPool
+from actorlite._data.objects import Objects
+from actorlite._rpc.link import Request
+from actorlite._rpc.messages import Part
 from actorlite._weights import manifest
-from actorlite._weights.attendance import Attendance
-from actorlite._weights.copier import Copier, attending, wait_past
+from actorlite._weights.copier import Copier, reading_version, wait_past
 from actorlite._weights.manifest import Named
+from actorlite._weights.reader_state import ReaderState
 from actorlite._weights.targets import ByQueue, TargetPlan, add_move
-from actorlite._wire.link import Request
-from actorlite._wire.messages import Part
-from actorlite._wire.operation import Operation
-from actorlite._wire.pending import Pending, settled
-from actorlite._wire.threads import Helpers
-from actorlite_transports import cuda, tensors
-from actorlite_transports.libraries import Flat
+from actorlite_transports.arrays import tensors
+from actorlite_transports.arrays.libraries import Buffer
+from actorlite_transports.memory import cuda
 
 
 class Pull(Operation[int]):
@@ -25,12 +26,12 @@ class Pull(Operation[int]):
     def __init__(
         self,
         objects: Objects,
-        attendance: Attendance,
+        reader_state: ReaderState,
         target: object,
         named: Named,
-        helpers: Helpers,
+        helpers: ThreadPool,
     ) -> None:
-        known = attendance.known
+        known = reader_state.known
         plan, known.plan = known.plan, None  # ours alone, until we give it back
         if plan is None or not named.fits(plan.fingerprint):
             plan = TargetPlan(named)
@@ -40,8 +41,8 @@ class Pull(Operation[int]):
                     f"The target gives a new copy of {name!r} each time, so it cannot be filled in "
                     "place. Pass dict(module.named_parameters()), or use stream()."
                 )
-        self._stop = attendance.stop
-        job = _Filling(attendance, Copier(objects, attendance), named, plan, helpers)
+        self._stop = reader_state.stop
+        job = _Filling(reader_state, Copier(objects, reader_state), named, plan, helpers)
         super().__init__("pull()", helpers.run(job.run))
         named.hold()
 
@@ -69,26 +70,26 @@ class Pull(Operation[int]):
 class _Filling:
     def __init__(
         self,
-        attendance: Attendance,
+        reader_state: ReaderState,
         copier: Copier,
         named: Named,
         plan: TargetPlan,
-        helpers: Helpers,
+        helpers: ThreadPool,
     ) -> None:
-        self._attendance = attendance
+        self._reader_state = reader_state
         self._copier = copier
         self._named = named
         self._plan = plan
         self._helpers = helpers
-        self._detours: dict[int, Flat] = {}
-        self._passed: Pending[Any] = settled(None)
+        self._detours: dict[int, Buffer] = {}
+        self._passed: Future[Any] = settled(None)
 
     def run(self) -> int:
-        attendance, index, last = self._attendance, 0, False
-        with attending(attendance, self._copier):
+        reader_state, index, last = self._reader_state, 0, False
+        with reading_version(reader_state, self._copier):
             try:
                 while not last:
-                    part = attendance.next_part()
+                    part = reader_state.next_part()
                     self._write(part, index)
                     if part.last:
                         self._check_in_place()
@@ -97,22 +98,24 @@ class _Filling:
                         answer = self._confirm(self._passed, mark, index)
                     else:  # the next part's copies can queue up behind these meanwhile
                         self._passed = self._helpers.run(self._confirm, self._passed, mark, index)
-                attendance.confirm(answer)
+                reader_state.confirm(answer)
             finally:
                 self._passed.block()
                 del self._named
-        attendance.known.plan = self._plan
-        assert attendance.version is not None
-        return attendance.version
+        reader_state.known.plan = self._plan
+        assert reader_state.version is not None
+        return reader_state.version
 
     def _write(self, part: Part, index: int) -> None:
-        attendance, named, copier = self._attendance, self._named, self._copier
+        reader_state, named, copier = self._reader_state, self._named, self._copier
         if not index:
             self._check_in_place()
-        stale = self._plan.manifest is not None and self._plan.manifest is not attendance.manifest
+        stale = self._plan.manifest is not None and self._plan.manifest is not reader_state.manifest
         if stale:
             self._plan = TargetPlan(named)
-        self._plan.match(attendance.manifest, attendance.whole or part.last, untouched=not index)
+        self._plan.match(
+            reader_state.manifest, reader_state.whole or part.last, untouched=not index
+        )
         queues, awkward = self._plan.part(index)
         try:
             copier.copy(part, queues)
@@ -135,9 +138,9 @@ class _Filling:
             )
 
     def _confirm(
-        self, earlier: Pending[Any], mark: tuple[list[cuda.Fence], list[object]], parts: int
+        self, earlier: Future[Any], mark: tuple[list[cuda.Fence], list[object]], parts: int
     ) -> Request[Any]:
         wait_past(mark)
         earlier.block()
         earlier.take()
-        return self._attendance.took(parts)
+        return self._reader_state.acknowledge(parts)

@@ -3,17 +3,18 @@
 import threading
 from typing import Any
 
-from actorlite._actors.process import Process
-from actorlite._weights import attendance
-from actorlite._weights.attendance import Known
-from actorlite._weights.edition import Edition
-from actorlite._weights.hub import Hub, closed
+from actorlite._calls.process import Process
+from actorlite._core.failure import Failure
+from actorlite._core.future import Future, settled
+from actorlite._core.threads import ThreadPool
+from actorlite._rpc import messages
+from actorlite._rpc.link import Link
+from actorlite._rpc.messages import RefId
+from actorlite._weights import reader_state
 from actorlite._weights.publisher import Publisher
-from actorlite._wire import messages
-from actorlite._wire.link import Link
-from actorlite._wire.messages import Failure, RefId
-from actorlite._wire.pending import Pending, settled
-from actorlite._wire.threads import Helpers
+from actorlite._weights.reader_state import Known
+from actorlite._weights.version import Version
+from actorlite._weights.version_table import VersionTable, closed
 
 _lock = threading.Lock()
 _services: dict[Process, "Service"] = {}
@@ -29,14 +30,18 @@ class Service:
 
     def __init__(self, process: Process) -> None:
         self.objects, links = process.objects, process.links
-        self.hub = Hub(links)
-        self.helpers = Helpers("weights", most=1024)  # a pull keeps one while it waits
+        self.table = VersionTable(links)
+        self.helpers = ThreadPool("weights", most=1024)  # a pull keeps one while it waits
         self._process = process
-        self._sender = Helpers("weights-sender", most=1)
+        self._sender = ThreadPool("weights-sender", most=1)
         self._publishers: dict[RefId, Publisher] = {}
         self._known: dict[RefId, Known] = {}
-        links.handlers.update({messages.Part: attendance.on_part, messages.Took: self._on_took})
-        links.handlers.update({messages.Attend: self._on_attend, messages.Quit: self._on_quit})
+        links.handlers.update(
+            {messages.Part: reader_state.on_part, messages.PartsRead: self._on_acknowledge}
+        )
+        links.handlers.update(
+            {messages.Subscribe: self._on_subscribe, messages.Quit: self._on_quit}
+        )
         links.handlers[messages.Retire] = self._on_retire
         links.on_lost.append(self._on_lost)
         self.objects.on_trim.append(self._on_trim)
@@ -51,28 +56,30 @@ class Service:
     def known(self, channel: RefId) -> Known:
         return self._known.setdefault(channel, Known())
 
-    def _editions(self) -> list[tuple[Publisher, Edition]]:
+    def _versions(self) -> list[tuple[Publisher, Version]]:
         publishers = list(self._publishers.values())
-        return [(p, edition) for p in publishers for edition in list(p.editions.values())]
+        return [(p, version) for p in publishers for version in list(p.versions.values())]
 
-    def _on_attend(self, link: Link, attend: messages.Attend) -> None:
-        if (publisher := self._publishers.get(attend.channel)) is None:
-            link.refuse(attend.id, closed())
+    def _on_subscribe(self, link: Link, subscribe: messages.Subscribe) -> None:
+        if (publisher := self._publishers.get(subscribe.channel)) is None:
+            link.refuse(subscribe.id, closed())
         else:
-            publisher.attend(link, attend)
+            publisher.subscribe(link, subscribe)
 
-    def _on_took(self, link: Link, took: messages.Took) -> None:
-        for publisher, edition in self._editions():
-            if (link, took.attendance) in edition.attendants:
-                edition.took(link, took)
+    def _on_acknowledge(self, link: Link, acknowledge: messages.PartsRead) -> None:
+        for publisher, version in self._versions():
+            if (link, acknowledge.subscription) in version.subscribers:
+                version.acknowledge(link, acknowledge)
                 publisher.sweep()
                 return
-        link.send(messages.Refused(took.id, Failure("TransferError", "The version was withdrawn.")))
+        link.send(
+            messages.Refused(acknowledge.id, Failure("TransferError", "The version was withdrawn."))
+        )
 
     def _on_quit(self, link: Link, quit: messages.Quit) -> None:
-        self.hub.forget(link, quit.request)
-        for publisher, edition in self._editions():
-            edition.quit((link, quit.request), Failure("TransferError", quit.reason))
+        self.table.forget(link, quit.request)
+        for publisher, version in self._versions():
+            version.quit((link, quit.request), Failure("TransferError", quit.reason))
             publisher.sweep()
 
     def _on_retire(self, link: Link, retire: messages.Retire) -> None:
@@ -86,11 +93,11 @@ class Service:
 
     def _on_lost(self, peer: str) -> None:
         link = self._process.links.to(peer)
-        self.hub.forget(link, None)
+        self.table.forget(link, None)
         text = f"A reader that had joined has died: {peer}. Publish again when it is replaced."
-        for publisher, edition in self._editions():
-            for key in [key for key in list(edition.attendants) if key[0] is link]:
-                edition.quit(key, Failure("ActorDiedError", text))
+        for publisher, version in self._versions():
+            for key in [key for key in list(version.subscribers) if key[0] is link]:
+                version.quit(key, Failure("ActorDiedError", text))
             publisher.sweep()
         ended = Failure("ActorDiedError", "The process that made this WeightChannel has ended.")
         for channel in {*self._publishers, *self._known}:
@@ -101,7 +108,7 @@ class Service:
         for publisher in list(self._publishers.values()):
             publisher.trim()
 
-    def _forget(self, channel: RefId, failure: Failure | None) -> Pending[Any]:
+    def _forget(self, channel: RefId, failure: Failure | None) -> Future[Any]:
         self._known.pop(channel, None)
         publisher = self._publishers.pop(channel, None)
         freed = settled(None) if publisher is None else publisher.close(failure)

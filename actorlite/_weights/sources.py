@@ -5,22 +5,24 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from actorlite._objects.objects import Objects
-from actorlite._objects.pool import UNMAP_PATIENCE
-from actorlite._objects.refs import Ref
+from actorlite._core.future import Future, settled
+from actorlite._data.objects import Objects
+from actorlite._data.pool import UNMAP_TIMEOUT
+from actorlite._refs.ref import Ref
 from actorlite._weights import manifest
 from actorlite._weights.buckets import Bucket, InPlace
 from actorlite._weights.manifest import Manifest, Named, Row
-from actorlite._wire.pending import Pending, settled
-from actorlite_transports import device, layout, live, tensors
-from actorlite_transports.batch import Batch, Move
-from actorlite_transports.libraries import Flat
-from actorlite_transports.streams import Streams
+from actorlite_transports import live
+from actorlite_transports.arrays import tensors
+from actorlite_transports.arrays.libraries import Buffer
+from actorlite_transports.arrays.streams import Streams
+from actorlite_transports.memory import device, layout
+from actorlite_transports.memory.batch import Batch, Move
 
 
-def can_export(flat: Flat) -> bool:
+def can_export(buffer: Buffer) -> bool:
     """Whether it may be worth asking CUDA. Plain host memory cannot be mapped by a reader."""
-    return flat.layout.gpu is not None
+    return buffer.layout.gpu is not None
 
 
 def is_exportable(key: live.Key) -> bool:
@@ -92,10 +94,10 @@ class SourcePlan:
         # resize_() frees memory under a storage that lives on, and the address may come back.
         return all(serials.unchanged() for serials in self._serials)
 
-    def end(self) -> Pending[None]:
+    def end(self) -> Future[None]:
         """Settled once no reader has the source mapped."""
         ref, self.in_place, self._watches, self._ended = self.in_place, None, [], True
-        if ref is None or self._objects.forked:
+        if ref is None or self._objects.table.forked:
             return settled(None)
         ended = self._objects.withdraw(ref._id[1], "The weights", None)
         ended.subscribe(lambda: ref)  # the store knows it by this ref
@@ -103,46 +105,46 @@ class SourcePlan:
 
     def _sort(
         self, named: Named
-    ) -> tuple[Manifest, list[Row], dict[Any, list[tuple[int, int, Flat]]]]:
+    ) -> tuple[Manifest, list[Row], dict[Any, list[tuple[int, int, Buffer]]]]:
         whole, in_place, seen = Manifest(), list[Row](), dict[object, int]()
-        packed: dict[Any, list[tuple[int, int, Flat]]] = {}
+        packed: dict[Any, list[tuple[int, int, Buffer]]] = {}
         key: live.Key = (0, 0, None, 0)
         on_freed = _weakly(self._on_freed)
         for position, (name, tensor) in enumerate(zip(named.names, named.tensors, strict=True)):
-            flat = manifest.describe(name, tensor)
-            view, nbytes = (flat.address or -position, flat.layout), flat.layout.nbytes
+            buffer = manifest.describe(name, tensor)
+            view, nbytes = (buffer.address or -position, buffer.layout), buffer.layout.nbytes
             number = seen.setdefault(view, len(whole.layouts))
             whole.names.append((name, number))
             if number < len(whole.layouts):
                 continue
-            whole.layouts.append(flat.layout)
-            kind = flat.layout.library, flat.layout.gpu
-            self.queues.setdefault(kind, flat.layout)
-            if self.bucket_bytes is not None and flat.address and nbytes and can_export(flat):
-                if not key[0] <= flat.address <= key[0] + key[1] - nbytes:
-                    key = live.locate(flat)
+            whole.layouts.append(buffer.layout)
+            kind = buffer.layout.library, buffer.layout.gpu
+            self.queues.setdefault(kind, buffer.layout)
+            if self.bucket_bytes is not None and buffer.address and nbytes and can_export(buffer):
+                if not key[0] <= buffer.address <= key[0] + key[1] - nbytes:
+                    key = live.locate(buffer)
                 if is_exportable(key):
                     span = self._allocations.setdefault(key, len(self._allocations))
-                    in_place.append((number, 0, nbytes, span, flat.address - key[0]))
-                    self._watches.append(weakref.ref(_owner(flat), on_freed))
+                    in_place.append((number, 0, nbytes, span, buffer.address - key[0]))
+                    self._watches.append(weakref.ref(_owner(buffer), on_freed))
                     continue
             if nbytes:
-                packed.setdefault(kind, []).append((number, position, flat))
+                packed.setdefault(kind, []).append((number, position, buffer))
         return whole, in_place, packed
 
-    def _pack(self, group: list[tuple[int, int, Flat]]) -> None:
+    def _pack(self, group: list[tuple[int, int, Buffer]]) -> None:
         limit, load, first = self.bucket_bytes or 1 << 62, None, 0
-        for number, position, flat in group:
+        for number, position, buffer in group:
             start = 0
-            while left := flat.layout.nbytes - start:
+            while left := buffer.layout.nbytes - start:
                 if load is None or load.size == limit:
-                    self.loads.append(load := Load(flat.layout))
+                    self.loads.append(load := Load(buffer.layout))
                     first = position
                 load.positions = first, position + 1
                 nbytes = min(left, limit - load.size)
                 load.rows.append((number, start, nbytes, 0, load.size))
-                if flat.address:
-                    load.moves.append((load.size, flat.address + start, nbytes))
+                if buffer.address:
+                    load.moves.append((load.size, buffer.address + start, nbytes))
                 else:
                     load.awkward.append((position, load.rows[-1]))
                 start += nbytes
@@ -150,7 +152,7 @@ class SourcePlan:
 
     def _on_freed(self) -> None:
         with contextlib.suppress(RuntimeError):  # on the I/O thread, which may not wait
-            self.end().block(UNMAP_PATIENCE)
+            self.end().block(UNMAP_TIMEOUT)
 
 
 def _weakly(method: Callable[[], None]) -> Callable[[object], None]:
@@ -163,8 +165,8 @@ def _weakly(method: Callable[[], None]) -> Callable[[object], None]:
     return callback
 
 
-def _owner(flat: Flat) -> Any:
+def _owner(buffer: Buffer) -> Any:
     """What lives exactly as long as its memory."""
-    if flat.layout.library == "torch":
-        return flat.tensor.untyped_storage()
-    return flat.tensor if flat.tensor.base is None else flat.tensor.base
+    if buffer.layout.library == "torch":
+        return buffer.tensor.untyped_storage()
+    return buffer.tensor if buffer.tensor.base is None else buffer.tensor.base

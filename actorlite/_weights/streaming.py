@@ -5,17 +5,18 @@ from collections import deque
 from collections.abc import Generator
 from typing import Any, Self
 
+from actorlite._core.future import Future, settled
+from actorlite._core.operation import Operation, nothing
+from actorlite._core.threads import ThreadPool
+from actorlite._data.objects import Objects
 from actorlite._errors import TransferError
-from actorlite._objects.objects import Objects
-from actorlite._weights.attendance import Attendance
-from actorlite._weights.copier import Copier, attending
+from actorlite._weights.copier import Copier, reading_version
 from actorlite._weights.manifest import Row
+from actorlite._weights.reader_state import ReaderState
 from actorlite._weights.targets import ByQueue, add_move
-from actorlite._wire.operation import Operation, nothing
-from actorlite._wire.pending import Pending, settled
-from actorlite._wire.threads import Helpers
-from actorlite_transports import routes, tensors
-from actorlite_transports.libraries import Flat
+from actorlite_transports import routes
+from actorlite_transports.arrays import tensors
+from actorlite_transports.arrays.libraries import Buffer
 
 
 class WeightStream:
@@ -24,19 +25,19 @@ class WeightStream:
     They are read about a bucket at a time. `version` is None until the first has come.
     """
 
-    def __init__(self, objects: Objects, attendance: Attendance, size: int, helpers: Helpers):
-        self._attendance = attendance
+    def __init__(self, objects: Objects, reader_state: ReaderState, size: int, helpers: ThreadPool):
+        self._reader_state = reader_state
         self._helpers = helpers
         self._io = objects.links.io
-        self._batches = _batches(objects, attendance, Copier(objects, attendance), size)
+        self._batches = _batches(objects, reader_state, Copier(objects, reader_state), size)
         self._ready = deque[tuple[str, Any]]()
-        self._next: Pending[Any] | None = None
-        self._closed: Pending[Any] | None = None
+        self._next: Future[Any] | None = None
+        self._closed: Future[Any] | None = None
         self._complete = False
 
     @property
     def version(self) -> int | None:
-        return self._attendance.version
+        return self._reader_state.version
 
     def __iter__(self) -> Self:
         return self
@@ -65,7 +66,7 @@ class WeightStream:
     def close(self) -> Operation[None]:
         """Give up the rest. A publisher that is waiting for this reader fails."""
         if self._closed is None:
-            self._attendance.stop.settle(None)
+            self._reader_state.stop.settle(None)
             self._ready.clear()
             self._closed = self._helpers.run(_close, self._next, self._batches)
         return Operation("Closing a stream", self._closed, nothing)
@@ -74,10 +75,10 @@ class WeightStream:
 
     def __del__(self) -> None:
         if self._closed is None:
-            self._attendance.stop.settle(None)
+            self._reader_state.stop.settle(None)
             self._io.call(self._helpers.submit, _close, self._next, self._batches)
 
-    def _advance(self) -> Pending[Any] | None:
+    def _advance(self) -> Future[Any] | None:
         while not self._ready and self._closed is None:
             self._next = self._next or self._helpers.run(next, self._batches, None)
             if not self._next.done:
@@ -94,32 +95,32 @@ class WeightStream:
         return None
 
 
-def _close(running: Pending[Any] | None, batches: Generator[Any, None, None]) -> None:
+def _close(running: Future[Any] | None, batches: Generator[Any, None, None]) -> None:
     if running is not None:
         running.block()
     batches.close()
 
 
 def _batches(
-    objects: Objects, attendance: Attendance, copier: Copier, size: int
+    objects: Objects, reader_state: ReaderState, copier: Copier, size: int
 ) -> Generator[list[tuple[str, Any]], None, None]:
     """Each is confirmed by the publisher before it is handed on."""
     names: dict[int, list[str]] = {}
-    landing: dict[int, Flat] = {}
+    landing: dict[int, Buffer] = {}
     named = index = 0
 
-    def allocate(number: int) -> Flat:
-        layout = attendance.manifest.layouts[number]
+    def allocate(number: int) -> Buffer:
+        layout = reader_state.manifest.layouts[number]
         gpu = routes.destination(
-            layout, objects.reader.wish, attendance.link.peer == objects.links.me
+            layout, objects.reader.capabilities, reader_state.link.peer == objects.links.me
         )
         return tensors.allocate(
             tensors.moved(layout, gpu), copier.streams, objects.pool.arenas.landing
         )
 
-    with attending(attendance, copier):
+    with reading_version(reader_state, copier):
         while True:
-            part, whole, complete = attendance.next_part(), attendance.manifest, []
+            part, whole, complete = reader_state.next_part(), reader_state.manifest, []
             for name, number in whole.names[named:]:
                 names.setdefault(number, []).append(name)
                 if not whole.layouts[number].nbytes:
@@ -129,20 +130,22 @@ def _batches(
                 queues = ByQueue()
                 for row in rows:
                     number, start, nbytes, *_ = row
-                    flat = landing[number] = landing.get(number) or allocate(number)
-                    add_move(queues, flat, row)
-                    if start + nbytes == flat.layout.nbytes:
-                        complete += ((name, flat.tensor) for name in names.pop(number))
+                    buffer = landing[number] = landing.get(number) or allocate(number)
+                    add_move(queues, buffer, row)
+                    if start + nbytes == buffer.layout.nbytes:
+                        complete += ((name, buffer.tensor) for name in names.pop(number))
                         del landing[number]
-                    del flat
+                    del buffer
                 copier.copy(part, queues)
                 copier.finish()
                 if rows is groups[-1] and not part.last:
-                    attendance.took(index + 1)  # so that its bucket is filled again meanwhile
+                    reader_state.acknowledge(
+                        index + 1
+                    )  # so that its bucket is filled again meanwhile
                 done = rows is groups[-1]
-                attendance.confirm(attendance.took(index + done))
+                reader_state.confirm(reader_state.acknowledge(index + done))
                 if done and part.last:
-                    attendance.end(None)
+                    reader_state.end(None)
                 yield complete
             if part.last:
                 return

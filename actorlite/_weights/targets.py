@@ -1,23 +1,23 @@
 """The plan for filling a target: checks it against a manifest, and says which bytes go where."""
 
-from actorlite._objects.filling import why_unwritable
-from actorlite._objects.outline import listing
+from actorlite._core.text import listing
+from actorlite._data.in_place import why_unwritable
 from actorlite._weights import manifest
 from actorlite._weights.fetching import Copies
 from actorlite._weights.manifest import Manifest, Named, Row
-from actorlite_transports.layout import Layout
-from actorlite_transports.libraries import Flat
+from actorlite_transports.arrays.libraries import Buffer
+from actorlite_transports.memory.layout import Layout
 
 # The copies for each library and device, with a layout of that kind to find its stream by.
 ByQueue = dict[tuple[str, str | None], tuple[Layout, Copies]]
 
 
-def add_move(queues: ByQueue, flat: Flat, row: Row) -> None:
+def add_move(queues: ByQueue, buffer: Buffer, row: Row) -> None:
     _, start, nbytes, span, offset = row
-    kind = flat.layout.library, flat.layout.gpu
+    kind = buffer.layout.library, buffer.layout.gpu
     if kind not in queues:
-        queues[kind] = flat.layout, Copies(flat.layout.gpu)
-    queues[kind][1].moves[flat.address + start, nbytes] = span, offset
+        queues[kind] = buffer.layout, Copies(buffer.layout.gpu)
+    queues[kind][1].moves[buffer.address + start, nbytes] = span, offset
 
 
 class TargetPlan:
@@ -26,24 +26,24 @@ class TargetPlan:
     def __init__(self, named: Named) -> None:
         self.fingerprint = named.fingerprint()
         self.manifest: Manifest | None = None
-        self._flats: dict[str, tuple[int, Flat]] = {}  # with its position in the target
+        self._buffers: dict[str, tuple[int, Buffer]] = {}  # with its position in the target
         self._matched = 0  # of the manifest's names
-        self._targets: dict[int, list[tuple[int, Flat]]] = {}  # of each of the manifest's tensors
+        self._targets: dict[int, list[tuple[int, Buffer]]] = {}  # of each of the manifest's tensors
         self._parts: dict[int, tuple[ByQueue, list[tuple[int, Row]]]] = {}
         for position, (name, tensor) in enumerate(zip(named.names, named.tensors, strict=True)):
-            flat = manifest.describe(name, tensor)
-            if reason := why_unwritable(flat.layout.library, tensor):
+            buffer = manifest.describe(name, tensor)
+            if reason := why_unwritable(buffer.layout.library, tensor):
                 raise ValueError(f"{name!r} cannot be filled: {reason}.")
-            self._flats[name] = position, flat._replace(tensor=None)
+            self._buffers[name] = position, buffer._replace(tensor=None)
 
     def match(self, version: Manifest, complete: bool, untouched: bool) -> None:
         """Check the names that are new in the manifest; and, if it is complete, that none lacks."""
-        if self.manifest is version and self._matched == len(version.names) == len(self._flats):
+        if self.manifest is version and self._matched == len(version.names) == len(self._buffers):
             return
         missing, different = [], []
         for name, number in version.names[self._matched :]:
             theirs = version.layouts[number]
-            if (found := self._flats.get(name)) is None:
+            if (found := self._buffers.get(name)) is None:
                 missing.append(name)
             elif (ours := found[1].layout).shape != theirs.shape or ours.dtype != theirs.dtype:
                 different.append(
@@ -51,8 +51,8 @@ class TargetPlan:
                 )
             else:
                 self._targets.setdefault(number, []).append(found)
-        theirs_named = {name for name, _ in version.names} if complete else self._flats
-        extra = [name for name in self._flats if name not in theirs_named] if complete else []
+        theirs_named = {name for name, _ in version.names} if complete else self._buffers
+        extra = [name for name in self._buffers if name not in theirs_named] if complete else []
         if missing or extra or different:
             faults = [f"it is missing {listing(missing)}"] * bool(missing)
             faults += [f"it has extra {listing(extra)}"] * bool(extra)
@@ -67,7 +67,9 @@ class TargetPlan:
             assert self.manifest is not None
             queues, awkward = ByQueue(), []
             for row in self.manifest.parts[index]:
-                for position, flat in self._targets[row[0]]:
-                    add_move(queues, flat, row) if flat.address else awkward.append((position, row))
+                for position, buffer in self._targets[row[0]]:
+                    add_move(queues, buffer, row) if buffer.address else awkward.append(
+                        (position, row)
+                    )
             self._parts[index] = queues, awkward
         return self._parts[index]

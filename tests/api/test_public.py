@@ -39,10 +39,10 @@ def surface():
             yield name + signature(value) * (value in (al.Group, al.WeightChannel))
             yield from members(name, value)
     yield from members("options()", type(al.options()))
-    yield from (f"options({name}=)" for name in sorted(al._actors.options._CHECKS))
-    yield from members("context()", al._actors.context.Context)
-    yield from members("stats()", al._actors.values.Stats)
-    yield from members("cluster().hosts[]", al._wire.records.Host)
+    yield from (f"options({name}=)" for name in sorted(al._api.options._CHECKS))
+    yield from members("context()", al._worker.context.Context)
+    yield from members("stats()", al._api.values.Stats)
+    yield from members("cluster().hosts[]", al._rpc.records.Host)
 
 
 def test_the_public_names_and_signatures_are_pinned():

@@ -6,8 +6,8 @@ import os
 import pytest
 
 import actorlite as al
-from actorlite._cluster import gpus
-from actorlite._cluster.gpus import visible
+from actorlite._cluster.node import gpus
+from actorlite._cluster.node.gpus import visible
 from cast import Worker
 from support import run_script
 
@@ -149,7 +149,7 @@ def test_on_a_gpu_the_uuid_and_the_affinity_are_nvmls_masked_and_unmasked(tmp_pa
             near = {cpu for cpu in os.sched_getaffinity(0) if words[cpu // 64] >> cpu % 64 & 1}
             same = gpu.uuid == torchs == pynvml.nvmlDeviceGetUUID(device)
             print(same, affinity == near, node == gpu.numa_node, policy == f"prefer:{node}")
-        from actorlite._cluster import gpus
+        from actorlite._cluster.node import gpus
         import subprocess
         counted = subprocess.check_output([sys.executable, "-ISc", gpus._ASK_CUDA], text=True)
         print(seen[0][0].uuid in counted.split())

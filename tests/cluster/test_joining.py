@@ -13,8 +13,9 @@ import httpx
 import pytest
 
 import actorlite as al
-from actorlite._cluster import joining, launchers
-from actorlite._wire import addresses
+from actorlite._cluster import joining
+from actorlite._cluster.node import launchers
+from actorlite._rpc import addresses
 from cast import Worker
 from support import ROOT, eventually, freeze, is_gone, run_script, script
 

@@ -5,7 +5,7 @@ import threading
 import pytest
 
 import actorlite as al
-from actorlite._cluster import printing
+from actorlite._cluster.node import printing
 from cast import Worker
 from support import eventually, run_script
 

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 import actorlite as al
-from actorlite._cluster import packing
-from actorlite._cluster.placement import Claim, Planner
-from actorlite._cluster.resources import Need
+from actorlite._cluster.placement import packing
+from actorlite._cluster.placement.planner import Claim, Planner
+from actorlite._cluster.placement.resources import Need
 
 
 def planner(*gpus, cpus=4):

@@ -9,7 +9,7 @@ import os
 import pytest
 
 import actorlite as al
-from actorlite._wire import timeline
+from actorlite._core import timeline
 from cast import LARGE, Worker
 from support import eventually, has_noted, run_script
 

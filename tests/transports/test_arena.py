@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from actorlite_transports.allocator import FreeList
-from actorlite_transports.arena import SMALLEST_SLAB, Arena
-from actorlite_transports.host import PeerSlab, PrivateSlab, SharedSlab
-from actorlite_transports.memory import window
+from actorlite_transports.memory.allocator import FreeList
+from actorlite_transports.memory.arena import SMALLEST_SLAB, Arena
+from actorlite_transports.memory.host import PeerSlab, PrivateSlab, SharedSlab
+from actorlite_transports.memory.region import window
 
 
 @given(st.lists(st.tuples(st.integers(1, 40), st.none() | st.integers(0))))

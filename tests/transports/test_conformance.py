@@ -14,7 +14,7 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 import actorlite as al
-from actorlite._objects import transfer
+from actorlite._data import transfer
 from cast import LARGE, Worker, workers
 from support import stores
 

@@ -11,10 +11,10 @@ import psutil
 import pytest
 
 import actorlite as al
-from actorlite_transports import nixl_agent
-from actorlite_transports.interface import Copy, Offer
-from actorlite_transports.memory import Region
-from actorlite_transports.nixl import Nixl
+from actorlite_transports.backends import nixl_agent
+from actorlite_transports.backends.nixl import Nixl
+from actorlite_transports.interface import BufferDescriptor, Copy
+from actorlite_transports.memory.region import Region
 from cast import LARGE, Worker, workers
 from support import eventually, run_script
 
@@ -134,7 +134,7 @@ def test_a_driver_reads_by_nixl_without_torch_and_keeps_its_log_handlers(tmp_pat
 
 def read(reader, producer, name, region, size=None):
     target = np.zeros(size or region.size, np.uint8)
-    offer = Offer("nixl", None, region.id, region.size, producer.export(region))
+    offer = BufferDescriptor("nixl", None, region.id, region.size, producer.export(region))
     reader.read(name, offer, [Copy(0, target.ctypes.data, target.nbytes)], 0)
     return set(np.unique(target))
 
@@ -145,7 +145,7 @@ async def test_many_threads_share_the_caches(runtime, tls):
 
     def stress(_):
         nixl_agent.MOST_PEERS, nixl_agent.MOST_REGIONS_A_PEER = 2, 6
-        reader, *producers = (Nixl(patience=60) for _ in range(4))
+        reader, *producers = (Nixl(timeout=60) for _ in range(4))
         shared = np.full(1 << 20, 255, np.uint8)
 
         def churn(seed):

@@ -2,10 +2,10 @@
 
 import pytest
 
-from actorlite_transports.interface import Unavailable
-from actorlite_transports.layout import Layout
-from actorlite_transports.memory import Region
-from actorlite_transports.routes import ROUTES, Wish, choose, destination
+from actorlite_transports.errors import Unavailable
+from actorlite_transports.memory.layout import Layout
+from actorlite_transports.memory.region import Region
+from actorlite_transports.routes import ROUTES, ReaderCapabilities, choose, destination
 
 
 def region(gpu, mappable):
@@ -35,21 +35,21 @@ def region(gpu, mappable):
     ],
 )
 def test_the_best_allowed_route_is_chosen(source, mappable, target, host, allowed, expected):
-    wish = Wish("reader", host, (), allowed)
-    assert choose(region(source, mappable), target, wish, "here", False) == expected
+    capabilities = ReaderCapabilities("reader", host, (), allowed)
+    assert choose(region(source, mappable), target, capabilities, "here", False) == expected
 
 
 @pytest.mark.parametrize(("theirs", "ours"), [(True, True), (True, False), (False, True)])
 def test_between_hosts_nixl_comes_first_only_if_both_have_rdma(theirs, ours):
-    wish = Wish("reader", "there", (), ROUTES, rdma=theirs)
-    route = choose(region("A", True), "B", wish, "here", False, ours).route
+    capabilities = ReaderCapabilities("reader", "there", (), ROUTES, rdma=theirs)
+    route = choose(region("A", True), "B", capabilities, "here", False, ours).route
     assert route == ("nixl" if theirs and ours else "tcp")
 
 
 def test_with_no_route_each_refusal_is_given():
-    wish = Wish("reader", "there", (), ("cuda_ipc", "shm"))
+    capabilities = ReaderCapabilities("reader", "there", (), ("cuda_ipc", "shm"))
     with pytest.raises(Unavailable, match=r"cuda_ipc needs both .*; shm needs both"):
-        choose(region(None, True), None, wish, "here", False)
+        choose(region(None, True), None, capabilities, "here", False)
 
 
 @pytest.mark.parametrize(
@@ -65,4 +65,7 @@ def test_with_no_route_each_refusal_is_given():
 )
 def test_where_a_tensor_arrives(origin, own, device, expected):
     layout = Layout("torch", "float32", (1,), (1,), 4, origin)
-    assert destination(layout, Wish("reader", "here", own, ROUTES, device), False) == expected
+    assert (
+        destination(layout, ReaderCapabilities("reader", "here", own, ROUTES, device), False)
+        == expected
+    )

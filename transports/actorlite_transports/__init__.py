@@ -1,1 +1,4 @@
-"""Moves tensor bytes between processes. Knows nothing of actors or refs; private to actorlite."""
+"""Moves tensor bytes between processes, and knows nothing of actors or refs.
+
+This package is internal to actorlite. Any name in it may change in any release.
+"""

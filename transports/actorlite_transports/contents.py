@@ -3,17 +3,17 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from actorlite_transports import cuda, layout, memory
-from actorlite_transports.arena import Block
-from actorlite_transports.arenas import Arenas
-from actorlite_transports.layout import Layout
+from actorlite_transports.memory import cuda, layout
+from actorlite_transports.memory.arena import ArenaSet, Block
+from actorlite_transports.memory.layout import Layout
+from actorlite_transports.memory.region import Region, copy_on_host
 
 Ranges = Sequence[tuple[int, int, int]]  # (tensor, start, nbytes)
 
 
 class Span(NamedTuple):
     layout: Layout
-    region: memory.Region
+    region: Region
     offset: int
 
 
@@ -22,7 +22,7 @@ class Contents:
 
     live = False  # these are the user's own tensors, and not a copy
 
-    def __init__(self, arenas: Arenas) -> None:
+    def __init__(self, arenas: ArenaSet) -> None:
         self.spans: list[Span] = []
         self.fences: list[cuda.Fence] = []
         self._arenas = arenas
@@ -36,7 +36,7 @@ class Contents:
         """A tensor that is known to have been written to since."""
         return None
 
-    def release(self) -> list[memory.Region]:
+    def release(self) -> list[Region]:
         """Called once, when nobody can read it. Returns regions that are to be given up."""
         return []
 
@@ -53,7 +53,7 @@ class Contents:
             _, region, within = self.spans[index]
             moves.append((block.address + offset, region.address + within + start, nbytes))
         if gpu is None:
-            memory.copy(moves)
+            copy_on_host(moves)
         else:
             cuda.enqueue_copies(gpu, cuda.side_stream(gpu), moves)
             cuda.Fence(gpu, cuda.side_stream(gpu)).wait()

@@ -5,18 +5,10 @@ from typing import NamedTuple
 
 import msgspec
 
-from actorlite_transports.memory import Region
+from actorlite_transports.memory.region import Region
 
 
-class Unavailable(Exception):
-    """This route cannot serve here. Another one may."""
-
-
-class Stalled(Exception):
-    """The producer has sent nothing for this many seconds. No other route would do better."""
-
-
-class Offer(msgspec.Struct, array_like=True, frozen=True, gc=False):
+class BufferDescriptor(msgspec.Struct, array_like=True, frozen=True, gc=False):
     """All that a reader needs to get at one region."""
 
     route: str
@@ -49,7 +41,9 @@ class Transport:
     def withdraw(self, region: Region) -> None:
         """In the producer: the region is being given up, and nobody is reading it."""
 
-    def read(self, peer: str, offer: Offer, copies: Sequence[Copy], stream: int) -> object:
+    def read(
+        self, peer: str, offer: BufferDescriptor, copies: Sequence[Copy], stream: int
+    ) -> object:
         """In the reader: make the copies. Raises Unavailable, Stalled or OSError.
 
         If it returns anything, they are still queued on `stream`, and the caller keeps that until
@@ -57,7 +51,7 @@ class Transport:
         """
         raise NotImplementedError
 
-    def map(self, peer: str, offer: Offer) -> Region | None:
+    def map(self, peer: str, offer: BufferDescriptor) -> Region | None:
         """In the reader: the region itself, if this route allows. It lasts while it is kept."""
         return None
 

@@ -4,15 +4,16 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
-from actorlite_transports import cuda, device, libraries, tensors
-from actorlite_transports.arenas import Arenas
+from actorlite_transports.arrays import libraries, tensors
+from actorlite_transports.arrays.libraries import Buffer
+from actorlite_transports.arrays.streams import current_streams
 from actorlite_transports.contents import Contents, Span
-from actorlite_transports.interface import Unavailable
-from actorlite_transports.layout import Layout
-from actorlite_transports.libraries import Flat
-from actorlite_transports.memory import Region
+from actorlite_transports.errors import Unavailable
+from actorlite_transports.memory import cuda, device
+from actorlite_transports.memory.arena import ArenaSet
+from actorlite_transports.memory.layout import Layout
+from actorlite_transports.memory.region import Region
 from actorlite_transports.snapshot import Snapshot
-from actorlite_transports.streams import current_streams
 
 Key = tuple[int, int, str | None, int]  # an allocation's address, size, GPU and serial
 
@@ -30,7 +31,7 @@ class Allocation(Region):
         self.keep: object = None  # tensors that hold it until the last reader has unmapped it
 
 
-class Allocations:
+class AllocationTable:
     """One `Allocation` for each that is published, however many objects share it.
 
     Safe on any thread: `_lock` guards the table and the counts of users.
@@ -66,16 +67,16 @@ class Allocations:
         return unused
 
 
-def locate(flat: Flat) -> Key:
+def locate(buffer: Buffer) -> Key:
     """What is to be exported for this tensor.
 
     An address alone says nothing once it can be freed. A published tensor is kept alive, so it
     cannot be; on a GPU, where the allocator can still be told to let go, CUDA's serial joins it.
     """
-    layout, tensor = flat.layout, flat.tensor
+    layout, tensor = buffer.layout, buffer.tensor
     if layout.gpu is not None:
-        found = device.allocation_at(layout.gpu, flat.address)
-        start, size, serial = found or (flat.address, layout.nbytes, 0)
+        found = device.allocation_at(layout.gpu, buffer.address)
+        start, size, serial = found or (buffer.address, layout.nbytes, 0)
         return start, size, layout.gpu, serial
     if layout.library == "torch":
         storage = tensor.untyped_storage()
@@ -84,64 +85,70 @@ def locate(flat: Flat) -> Key:
     while libraries.name_of(tensor.base) == "numpy" and numpy.is_flat(tensor.base):
         tensor = tensor.base
     start = numpy.describe(tensor).address
-    if not start <= flat.address <= start + tensor.nbytes - layout.nbytes:
-        return flat.address, layout.nbytes, None, 0
+    if not start <= buffer.address <= start + tensor.nbytes - layout.nbytes:
+        return buffer.address, layout.nbytes, None, 0
     return start, tensor.nbytes, None, 0
 
 
 class Live(Contents):
     live = True
 
-    def __init__(self, arenas: Arenas, allocations: Allocations, flats: Sequence[Flat]) -> None:
+    def __init__(
+        self, arenas: ArenaSet, allocations: AllocationTable, buffers: Sequence[Buffer]
+    ) -> None:
         super().__init__(arenas)
-        in_place = [_can_publish(flat) for flat in flats]
-        rest = [flat for flat, here in zip(flats, in_place, strict=True) if not here]
+        in_place = [_can_publish(buffer) for buffer in buffers]
+        rest = [buffer for buffer, here in zip(buffers, in_place, strict=True) if not here]
         self._rest = Snapshot(arenas, rest)
-        self._flats = [_own_alias(f) for f, here in zip(flats, in_place, strict=True) if here]
-        self._states = list(map(_state, self._flats))
+        self._buffers = [_own_alias(f) for f, here in zip(buffers, in_place, strict=True) if here]
+        self._states = list(map(_state, self._buffers))
         self._table = allocations
-        self._allocations = allocations.acquire([locate(flat) for flat in self._flats])
+        self._allocations = allocations.acquire([locate(buffer) for buffer in self._buffers])
         published = (
-            Span(flat.layout, allocation, flat.address - allocation.address)
-            for flat, allocation in zip(self._flats, self._allocations, strict=True)
+            Span(buffer.layout, allocation, buffer.address - allocation.address)
+            for buffer, allocation in zip(self._buffers, self._allocations, strict=True)
         )
         copied = iter(self._rest.spans)
         self.spans = [next(published if here else copied) for here in in_place]
         streams = current_streams()
         queues = {
-            (flat.layout.gpu, tensors.stream_handle(flat.layout, streams))
-            for flat in self._flats
-            if flat.layout.gpu is not None
+            (buffer.layout.gpu, tensors.stream_handle(buffer.layout, streams))
+            for buffer in self._buffers
+            if buffer.layout.gpu is not None
         }
         busy = [cuda.Fence(*queue) for queue in queues if not cuda.is_idle(*queue)]
         self.fences = [*self._rest.fences, *busy]
 
     def changed(self) -> Layout | None:
-        for flat, state in zip(self._flats, self._states, strict=True):
-            if _state(flat) != state:
-                return flat.layout
+        for buffer, state in zip(self._buffers, self._states, strict=True):
+            if _state(buffer) != state:
+                return buffer.layout
         return None
 
     def release(self) -> list[Region]:
-        return self._table.release(self._allocations, self._flats)
+        return self._table.release(self._allocations, self._buffers)
 
 
-def _can_publish(flat: Flat) -> bool:
-    if flat.layout.gpu is not None:
+def _can_publish(buffer: Buffer) -> bool:
+    if buffer.layout.gpu is not None:
         try:
             cuda.runtime()
         except Unavailable:
             return False
-    return bool(flat.address and flat.layout.nbytes)
+    return bool(buffer.address and buffer.layout.nbytes)
 
 
-def _own_alias(flat: Flat) -> Flat:
+def _own_alias(buffer: Buffer) -> Buffer:
     """It shares memory and version counter, and keeps them if the user's tensor is repointed."""
-    return flat._replace(tensor=flat.tensor.detach()) if flat.layout.library == "torch" else flat
+    return (
+        buffer._replace(tensor=buffer.tensor.detach())
+        if buffer.layout.library == "torch"
+        else buffer
+    )
 
 
-def _state(flat: Flat) -> Any:
-    if flat.layout.library != "torch":
+def _state(buffer: Buffer) -> Any:
+    if buffer.layout.library != "torch":
         return None  # NumPy and CuPy count no changes
-    storage = flat.tensor.untyped_storage()  # resize_() on this frees memory, and counts nothing
-    return libraries.BY_NAME["torch"].version(flat.tensor), storage.data_ptr(), storage.nbytes()
+    storage = buffer.tensor.untyped_storage()  # resize_() on this frees memory, and counts nothing
+    return libraries.BY_NAME["torch"].version(buffer.tensor), storage.data_ptr(), storage.nbytes()

@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import msgspec
 
-from actorlite_transports.host import same_kernel
-from actorlite_transports.interface import Unavailable
-from actorlite_transports.layout import Layout
-from actorlite_transports.memory import Region
+from actorlite_transports.errors import Unavailable
+from actorlite_transports.memory.host import same_kernel
+from actorlite_transports.memory.layout import Layout
+from actorlite_transports.memory.region import Region
 
 ROUTES = ("cuda_ipc", "shm", "nixl", "tcp")  # between processes
 CPU = "cpu"
@@ -17,7 +17,7 @@ _WITHOUT_RDMA = ("cuda_ipc", "tcp", "shm", "nixl")  # to another host; UCX's TCP
 _CUPY_KINDS = ("bool", "int", "uint", "float16", "float32", "float64", "complex64", "complex128")
 
 
-class Wish(msgspec.Struct, array_like=True, frozen=True, gc=False):
+class ReaderCapabilities(msgspec.Struct, array_like=True, frozen=True, gc=False):
     """What a reader tells the producer about itself."""
 
     name: str  # for errors
@@ -35,38 +35,40 @@ class Choice(NamedTuple):
     staged: bool  # the producer first copies the bytes to where `route` can reach them
 
 
-def destination(layout: Layout, wish: Wish, same_process: bool) -> str | None:
+def destination(layout: Layout, capabilities: ReaderCapabilities, same_process: bool) -> str | None:
     """The GPU on which the reader gets this tensor, or None for the host."""
-    if wish.device is not None:
+    if capabilities.device is not None:
         fits_gpu = layout.library == "torch" or layout.dtype.startswith(_CUPY_KINDS)
-        return wish.device if wish.device != CPU and fits_gpu else None
-    if layout.gpu is None or layout.gpu in wish.gpus or same_process:
+        return capabilities.device if capabilities.device != CPU and fits_gpu else None
+    if layout.gpu is None or layout.gpu in capabilities.gpus or same_process:
         return layout.gpu
-    return wish.gpus[0] if wish.gpus else None
+    return capabilities.gpus[0] if capabilities.gpus else None
 
 
 def choose(
     region: Region,
     target: str | None,
-    wish: Wish,
+    capabilities: ReaderCapabilities,
     host: str,
     same_process: bool,
     rdma: bool = False,
 ) -> Choice:
     """The best route for bytes in `region` on `host`, to the GPU `target` or to the host."""
-    if wish.forced is not None:
-        routes = [wish.forced]
+    if capabilities.forced is not None:
+        routes = [capabilities.forced]
     elif same_process:
         routes = ["local"]
     else:
         order: tuple[str, ...] = _BETWEEN_GPUS if region.gpu and target else ROUTES
-        near = wish.host == host or (order is _BETWEEN_GPUS and same_kernel(wish.host, host))
-        if not near and not (rdma and wish.rdma):
+        near = capabilities.host == host or (
+            order is _BETWEEN_GPUS and same_kernel(capabilities.host, host)
+        )
+        if not near and not (rdma and capabilities.rdma):
             order = _WITHOUT_RDMA
-        routes = [route for route in order if route in wish.routes]
+        routes = [route for route in order if route in capabilities.routes]
     refusals = []
     for route in routes:
-        refusal = _refusal(route, region, target, (wish.host, host), same_process)
+        refusal = _refusal(route, region, target, (capabilities.host, host), same_process)
         if refusal is None:
             return _plan(route, region, target)
         refusals.append(f"{route} {refusal}")

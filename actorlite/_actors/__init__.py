@@ -1,1 +1,0 @@
-"""Handles, groups and streams; the worker process and its mailbox; the runtime's two ends."""

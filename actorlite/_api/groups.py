@@ -1,0 +1,212 @@
+"""Groups: one call to every rank, or each call to the rank that is least busy."""
+
+import itertools
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Generic, NoReturn, TypeVar, overload
+
+from actorlite._calls import submit
+from actorlite._calls.handles import Handle, actor_of, calling_process, signature_of
+from actorlite._calls.process import Process
+from actorlite._calls.results import GroupResults
+from actorlite._calls.submit import Arguments, Signature
+from actorlite._data.objects import Objects
+from actorlite._errors import Unsendable
+from actorlite._refs.ref import Packed, Ref
+from actorlite._rpc.messages import Actor
+
+A_co = TypeVar("A_co", covariant=True)
+T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
+
+# Two threads' calls must reach every rank in the same order, or their collectives would cross.
+_sending = threading.RLock()
+
+
+class Scatter(Generic[T_co]):
+    """What `al.scatter` returns."""
+
+    __slots__ = ("items",)
+
+    def __init__(self, items: Sequence[T_co]) -> None:
+        self.items = items
+
+    def __reduce__(self) -> NoReturn:
+        raise Unsendable(
+            "al.scatter() is only for a direct argument of a group's call, or of spawn_group()."
+        )
+
+
+def scatter(items: Iterable[T]) -> Scatter[T]:
+    """As an argument of a group's call: rank i receives `items[i]`, and nothing of the others."""
+    if isinstance(items, str | bytes | dict | set) or not isinstance(items, Iterable):
+        raise TypeError(f"al.scatter() takes an item for each rank, not a {type(items).__name__}.")
+    return Scatter(list(items))
+
+
+class Group(Generic[A_co]):
+    """Actors that are called together. Each public attribute is a method of them all."""
+
+    __slots__ = ("_actorlite", "__dict__", "__weakref__")
+
+    def __init__(self, handles: Iterable[Handle[A_co]]) -> None:
+        if isinstance(handles, Handle) or not isinstance(handles, Iterable):
+            raise TypeError(f"al.Group() takes a list of handles, not {type(handles).__name__}.")
+        self._actorlite = tuple(handles)
+        if not [actor_of("Group", handle) for handle in self._actorlite]:
+            raise ValueError("A group needs at least one actor, and this one would have none.")
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        if name.startswith(("__", "_actorlite")):
+            raise AttributeError(name)
+        actors = members(self)
+        signatures = [signature_of(actor, name) for actor in actors]
+
+        def method(*args: Any, **kwargs: Any) -> Any:
+            return call_all(actors, signatures, args, kwargs)
+
+        self.__dict__[name] = method
+        return method
+
+    def __dir__(self) -> list[str]:
+        return dir(self._actorlite[0])
+
+    def __len__(self) -> int:
+        return len(self._actorlite)
+
+    def __iter__(self) -> Iterator[Handle[A_co]]:
+        return iter(self._actorlite)
+
+    @overload
+    def __getitem__(self, index: int) -> Handle[A_co]: ...
+    @overload
+    def __getitem__(self, index: slice) -> "Group[A_co]": ...
+    def __getitem__(self, index: int | slice) -> "Handle[A_co] | Group[A_co]":
+        if isinstance(index, slice):
+            return Group(self._actorlite[index])
+        try:
+            return self._actorlite[index]
+        except IndexError:
+            raise IndexError(f"There is no rank {index}: the group has {len(self)}.") from None
+        except TypeError:
+            text = (
+                f"A group takes a rank or a slice, not {index!r}. For any others, use al.Group()."
+            )
+            raise TypeError(text) from None
+
+    def __eq__(self, other: object) -> bool:
+        return self._actorlite == other._actorlite if isinstance(other, Group) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(self._actorlite)
+
+    def __repr__(self) -> str:
+        return f"<Group of {len(self)}, from {self._actorlite[0]._actorlite.name}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Group, (self._actorlite,)
+
+
+class Balanced(Handle[A_co]):
+    """What `al.balance` returns."""
+
+    __slots__ = ("_actorlite_group", "_actorlite_turn")
+
+    def __init__(self, group: Group[A_co]) -> None:
+        super().__init__(group[0]._actorlite)
+        self._actorlite_group = group
+        self._actorlite_turn = itertools.count().__next__
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        if name.startswith(("__", "_actorlite")):
+            raise AttributeError(name)
+        for handle in self._actorlite_group:
+            signature = signature_of(handle._actorlite, name)
+
+        def method(*args: Any, **kwargs: Any) -> Any:
+            return getattr(least_busy(self, signature), name)(*args, **kwargs)
+
+        self.__dict__[name] = method
+        return method
+
+    def __repr__(self) -> str:
+        return f"<Handle that balances a {repr(self._actorlite_group)[1:]}"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Balanced, (self._actorlite_group,)
+
+
+def balance(group: Group[A_co]) -> Handle[A_co]:
+    """A handle that sends each call to the live rank with the fewest of our calls in flight."""
+    balanced = Balanced(group if isinstance(group, Group) else Group(group))
+    if Process.current is not None:  # from here on we hear of each rank's end
+        for actor in members(balanced):
+            Process.current.router.load(actor)
+    return balanced
+
+
+def least_busy(balanced: Balanced[A_co], signature: Signature) -> Handle[A_co]:
+    """Ties go to each rank in turn."""
+    load, handles = calling_process(signature).router.load, balanced._actorlite_group._actorlite
+    first = balanced._actorlite_turn() % len(handles)
+    return min(handles[first:] + handles[:first], key=lambda handle: load(handle._actorlite))
+
+
+def members(target: object, verb: str = "call") -> list[Actor]:
+    """The actors behind a handle or a group."""
+    group = target._actorlite_group if isinstance(target, Balanced) else target
+    return [actor_of(verb, handle) for handle in (group if isinstance(group, Group) else [group])]
+
+
+def call_all(
+    actors: Sequence[Actor],
+    signatures: Sequence[Signature],
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+) -> Any:
+    """Returns `GroupResults`, or for a generator a list of streams."""
+    process = calling_process(signatures[0])
+    if len({signature.streams for signature in signatures}) > 1:
+        raise TypeError(f"{signatures[0].name}() is a generator on only some of these ranks.")
+    arguments = pack_for_ranks(process.objects, signatures[0], len(actors), args, kwargs)
+    with _sending:
+        sent = [submit.send(process, *c) for c in zip(actors, signatures, arguments, strict=True)]
+    return sent if signatures[0].streams else GroupResults(sent)
+
+
+def pack_for_ranks(
+    objects: Objects, signature: Signature, size: int, args: Sequence[Any], kwargs: dict[str, Any]
+) -> list[Arguments]:
+    """What all ranks get is pickled and stored once. A scattered item goes as a ref to it."""
+    places: Iterable[tuple[int | str, Any]] = [*enumerate(args), *kwargs.items()]
+    scattered = {place: value.items for place, value in places if type(value) is Scatter}
+    for items in scattered.values():
+        if len(items) != size:
+            raise ValueError(f"al.scatter() has {len(items):,} items for {size:,} ranks.")
+    if scattered:
+        args = [None if index in scattered else value for index, value in enumerate(args)]
+        kwargs = {key: None if key in scattered else value for key, value in kwargs.items()}
+    shared = submit.pack_arguments(objects, signature, args, kwargs)
+    packed, awaited = shared.packed, shared.awaited
+    if not scattered:
+        return [Arguments(packed, awaited, in_order=True)] * size
+    awaited += tuple((place, len(packed.refs) + n) for n, place in enumerate(scattered))
+
+    def for_rank(rank: int) -> Arguments:
+        own = (_ref_to(objects, signature, items, rank) for items in scattered.values())
+        with_own = Packed(packed.pickle, (*packed.refs, *own), packed.stored, packed.storage)
+        return Arguments(with_own, awaited, in_order=True)
+
+    return [for_rank(rank) for rank in range(size)]
+
+
+def _ref_to(objects: Objects, signature: Signature, items: Sequence[Any], rank: int) -> Ref[Any]:
+    item = items[rank]
+
+    def describe() -> tuple[str, list[tuple[str, object]]]:
+        return f"call {signature.name}() on a group", [(f"items[{rank}]", item)]
+
+    if type(item) is Ref:
+        objects.check_parts([item], 0, describe)
+        return item
+    return objects.ref_to(objects.pack(item, describe))

@@ -1,0 +1,150 @@
+"""The verbs for values: `put`, `get`, `wait`, `by_ref`, `revoke`, `trim` and `stats`."""
+
+import sys
+from collections import Counter
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import msgspec
+
+from actorlite._api import checks
+from actorlite._api.wait import Split, Wait
+from actorlite._calls.handles import Handle, actor_of
+from actorlite._calls.process import Process, current
+from actorlite._core.future import Future, settled
+from actorlite._core.operation import Operation, check_seconds, nothing
+from actorlite._data.reader import Order, Reader
+from actorlite._errors import TransferError
+from actorlite._refs.ref import ByRef, Ref, check_ref
+from actorlite._rpc.messages import AskStats, StatsReport, Trim
+from actorlite_transports.arrays.streams import current_streams
+
+if TYPE_CHECKING:
+    import torch
+
+T = TypeVar("T")
+
+
+class Stats(msgspec.Struct, frozen=True):
+    objects: int  # stored here now
+    bytes: int  # of their tensor data
+    reserved_bytes: int  # in the store's arenas, used or not
+    received: dict[str, int]  # tensor bytes read so far, by route; 0 for a route not yet used
+    nixl_regions: int  # registered now
+    nixl_registrations: int  # so far
+
+
+def put(value: T, *, copy: bool = True) -> Ref[T]:
+    """Store a snapshot of `value` in this process, for as long as any process has the ref.
+
+    With `copy=False` its tensors are published where they lie. Leave them unchanged until you have
+    awaited `al.revoke(ref)`.
+    """
+    caller = sys._getframe().f_back  # none if this is a thread's own target
+    where = f" at {caller.f_code.co_filename}:{caller.f_lineno}" if caller else ""
+    return current().objects.put(value, checks.flag("copy", copy), f"al.put(){where}")
+
+
+def get(
+    ref: Ref[T],
+    *,
+    device: "str | int | torch.device | None" = None,
+    into: Any = None,
+    view: bool = False,
+    select: Iterable[Any] | None = None,
+    transport: str | None = None,
+) -> Operation[T]:
+    """`await ref`, with choices.
+
+    device: where the tensors arrive.
+    into: a structure like the value's, to be filled in place and returned.
+    view: give views of the stored memory where the route allows. Do not write to them.
+    select: keys of a stored mapping. Only their tensors move.
+    transport: the one route to take.
+    """
+    check_ref("al.get()", ref)
+    reader, view = Reader.of(ref), checks.flag("view", view)
+    if into is not None and (view or device is not None):
+        raise ValueError("into= says where the tensors go, so it takes neither view= nor device=.")
+    if select is not None:
+        if isinstance(select, str | bytes) or not isinstance(select, Iterable):
+            raise TypeError(f"select= takes a list of keys, such as [{select!r}].")
+        select = list(dict.fromkeys(select))
+    capabilities = reader.capabilities
+    if device is not None:
+        capabilities = msgspec.structs.replace(capabilities, device=checks.device(device))
+    if transport is not None:
+        capabilities = msgspec.structs.replace(capabilities, forced=checks.transport(transport))
+        if capabilities.forced not in (*capabilities.routes, *checks.ALWAYS_ON):
+            raise TransferError(
+                f"This read cannot go by {capabilities.forced}: al.start(transports=...) allows "
+                f"only {', '.join(capabilities.routes) or 'local and inline'}."
+            )
+    return reader.read(ref, Order(capabilities, current_streams(), view, select, into))
+
+
+def revoke(ref: Ref[Any], timeout: float | None = None) -> Operation[None]:
+    """Withdraw a value that this process has put, whoever still holds a ref to it.
+
+    New reads fail at once. The wait ends when reads and views in progress have, and the value is
+    freed. On timeout, the error names their holders.
+    """
+    check_ref("al.revoke()", ref)
+    check_seconds("timeout", timeout)
+    process = Process.current
+    if process is None or ref._resolver is not process.objects.reader:
+        return Operation("al.revoke()", settled(None))  # it has gone with its runtime
+    return Operation("al.revoke()", process.objects.revoke(ref, timeout))
+
+
+def wait(
+    refs: Iterable[Ref[T]], *, count: int = 1, timeout: float | None = None
+) -> Operation[Split[T]]:
+    """Wait until `count` of the refs have finished, well or badly, or for `timeout` seconds.
+
+    Gives `(done, pending)`, each in the order given. Moves no tensor, and does not raise.
+    """
+    if not isinstance(refs, Iterable):
+        raise TypeError(f"al.wait() takes a list of refs, not {type(refs).__name__}.")
+    refs = list(refs)
+    for ref in refs:
+        check_ref("al.wait()", ref)
+    count = checks.whole("count", count)
+    check_seconds("timeout", timeout)
+    if not refs and count <= 1:
+        return Operation("al.wait()", settled(([], [])))
+    if count > len(refs):
+        raise ValueError(f"al.wait() cannot wait for count={count} of {len(refs)} refs.")
+    return Wait(refs, count, timeout)
+
+
+def by_ref(ref: Ref[T]) -> ByRef[T]:
+    """As an argument: the method receives the ref itself, and not its value."""
+    check_ref("al.by_ref()", ref)
+    return ByRef(ref)
+
+
+def stats(actor: Handle[Any] | None = None) -> Operation[Stats]:
+    """What an actor, or this process, stores and has received. A busy actor answers too."""
+    return Operation("al.stats()", _ask("stats", actor, AskStats), _to_stats)
+
+
+def trim(actor: Handle[Any] | None = None) -> Operation[None]:
+    """Give an actor's unused pooled memory, or this process's, back to the system now."""
+    return Operation("al.trim()", _ask("trim", actor, Trim), nothing)
+
+
+def _ask(verb: str, actor: Handle[Any] | None, kind: type[AskStats | Trim]) -> Future[Any]:
+    known = None if actor is None else actor_of(verb, actor)
+    process = current()
+    links = process.links
+    process.objects.table.collect()  # so that it allows for refs that we have just dropped
+    message = kind(links.next_id())
+    if known is None:
+        return links.to(links.me).ask(message)
+    return process.router.ask(known, message)
+
+
+def _to_stats(report: StatsReport) -> Stats:
+    _, objects, nbytes, reserved, received, *nixl = msgspec.structs.astuple(report)
+    return Stats(objects, nbytes, reserved, Counter(received), *nixl)

@@ -1,0 +1,99 @@
+"""`al.wait`: which of some refs have finished."""
+
+import threading
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, TypeVar
+
+from actorlite._core.future import Future
+from actorlite._core.operation import Operation
+from actorlite._data.reader import Reader
+from actorlite._refs.ref import Ref
+
+T = TypeVar("T")
+Split = tuple[list[Ref[T]], list[Ref[T]]]
+
+
+class _Tally:
+    """Counts finished refs. `_lock` guards the count and makes the end happen once."""
+
+    def __init__(self, reader: Reader, refs: Sequence[Ref[Any]], count: int) -> None:
+        self.outcome = Future[Split[Any]]()
+        self._io = reader.links.io
+        self._refs = refs
+        self._missing = count
+        self._lock = threading.Lock()
+        self._ended = False
+        self._timer: Any = None  # belongs to the I/O thread
+        # A callback each, so that a ref given twice counts twice.
+        self._watches = [(ref._slot, partial(self._on_finished)) for ref in refs]
+
+    def start(self, timeout: float | None) -> None:
+        watches = self._watches
+        if sum(slot.done for slot, _ in watches) >= self._missing:
+            self.end()
+            return
+        for slot, callback in watches:
+            slot.subscribe(callback)
+        if self._ended:
+            _unsubscribe(watches)  # it ended while we were still subscribing
+        elif timeout is not None and timeout <= 0:
+            self.end()
+        elif timeout is not None:
+            self._io.call(self._set_timer, timeout)
+
+    def abandon(self) -> None:
+        self._io.call(self.end)
+
+    def end(self) -> None:
+        with self._lock:
+            if self._ended:
+                return
+            self._ended = True
+        _unsubscribe(self._watches)
+        done: list[Ref[Any]] = []
+        pending: list[Ref[Any]] = []
+        for ref in self._refs:
+            (done if ref._slot.done else pending).append(ref)
+        self._refs, self._watches = (), []
+        if self._timer is not None:
+            self._io.call(self._timer.cancel)
+        self.outcome.settle((done, pending))
+
+    def _on_finished(self) -> None:
+        with self._lock:
+            self._missing -= 1
+            enough = self._missing <= 0
+        if enough:
+            self.end()
+
+    def _set_timer(self, timeout: float) -> None:
+        self._timer = self._io.loop.call_later(timeout, self.end)
+        if self._ended:
+            self._timer.cancel()
+
+
+def _unsubscribe(watches: Sequence[tuple[Future[Any], Callable[[], object]]]) -> None:
+    for slot, callback in watches:
+        slot.unsubscribe(callback)
+
+
+class Wait(Operation[Split[T]]):
+    def __init__(self, refs: Sequence[Ref[T]], count: int, timeout: float | None) -> None:
+        # A ref of an earlier runtime is finished, but that runtime can no longer keep time.
+        reader = Reader.of(next((ref for ref in refs if not ref._slot.done), refs[0]))
+        self._tally = _Tally(reader, refs, count)
+        super().__init__("al.wait()", self._tally.outcome)
+        self._self_waits = reader.self_waits
+        self._refs = refs
+        self._spare = len(refs) - count if timeout is None else len(refs)
+        for ref in refs:
+            Reader.of(ref).table.request(ref)
+        self._tally.start(timeout)
+
+    def __del__(self) -> None:
+        if not self._pending.done:
+            self._tally.abandon()
+
+    def _block(self, timeout: float | None) -> bool:
+        return self._self_waits.block(self._pending, self._refs, self._spare, timeout)

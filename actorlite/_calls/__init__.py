@@ -1,0 +1,1 @@
+"""The caller's side of a call: handles, submitting, streams and a group's results."""

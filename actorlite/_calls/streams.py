@@ -1,0 +1,184 @@
+"""The reader's side of a call to a generator."""
+
+import threading
+from collections import deque
+from typing import Any, Generic, NoReturn, Self, TypeVar
+
+from actorlite._core.future import Future, settled
+from actorlite._core.operation import Operation, nothing
+from actorlite._data.objects import Objects
+from actorlite._errors import CallCancelledError, Unsendable
+from actorlite._refs.ref import Packed, Ref, ResultSlot
+from actorlite._rpc.link import Link
+from actorlite._rpc.messages import Credit, Item
+
+T_co = TypeVar("T_co", covariant=True)
+
+WINDOW = 64  # items that a generator may be ahead of its reader,
+WINDOW_BYTES = 64 << 20  # and bytes of tensors, past which it makes no further item
+
+
+class StreamBuffer(ResultSlot):
+    """The items that have come. Its own outcome is the generator's end."""
+
+    __slots__ = ("items", "signal", "link")
+
+    def __init__(self, call: str) -> None:
+        super().__init__(call)
+        self.items = deque[tuple[Packed, Future[None] | None]]()  # and see `RefTable.accept`
+        self.signal: Future[None] = settled(None)  # the reader replaces it before it waits
+        self.link: Link | None = None
+
+    def _notify(self) -> None:
+        super()._notify()
+        self.signal.settle(None)
+
+
+def on_item(objects: Objects, link: Link, item: Item) -> None:
+    arrival = objects.table.accept(link.peer, item.value)  # its refs count even if it is dropped
+    if type(buffer := link.requests.get(item.call)) is StreamBuffer:
+        buffer.link = link
+        buffer.items.append(arrival)
+        if not buffer.signal.done:
+            buffer.signal.settle(None)
+
+
+class Stream(Generic[T_co]):
+    """The items of an actor's generator, for `async for` or `for`, by one reader at a time.
+
+    The generator is closed by `aclose()`, by leaving a `with` block, by cancelling the reader, and
+    by dropping the stream.
+    """
+
+    __slots__ = ("_objects", "_ref", "_buffer", "_taken", "_closed", "_cut", "__weakref__")
+
+    def __init__(self, objects: Objects, ref: Ref[Any]) -> None:
+        self._objects = objects
+        assert isinstance(ref._slot, StreamBuffer)
+        self._ref = ref
+        self._buffer = ref._slot
+        self._taken = 0  # since the last credit
+        self._closed: Future[Any] | None = None
+        self._cut = False  # it was cancelled, so its end must not pass for the generator's own
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> T_co:
+        try:
+            while (wait := self._next_wait()) is not None:
+                self._objects.self_waits.check_await(self._ref)
+                await wait
+            if (packed := self._take()) is None:
+                if self._has_failed():
+                    await self._ref
+                raise StopAsyncIteration
+            objects = self._objects
+            if packed.stored is None:
+                return self._pay(objects.reader.unpack(packed), WINDOW // 2)
+            return self._pay(await objects.ref_to(packed), 1)
+        except BaseException as error:
+            self._close(cut=not isinstance(error, Exception))
+            raise
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> T_co:
+        try:
+            while (wait := self._next_wait()) is not None:
+                self._objects.self_waits.block(wait, [self._ref], 0, None)
+            if (packed := self._take()) is None:
+                if self._has_failed():
+                    self._ref.result()
+                raise StopIteration
+            objects = self._objects
+            if packed.stored is None:
+                return self._pay(objects.reader.unpack(packed), WINDOW // 2)
+            return self._pay(objects.ref_to(packed).result(), 1)
+        except BaseException as error:
+            self._close(cut=not isinstance(error, Exception))
+            raise
+
+    def aclose(self) -> Operation[None]:
+        """Close it now. The wait ends when the generator's `finally` has run."""
+        waits = self._objects.self_waits
+        ours = self._ref._id in waits.calls and threading.get_ident() == waits.thread
+        closed = self._close()
+        return Operation("Closing a stream", settled(None) if ours else closed, nothing)
+
+    close = aclose
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        closing = self.aclose()
+        if kind is None or issubclass(kind, Exception):  # a cancelled task is not kept waiting
+            await closing
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._close()
+
+    def __del__(self) -> None:
+        if self._closed is None and not self._buffer.done:
+            objects = self._objects
+            objects.links.io.call(objects.table.cancel, self._ref._id, self._buffer)
+
+    def __repr__(self) -> str:
+        return f"<Stream from {self._buffer.call}()>"
+
+    def __await__(self) -> NoReturn:
+        raise TypeError(
+            f"{self._buffer.call}() is a generator. Read it with `async for`, or `for`."
+        )
+
+    def __reduce__(self) -> NoReturn:
+        raise Unsendable(
+            "A Stream is read by the process that opened it. Send the handle, and call the "
+            "generator from there."
+        )
+
+    def _next_wait(self) -> Future[None] | None:
+        buffer = self._buffer
+        if not buffer.items:
+            self._objects.table.request(self._ref)
+            if buffer.signal.done:
+                buffer.signal = Future()
+            ended = buffer.done or self._closed is not None  # read first: items come before it
+            if not buffer.items:
+                return None if ended else buffer.signal
+        admitted = buffer.items[0][1]
+        return None if admitted is None or admitted.done else admitted
+
+    def _take(self) -> Packed | None:
+        items = self._buffer.items
+        return items.popleft()[0] if items and self._closed is None else None
+
+    def _has_failed(self) -> bool:
+        if self._cut:
+            raise CallCancelledError(
+                f"The stream from {self._buffer.call}() was cancelled before its end, by "
+                "al.cancel() or with the task that was reading it. Call the generator again."
+            )
+        return self._closed is None and self._buffer.failure is not None
+
+    def _pay(self, item: Any, every: int) -> T_co:
+        buffer, self._taken = self._buffer, self._taken + 1
+        if self._taken >= every and buffer.link is not None and not buffer.done:
+            buffer.link.send(Credit(self._ref._id[1], self._taken))
+            self._taken = 0
+        taken: T_co = item
+        return taken
+
+    def _close(self, cut: bool = False) -> Future[Any]:
+        if self._closed is None:
+            self._cut = cut
+            self._buffer.mark_seen()
+            self._closed = settled(None)  # before a reader is woken, which then sees the end
+            self._closed = self._objects.table.cancel(self._ref._id, self._buffer)
+            self._buffer.items.clear()
+        return self._closed

@@ -1,0 +1,1 @@
+"""The driver's control plane: it places, starts, restarts and ends actors."""

@@ -1,0 +1,111 @@
+"""The driver's survey of its whole runtime, for `actorlite status` and for metrics."""
+
+import asyncio
+import contextlib
+
+from actorlite._cluster.control.members import Members
+from actorlite._cluster.control.supervisor import ActorRecord, Gang, Reservation, Supervisor
+from actorlite._cluster.placement.resources import WHOLE
+from actorlite._errors import ActorliteError
+from actorlite._rpc.link import Link
+from actorlite._rpc.messages import AskHolders, AskStatus, Inspect, Inspected, StatusReport
+from actorlite._rpc.peers import endpoint_of
+from actorlite._rpc.records import BundleRecord, ObjectRecord, ProcessRecord, StatusSnapshot
+
+
+class StatusCollector:
+    """All of it belongs to the I/O thread."""
+
+    def __init__(self, supervisor: Supervisor, members: Members) -> None:
+        self._supervisor = supervisor
+        self._members = members
+        self._links = supervisor.links
+
+    async def take(self, link: Link, take: AskStatus) -> StatusReport:
+        links, supervisor, scheduler = self._links, self._supervisor, self._supervisor.scheduler
+        with contextlib.suppress(TimeoutError, ActorliteError):  # then some GPUs are left out
+            async with asyncio.timeout(take.timeout):
+                await scheduler.survey()
+        answers: dict[str, Inspected] = await links.ask_all(
+            supervisor.peers, lambda number: Inspect(number, take.largest), take.timeout
+        )
+        orders = supervisor.orders
+        groups = [order for order in orders if isinstance(order, Reservation) and order.pools]
+        numbers = {group: number for number, group in enumerate(groups)}
+        records = [
+            record for order in orders if isinstance(order, Gang) for record in order.records
+        ]
+        hosts = {links.me: next(iter(scheduler.agents)), **self._members.clients}
+        processes = [self._other(peer, host) for peer, host in hosts.items()]
+        processes += [_actor(record, numbers) for record in records if not record.gone.done]
+        for process in processes:
+            if answer := answers.get(process.peer):
+                process.pid, process.load = answer.pid, answer.load
+                if process.state == "up" and not answer.ready:
+                    process.state = "starting"
+            elif process.state == "up":
+                process.state = "silent"
+        objects = [found for answer in answers.values() for found in answer.objects]
+        objects = sorted(objects, key=lambda found: -found.bytes)[: take.largest]
+        await self._find_holders(objects, list(answers), take.timeout)
+        bundles = [bundle for group in groups for bundle in _bundles(group, numbers[group])]
+        address = endpoint_of(links.me)
+        snapshot = StatusSnapshot(
+            address, scheduler.hosts(), bundles, scheduler.waits(), processes, objects
+        )
+        return StatusReport(take.id, snapshot)
+
+    def _other(self, peer: str, host: str) -> ProcessRecord:
+        role = "driver" if peer == self._links.me else "client"
+        return ProcessRecord(peer, role, role, None, host, None, "up")
+
+    async def _find_holders(
+        self, objects: list[ObjectRecord], peers: list[str], timeout: float
+    ) -> None:
+        """A value's ref belongs to whoever made the call, and only that one knows its holders."""
+        stored = [(found.stored_in, found.number) for found in objects]
+        answers = await self._links.ask_all(
+            peers if stored else (), lambda number: AskHolders(number, stored), timeout
+        )
+        for index, found in enumerate(objects):
+            found.holders = sorted({p for answer in answers.values() for p in answer.peers[index]})
+
+
+def _actor(record: ActorRecord, groups: dict[Reservation, int]) -> ProcessRecord:
+    run, assignment, group = record.run, record.assignment, record.gang.group
+    alive = run is not None and not run.exited
+    if record.stop_reason.done or record.doomed:
+        state = "stopping"
+    else:
+        state = "up" if alive else "starting" if run is None else "restarting"
+    return ProcessRecord(
+        peer=run.peer if run is not None and alive else "",
+        role="actor",
+        name=assignment.name,
+        cls=record.gang.spawn.title,
+        host=assignment.host,
+        pid=run.pid if run is not None and alive else None,
+        state=state,
+        restarts=assignment.restarts,
+        gpus=[gpu.index for gpu in assignment.gpus],
+        gpu_share=assignment.gpu_share,
+        cpus=assignment.cpus,
+        group=None if group is None else groups.get(group),
+        bundle=assignment.bundle,
+    )
+
+
+def _bundles(group: Reservation, number: int) -> list[BundleRecord]:
+    return [
+        BundleRecord(
+            group=number,
+            index=index,
+            host=pool.host,
+            gpus=[gpu.index for gpu in pool.gpus],
+            gpu_share=len(pool.gpus) * pool.each / WHOLE,
+            free_gpus=sum(pool.free) / WHOLE,
+            cpus=pool.cpus / WHOLE,
+            free_cpus=pool.free_cpus / WHOLE,
+        )
+        for pool, index in group.pools.items()
+    ]

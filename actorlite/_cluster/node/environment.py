@@ -1,0 +1,39 @@
+"""The environment that a worker starts with."""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+
+from actorlite._rpc.messages import Gpu, Rank
+
+# A launcher's idea of the rank is about the driver or the node. In an actor it would make
+# torch.distributed, and the libraries above it, wait for ranks that do not exist.
+_NOT_INHERITED = re.compile(
+    rb"(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)|NODE_RANK|ROLE_NAME|MASTER_(ADDR|PORT)"
+    rb"|TORCHELASTIC_\w+|OMPI_COMM_WORLD_\w+|PMI_(RANK|SIZE)|SLURM_(PROCID|LOCALID|NTASKS)"
+    rb"|ACTORLITE_(TOKEN|RUN)"
+)
+
+
+def for_worker(
+    inherited: Mapping[bytes, bytes],
+    visible: Sequence[Gpu],
+    threads: float,
+    rank: Rank | None,
+    interface: str | None,
+) -> dict[bytes, bytes]:
+    """`interface` is the one that the user has chosen, if any."""
+    env = {name: value for name, value in inherited.items() if not _NOT_INHERITED.fullmatch(name)}
+    # Plain indices, because other tools parse them, and the order in which NVML counts.
+    ours: dict[str, object] = {"CUDA_VISIBLE_DEVICES": ",".join(str(g.index) for g in visible)}
+    if visible:
+        ours["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
+    if rank is not None:
+        ours.update(RANK=rank.rank, WORLD_SIZE=rank.size)
+        ours.update(LOCAL_RANK=rank.local_rank, LOCAL_WORLD_SIZE=rank.local_size)
+        ours.update(MASTER_ADDR=rank.master[0], MASTER_PORT=rank.master[1])
+    defaults: dict[str, object] = {"OMP_NUM_THREADS": max(int(threads), 1)}
+    if interface is not None:
+        defaults.update(GLOO_SOCKET_IFNAME=interface, NCCL_SOCKET_IFNAME=f"={interface}")
+    ours.update({k: v for k, v in defaults.items() if not env.get(k.encode(), b"").strip()})
+    return env | {name.encode(): os.fsencode(str(value)) for name, value in ours.items()}

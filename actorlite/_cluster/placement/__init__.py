@@ -1,0 +1,1 @@
+"""Decides which request gets which CPUs and GPUs. Nothing here does I/O."""

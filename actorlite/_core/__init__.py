@@ -1,0 +1,1 @@
+"""Futures, operations and threads: how work is handed between threads, and waited for."""

@@ -1,0 +1,275 @@
+"""A future that any thread can settle, and that any loop or thread can wait for."""
+
+import asyncio
+import contextlib
+import math
+import threading
+import time
+from collections.abc import Callable, Generator, Iterable
+from contextvars import Context
+from functools import partial
+from typing import Any, Generic, TypeVar
+
+from actorlite._core.failure import Failure
+
+T = TypeVar("T")
+_Posts = list[tuple[Callable[[Any], object], Any]]
+
+_NAP_SECONDS = 0.25
+
+
+class _Thread(threading.local):
+    posts: dict[asyncio.AbstractEventLoop, _Posts] | None = None  # during `batched`
+    may_block = True  # not so on the thread that does the settling
+    end_poll: Callable[[], None] | None = None  # for a signal handler that waits in one
+
+
+this_thread = _Thread()
+
+
+def reraise_if_interrupt(error: OSError) -> None:
+    """The system's errors have a number. A signal handler's, such as a TimeoutError, has none."""
+    if error.errno is None:
+        raise error
+
+
+def _sleep_on(gate: "threading.Lock", seconds: float) -> None:
+    """The main thread sleeps in naps: only it runs signal handlers, and a signal need not wake it.
+
+    A Ctrl-C that comes just before it falls asleep, or lands on another thread, would be lost.
+    """
+    on_main = threading.get_ident() == threading.main_thread().ident
+    nap, deadline = _NAP_SECONDS if on_main else threading.TIMEOUT_MAX, time.monotonic() + seconds
+    while not gate.acquire(timeout=min(seconds, nap)) and seconds > nap:
+        seconds = max(deadline - time.monotonic(), 0)
+
+
+def post(loop: asyncio.AbstractEventLoop, callback: Callable[[T], object], argument: T) -> None:
+    """Run `callback(argument)` on another thread's loop."""
+    posts = this_thread.posts
+    if posts is None:
+        _hand_over(loop, [(callback, argument)])
+    elif loop in posts:
+        posts[loop].append((callback, argument))
+    else:
+        posts[loop] = [(callback, argument)]
+
+
+def batched(work: Callable[[], object]) -> None:
+    """Do `work`, then wake each loop once for all that it posted.
+
+    Waking a loop for each message would make two threads trade the GIL for each message.
+    """
+    posts = this_thread.posts = {}
+    try:
+        work()
+    finally:
+        this_thread.posts = None
+        for loop, callbacks in posts.items():
+            _hand_over(loop, callbacks)
+
+
+def _hand_over(loop: asyncio.AbstractEventLoop, posts: _Posts) -> None:
+    try:  # noqa: SIM105 - suppress() costs a microsecond on every call
+        loop.call_soon_threadsafe(_run_posts, posts)
+    except RuntimeError:
+        pass  # the loop has closed, and its waiters with it
+
+
+def _run_posts(posts: _Posts) -> None:
+    posts.reverse()
+    try:
+        while True:  # Python 3.13 lets an interrupt in `while posts` skip the `finally`
+            if not posts:
+                return
+            callback, argument = posts.pop()
+            callback(argument)
+    finally:
+        if posts:  # a task has let SystemExit or KeyboardInterrupt out; the others still wake
+            asyncio.get_running_loop().call_soon(_run_posts, posts[::-1])
+
+
+class _Wakeup(asyncio.Future[None]):
+    """A future for one task, which `wake` resumes there and then.
+
+    An ordinary future resumes it a turn of the loop later, and that turn is a twentieth of a
+    round trip.
+    """
+
+    _resume: tuple[Callable[[Any], object], Context] | None = None
+
+    def add_done_callback(
+        self, fn: Callable[[Any], object], /, *, context: Context | None = None
+    ) -> None:
+        if self._resume is None and context is not None and not self.done():
+            self._resume = fn, context
+        else:
+            super().add_done_callback(fn, context=context)
+
+    def cancel(self, msg: Any = None) -> bool:
+        if self._resume is not None:
+            (fn, context), self._resume = self._resume, None
+            super().add_done_callback(fn, context=context)
+        return super().cancel(msg)
+
+    def wake(self) -> None:
+        if not self.done():
+            self.set_result(None)
+            if self._resume is not None:
+                (fn, context), self._resume = self._resume, None
+                context.run(fn, self)
+                del fn  # on Python 3.12, the traceback of the task's exception keeps this frame
+
+
+class Future(Generic[T]):
+    """Settled once, by whoever was handed the job.
+
+    It needs no lock: a subscriber and the settler may both see the other's write, and then the
+    one that pops the callback from the dictionary calls it.
+    """
+
+    __slots__ = ("done", "value", "failure", "_callbacks")
+    value: T
+
+    def __init__(self) -> None:
+        self.done = False
+        self.failure: Failure | None = None
+        self._callbacks: dict[Callable[[], object], bool] = {}
+
+    def settle(self, value: T) -> None:
+        self.value = value
+        self._notify()
+
+    def fail(self, failure: Failure) -> None:
+        self.failure = failure
+        self._notify()
+
+    def _notify(self) -> None:
+        self.done = True
+        callbacks = self._callbacks
+        if callbacks:
+            for callback in list(callbacks):
+                if callbacks.pop(callback, False):
+                    callback()
+
+    @property
+    def watchers(self) -> int:
+        return len(self._callbacks)
+
+    def subscribe(self, callback: Callable[[], object]) -> None:
+        """Call back on the settler's thread, or at once if it is settled."""
+        self._callbacks[callback] = True
+        if self.done and self._callbacks.pop(callback, False):
+            callback()
+
+    def unsubscribe(self, callback: Callable[[], object]) -> bool:
+        """Returns whether that has kept it from being called."""
+        return self._callbacks.pop(callback, False)
+
+    def __await__(self) -> Generator[Any, None, None]:
+        """Wait until it is settled, well or badly."""
+        if not self.done:
+            if this_thread.end_poll is not None:
+                this_thread.end_poll()
+            loop = asyncio.get_running_loop()
+            future = _Wakeup(loop=loop)
+            wake = partial(post, loop, _Wakeup.wake, future)
+            self.subscribe(wake)
+            try:
+                yield from future
+            finally:
+                self._callbacks.pop(wake, None)
+
+    def await_stubbornly(self) -> Generator[Any, None, None]:
+        """Through any further cancellation: for when the user's memory is still being written."""
+        while not self.done:
+            with contextlib.suppress(asyncio.CancelledError):
+                yield from self.__await__()
+
+    def block(self, timeout: float | None = None) -> bool:
+        """Wait on this thread. Returns whether it is settled."""
+        if not self.done:
+            if this_thread.end_poll is not None:
+                this_thread.end_poll()
+            if not this_thread.may_block:
+                raise RuntimeError(
+                    "result() would wait for ever on actorlite's I/O thread, where the garbage "
+                    "collector has run this finalizer. In __del__, make the call and do not wait."
+                )
+            gate = threading.Lock()
+            gate.acquire()
+            wake = gate.release
+            self.subscribe(wake)
+            try:
+                _sleep_on(gate, math.inf if timeout is None else max(float(timeout), 0))
+            finally:
+                self._callbacks.pop(wake, None)
+        return self.done
+
+    def take(self) -> T:
+        """The value, or a fresh exception: a kept one would tie its traceback into a cycle."""
+        if self.failure is not None:
+            raise self.failure.error()
+        return self.value
+
+
+def settled(value: T) -> Future[T]:
+    pending = Future[T]()
+    pending.settle(value)
+    return pending
+
+
+P = TypeVar("P", bound=Future[Any])
+
+
+def until(outcomes: Iterable[P], decides: Callable[[P], object]) -> Future[P | None]:
+    """Settled with the first outcome that `decides`, or with None once all are settled.
+
+    Settling it yourself calls off the wait. Whoever pops `undecided` settles it.
+    """
+    race, undecided = Future[P | None](), {0: True}
+    watches: dict[P, Callable[[], None]] = {}
+
+    def on_settled(outcome: P) -> None:
+        decisive = decides(outcome)
+        if not decisive:
+            waiting.discard(outcome)
+        if (decisive or not waiting) and undecided.pop(0, False):
+            race.settle(outcome if decisive else None)
+
+    def let_go() -> None:
+        while watches:
+            try:
+                outcome, callback = watches.popitem()
+            except KeyError:  # another thread is at it too
+                return
+            outcome.unsubscribe(callback)
+
+    outcomes = list(dict.fromkeys(outcomes))
+    waiting = set(outcomes)
+    for outcome in outcomes:
+        if not race.done:
+            callback = watches[outcome] = partial(on_settled, outcome)
+            outcome.subscribe(callback)
+    if not outcomes:
+        race.settle(None)
+    race.subscribe(let_go)
+    return race
+
+
+async def wait_until(outcomes: Iterable[P], decides: Callable[[P], object]) -> P | None:
+    race = until(outcomes, decides)
+    try:
+        await race
+        return race.value
+    finally:
+        if not race.done:
+            race.settle(None)
+
+
+async def wait_first(*outcomes: Future[Any]) -> None:
+    await wait_until(outcomes, lambda _: True)
+
+
+def has_failed(outcome: Future[Any]) -> bool:
+    return outcome.failure is not None

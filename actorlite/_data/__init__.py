@@ -1,0 +1,1 @@
+"""Stores tensors in the process that made them, and transfers them to their readers."""

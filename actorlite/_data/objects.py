@@ -1,0 +1,223 @@
+"""One process's side of the object system, put together."""
+
+import asyncio
+import os
+import pickle
+import socket
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from actorlite._core.future import Future, settled
+from actorlite._core.threads import ThreadPool
+from actorlite._data.pool import MemoryPool
+from actorlite._data.reader import Reader
+from actorlite._data.server import ObjectServer
+from actorlite._data.store import Store, Stored
+from actorlite._errors import ActorliteError, ObjectLostError, SerializationError, Unsendable
+from actorlite._refs.ref import Packed, Ref, ResultSlot
+from actorlite._rpc import addresses, watchdog
+from actorlite._rpc.dispatch import LinkTable
+from actorlite._rpc.link import Link
+from actorlite._rpc.liveness import LivenessCheck
+from actorlite._rpc.messages import AskStats, Settings, StatsReport, Trim
+from actorlite._rpc.peers import address_of
+from actorlite._serialize import blame
+from actorlite._serialize.pickling import Pickler
+from actorlite_transports.backends.cuda_ipc import CudaIpc
+from actorlite_transports.backends.local import Local
+from actorlite_transports.backends.nixl import Nixl
+from actorlite_transports.backends.nixl_setup import has_rdma
+from actorlite_transports.backends.shm import Shm
+from actorlite_transports.backends.tcp import Tcp
+from actorlite_transports.interface import Transport
+from actorlite_transports.memory.host import host_id
+from actorlite_transports.routes import ReaderCapabilities
+from actorlite_transports.snapshot import flatten_bytes
+
+LARGEST_PICKLE = 1 << 20  # a larger one is stored like a tensor, and so delays no call
+MOST_PARTS = 250_000  # refs, or tensors, in one value: their descriptions must fit a frame
+
+_SCALARS = frozenset({type(None), bool, int, float})
+_TEXT, _SHORT_TEXT = (str, bytes), 4096
+_ROWS, _FEW = frozenset({tuple, list}), 16
+
+# Called only on failure. Gives what was being done ("send ..."), and the value's named parts.
+Describe = Callable[[], tuple[str, Iterable[tuple[str, object]]]]
+
+
+def pack_scalars(parts: Iterable[Any], value: object) -> Packed | None:
+    """The short way for a `value` that is made of nothing but `parts`, if those are scalars."""
+    for part in parts:
+        if type(part) not in _SCALARS and (type(part) not in _TEXT or len(part) > _SHORT_TEXT):
+            return None
+    data = pickle.dumps(value, 5)
+    return Packed(data) if len(data) <= LARGEST_PICKLE else None
+
+
+class Objects:
+    def __init__(self, links: LinkTable, name: str, gpus: tuple[str, ...], settings: Settings):
+        self.links = links
+        self.settings = settings
+
+        self.on_trim: list[Callable[[], None]] = []
+        self.on_close: list[Callable[[], None]] = []
+
+        liveness = LivenessCheck(links, settings.read_timeout)
+        address = address_of(links.me)[0]
+        tcp = Tcp(self._connect, liveness.seconds)
+        self._nixl = Nixl(liveness.seconds, lambda: addresses.interface_of(address))
+        transports: dict[str, Transport] = {"local": Local(), "shm": Shm(), "cuda_ipc": CudaIpc()}
+        transports.update(nixl=self._nixl, tcp=tcp)
+        self._helpers = ThreadPool("store")
+        self.pool = MemoryPool(links, transports, self._helpers)
+
+        title = f"{name} (pid {os.getpid()})"
+        capabilities = ReaderCapabilities(
+            title, host_id(), gpus, settings.transports, rdma=has_rdma()
+        )
+
+        self.reader = Reader(links, self.pool, transports, liveness, capabilities)
+        self.table = self.reader.table
+        self.store = Store(self.table, self.pool, self._helpers, settings.store_limit)
+        self.server = ObjectServer(links, self.store, transports, self._helpers, capabilities)
+        self.self_waits = self.reader.self_waits
+        links.on_bulk = lambda sock: tcp.serve(self._with_time_limit(sock))
+        links.handlers.update({AskStats: self._on_ask_stats, Trim: self._on_trim})
+
+    def pack(
+        self,
+        value: Any,
+        describe: Describe,
+        refs: list[Ref[Any]] | None = None,
+        put: str = "",
+        copy: bool = True,
+    ) -> Packed:
+        """Snapshot a value on the calling thread. `refs` are further ones for it to carry.
+
+        `put` says where al.put() was called. That makes an object of the store even if all of it
+        is inline, so that it can be revoked.
+        """
+        if not (put or refs):
+            is_row = type(value) in _ROWS and len(value) <= _FEW
+            if packed := pack_scalars(value if is_row else (value,), value):
+                return packed
+        pickler = Pickler(refs or [], inline=copy)
+        try:
+            pickler.dump(value)
+        except (ActorliteError, MemoryError, Unsendable):
+            raise
+        except Exception as error:
+            raise blame.explain(*describe(), error) from error
+        chunks: list[Any] = pickler.chunks
+        buffers, refs = pickler.buffers, pickler.refs
+        if len(chunks) > 1:
+            chunks = [c.raw() if type(c) is pickle.PickleBuffer else c for c in chunks]
+        if sum(map(len, chunks)) > LARGEST_PICKLE:
+            buffers.append(flatten_bytes(chunks))
+            data = b""
+        else:
+            data = b"".join(chunks)
+        if not (buffers or refs or put):
+            return Packed(data)
+        self.check_parts(refs, len(buffers), describe)
+        if not (buffers or put):
+            return Packed(data, tuple(refs))
+        inline_bytes = pickler.inline_bytes if put and data else 0
+        storage = self.store.add(buffers, inline_bytes, copy, put or describe()[0])
+        nbytes = sum(buffer.layout.nbytes for buffer in buffers)
+        return Packed(data, tuple(refs), storage._id, storage, nbytes)
+
+    def put(self, value: object, copy: bool, where: str) -> Ref[Any]:
+        def describe() -> tuple[str, list[tuple[str, object]]]:
+            return "put this value", [("value", value)]
+
+        return self.ref_to(self.pack(value, describe, put=where, copy=copy))
+
+    def ref_to(self, packed: Packed) -> Ref[Any]:
+        slot = ResultSlot()
+        slot.settle(packed)
+        return Ref(self.reader, (self.links.me, -self.links.next_id()), slot)
+
+    def revoke(self, ref: Ref[Any], timeout: float | None) -> Future[None]:
+        owner, number = ref._id
+        if owner != self.links.me or number > 0:
+            raise ValueError(
+                f"al.revoke() takes a ref that this process made with al.put(), and {ref!r} is "
+                "not one. Revoke it in the actor that put it; a call's result goes with its refs."
+            )
+        packed = ref._slot.value
+        if packed is None or packed.stored is None:
+            return settled(None)
+        return self.withdraw(packed.stored[1], repr(ref), timeout)
+
+    def withdraw(self, number: int, name: str, timeout: float | None) -> Future[None]:
+        """Settled once nobody reads the stored object, and its memory has been given up."""
+        if (stored := self.store.revoke(number)) is None:
+            return settled(None)
+        if stored.unused.done:
+            return stored.unused.value
+        return self.links.io.run(self._await_readers, name, stored, timeout)
+
+    async def _await_readers(self, name: str, stored: Stored, timeout: float | None) -> None:
+        try:
+            async with asyncio.timeout(timeout):
+                await stored.unused
+        except TimeoutError:
+            readers = ", ".join(self.server.readers_of(stored))
+            raise TimeoutError(
+                f"{name} was still being read or viewed after {timeout} s, by {readers}. It stays "
+                "revoked, and is freed when they let go. Do not change its tensors yet."
+            ) from None
+        await stored.unused.value
+
+    def close(self, readers_gone: bool) -> None:
+        """After the links have closed. It blocks, for a bounded time."""
+        while self.on_close:
+            self.on_close.pop()()
+        self.reader.close()
+        self._helpers.close()
+        self.table.close()
+        self.store.close()
+        self.pool.close(readers_gone=not self.server.close() and readers_gone)
+
+    def check_parts(self, refs: list[Ref[Any]], tensors: int, describe: Describe) -> None:
+        if max(len(refs), tensors) > MOST_PARTS:
+            raise SerializationError(
+                f"Cannot {describe()[0]}: it holds {len(refs):,} refs and {tensors:,} tensors, and "
+                f"the limit is {MOST_PARTS:,} of each. Split it, or stack the tensors."
+            )
+        for ref in refs:
+            if ref._resolver is not self.reader:
+                raise ObjectLostError(
+                    f"Cannot {describe()[0]}: {ref!r} belongs to a runtime that has been shut "
+                    "down. Make the value again in this one."
+                )
+
+    def _connect(self, peer: str) -> socket.socket:
+        opening = self.links.io.run(self.links.open_bulk, peer)
+        if not opening.block(self.settings.read_timeout):
+            opening.subscribe(lambda: None if opening.failure else opening.value.close())
+            raise TimeoutError
+        if opening.failure is not None:
+            raise ConnectionError(opening.failure.message)
+        return opening.value
+
+    def _with_time_limit(self, sock: socket.socket) -> socket.socket:
+        """Or a reader on a host that is cut off would hold a thread, and a region, for minutes."""
+        if not addresses.is_loopback(sock.getsockname()[0]):
+            watchdog.give_up_after(
+                sock, max(self.settings.read_timeout, self.settings.host_timeout)
+            )
+        return sock
+
+    def _on_ask_stats(self, link: Link, ask: AskStats) -> None:
+        self.table.collect()
+        stored = self.store.objects, self.store.nbytes, self.pool.reserved
+        nixl = self._nixl.agent.regions, self._nixl.agent.registrations
+        link.send(StatsReport(ask.id, *stored, self.reader.received(), *nixl))
+
+    def _on_trim(self, link: Link, trim: Trim) -> None:
+        for drop_cache in self.on_trim:
+            drop_cache()
+        self.table.collect()
+        link.confirm(trim.id, self.links.io.run(self.pool.trim))

@@ -1,1 +1,0 @@
-"""Refs, reference counting, serialization, the store, and reads."""

@@ -1,0 +1,1 @@
+"""Refs, and the distributed count that keeps their values alive."""

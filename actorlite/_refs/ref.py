@@ -1,0 +1,194 @@
+"""The `Ref` that users hold, and the outcome behind it."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Generator
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, Protocol, Self, TypeVar
+
+import msgspec
+
+from actorlite._core.failure import Failure
+from actorlite._core.future import Future
+from actorlite._rpc.link import Request
+from actorlite._rpc.messages import Cause, RefId
+from actorlite._rpc.peers import id_of
+
+T_co = TypeVar("T_co", covariant=True)
+
+log = logging.getLogger("actorlite")
+
+
+class Packed(msgspec.Struct, eq=False):
+    """A pickled value in this process. While it lives, so does all that the value refers to."""
+
+    pickle: bytes
+    refs: tuple[Ref[Any], ...] = ()
+    stored: RefId | None = None  # where its tensors are
+    storage: Ref[Any] | None = None  # keeps them there, unless the owner of our ref does that
+    nbytes: int = 0  # of those tensors, in the process that stores them
+
+
+class Carrier(Protocol):
+    def cancel(self, number: int) -> Future[Any]:
+        """Fail the call's request. The outcome is settled once the call has ended in its actor."""
+
+
+class ResultSlot(Request[Packed | None]):
+    """A ref's outcome. After a failure, the value is the exception, if it could be pickled."""
+
+    __slots__ = ("call", "requested", "seen", "carrier", "stopping", "polled")
+
+    def __init__(self, call: str | None = None, requested: bool = True) -> None:
+        Request.__init__(self)
+        self.value = None
+        self.call = call  # "Learner.train", in the process that made the call
+        self.requested = requested  # a holder asks the owner for it on first need
+        self.seen: bool | _Unseen = False
+        self.carrier: Carrier | None = None  # that has the call, in the process that made it
+        self.stopping: Future[Any] | None = None  # see `Carrier.cancel`
+        self.polled = 0.0  # when a wait last gave up on reading it
+
+    @property
+    def plain(self) -> Packed | None:
+        """The value, if it has come and has no stored tensors to be read."""
+        packed = self.value if self.done and self.failure is None else None
+        return packed if packed is not None and packed.stored is None else None
+
+    def fail(self, failure: Failure) -> None:
+        if self.call is not None and not self.seen and failure.kind != "CallCancelledError":
+            self.seen = _Unseen(self.call, failure)
+        super().fail(failure)
+
+    def lose(self, cause: Cause) -> None:
+        if self.call is None:
+            text = f"A ref's value is lost with the process that owned it. {cause.event}."
+            self.fail(Failure("ObjectLostError", text + cause.details))
+        else:
+            self.seen = self.seen or cause.shutdown
+            text = f"{cause.event} before {self.call}() returned.{cause.details}"
+            self.fail(Failure("ActorDiedError", text))
+
+    def cancel(self) -> None:
+        text = f"{self.call}() was cancelled before it returned. Call it again if it is needed."
+        self.fail(Failure("CallCancelledError", text))
+
+    def mark_seen(self) -> None:
+        seen, self.seen = self.seen, True
+        if isinstance(seen, _Unseen):
+            seen.failure = None
+
+
+class _Unseen:
+    """Logs a call's failure if its slot goes before anyone has read it."""
+
+    def __init__(self, call: str, failure: Failure) -> None:
+        self.call = call
+        self.failure: Failure | None = failure
+
+    def __del__(self) -> None:
+        if failure := self.failure:
+            text = failure.traceback or f"{failure.kind}: {failure.message}"
+            log.error("%s() failed, and its ref was dropped unread:\n%s", self.call, text.rstrip())
+
+
+class Hold:
+    """One handle in the reference counter's eyes. Its end is the drop."""
+
+    __slots__ = ("_ref", "_dropped")
+
+    def __init__(self, ref: RefId, dropped: Callable[[RefId], None]) -> None:
+        self._ref = ref
+        self._dropped = dropped
+
+    def __del__(self) -> None:
+        self._dropped(self._ref)
+
+
+class Resolver(Protocol):
+    """What a ref needs of its process: a way to get its value, and to cancel its call."""
+
+    def await_value(self, ref: Ref[T_co]) -> Generator[Any, None, T_co]: ...
+
+    def block_for_value(self, ref: Ref[T_co], timeout: float | None) -> T_co: ...
+
+    def cancel(self, ref: Ref[Any]) -> Future[Any]: ...
+
+
+class Ref(Generic[T_co]):
+    """A value, finished or not. Await it for the value, or pass it to a call.
+
+    The value is kept while any process holds a ref to it.
+    """
+
+    __slots__ = ("_resolver", "_id", "_slot", "_hold", "__weakref__")
+
+    def __init__(
+        self, resolver: Resolver, id: RefId, slot: ResultSlot, hold: Hold | None = None
+    ) -> None:
+        self._resolver = resolver
+        self._id = id
+        self._slot = slot
+        # Until a ref leaves its owner, Python's own counting is enough, and it has no hold.
+        self._hold = hold
+
+    def __await__(self) -> Generator[Any, None, T_co]:
+        return self._resolver.await_value(self)
+
+    def result(self, timeout: float | None = None) -> T_co:
+        """Block this thread for the value. TimeoutError leaves the call running."""
+        return self._resolver.block_for_value(self, timeout)
+
+    if TYPE_CHECKING:
+
+        def _arrives_as(self) -> T_co: ...
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        """Cancel the call unless it has ended. It awaits nothing, so no cancel scope stops it."""
+        self._resolver.cancel(self)
+
+    def __hash__(self) -> int:
+        return hash(self._id)
+
+    def __eq__(self, other: object) -> bool:
+        return self._id == other._id if isinstance(other, Ref) else NotImplemented
+
+    def __repr__(self) -> str:
+        call = f" to {self._slot.call}()" if self._slot.call else ""
+        return f"<Ref {id_of(self._id[0])}/{self._id[1]}{call}>"
+
+    def __copy__(self) -> Ref[T_co]:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Ref[T_co]:
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "A Ref cannot be pickled outside actorlite, because nothing would keep its value "
+            "alive. Pass it in a call or to al.put(), or await it and pickle the value."
+        )
+
+
+class ByRef(Generic[T_co]):
+    """What `al.by_ref` returns."""
+
+    __slots__ = ("ref",)
+
+    def __init__(self, ref: Ref[T_co]) -> None:
+        self.ref = ref
+
+    if TYPE_CHECKING:
+
+        def _arrives_as(self) -> Ref[T_co]: ...
+
+
+def check_ref(where: str, ref: object) -> None:
+    if not isinstance(ref, Ref):
+        raise TypeError(
+            f"{where} takes a Ref, as a call or al.put() returns, not {type(ref).__name__}."
+            + " For several refs, use asyncio.gather()." * isinstance(ref, list | tuple)
+        )

@@ -1,0 +1,83 @@
+"""The wait for a call's reply, which keeps a busy poll if the reply is about to come."""
+
+from collections.abc import Generator
+from functools import partial
+from time import monotonic
+from typing import Any
+
+from actorlite._core import timeline
+from actorlite._refs.ref import Packed, Ref, ResultSlot
+from actorlite._refs.self_waits import SelfWaits
+from actorlite._rpc.busy_poll import BusyPoll
+from actorlite._rpc.link import Link
+from actorlite._rpc.messages import Message, Result
+
+
+class Replies:
+    """A busy poll is only for a process's one wait: it would make concurrent callers take turns."""
+
+    def __init__(self, self_waits: SelfWaits) -> None:
+        self._self_waits = self_waits
+        self._waits = 0
+
+    def wait(self, ref: Ref[Any]) -> Generator[Any, None, None]:
+        slot, link = ref._slot, self._sole_link(ref._slot)
+        traced = timeline.on and timeline.now()
+        self._waits += 1
+        try:
+            if link is None:
+                yield from slot.__await__()
+            elif link.pace.quick and _watch(link, ref):
+                yield  # the loop still gets its turn
+            else:
+                began = monotonic()
+                yield from slot.__await__()
+                link.pace.waited(monotonic() - began)
+        finally:
+            self._waits -= 1
+            if traced:
+                timeline.add("wait", slot.call or "a ref", traced)
+
+    def block(self, ref: Ref[Any]) -> None:
+        slot, link = ref._slot, self._sole_link(ref._slot)
+        traced = timeline.on and timeline.now()
+        self._waits += 1
+        try:
+            if link is None or not (link.pace.quick and _watch(link, ref)):
+                began = monotonic()
+                self._self_waits.block(slot, [ref], 0, None)
+                if link is not None:
+                    link.pace.waited(monotonic() - began)
+        finally:
+            self._waits -= 1
+            if traced:
+                timeline.add("wait", slot.call or "a ref", traced)
+
+    def _sole_link(self, slot: ResultSlot) -> Link | None:
+        """Not if others watch the slot: Ctrl-C could come while this thread was telling them."""
+        link = slot.carrier
+        if self._waits or type(link) is not Link or len(link.requests) != 1 or slot.watchers:
+            return None
+        return link
+
+
+def _watch(link: Link, ref: Ref[Any]) -> bool:
+    slot = ref._slot
+    return link.watch(link.pace, partial(_take, link, ref), lambda: slot.done or slot.watchers)
+
+
+def _take(link: Link, ref: Ref[Any], poll: BusyPoll, message: Message) -> bool:
+    """Only a plain value, since then it does no harm if the I/O thread sees it again."""
+    if type(message) is not Result or message.id != ref._id[1] or message.failure is not None:
+        return False
+    if message.value is None or message.value.refs or message.value.stored:
+        return False
+    slot, packed = ref._slot, Packed(message.value.pickle)
+    try:
+        del link.requests[message.id]
+    except KeyError:  # another thread has cancelled it
+        return False
+    slot.value, slot.done = packed, True  # with no call since the `del`, where Ctrl-C could come
+    slot.settle(packed)
+    poll.consume()
+    return True

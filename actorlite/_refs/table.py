@@ -1,0 +1,267 @@
+"""The shell around the reference counter: turns refs into messages and messages into refs."""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from actorlite._core.failure import Failure
+from actorlite._core.future import Future, settled
+from actorlite._refs.counting import Action, Deliver, RefCounter, Send
+from actorlite._refs.ref import Hold, Packed, Ref, Resolver, ResultSlot
+from actorlite._refs.self_waits import SelfWaits
+from actorlite._rpc import messages
+from actorlite._rpc.dispatch import LinkTable
+from actorlite._rpc.link import BestEffortRequest, Link
+from actorlite._rpc.messages import Fetch, Payload, Recall, RefId, Refused, Result
+
+_MOST_PROMISES = 16  # of one outcome that has not come yet
+
+FREED = Failure(
+    "ObjectLostError",
+    "A ref's value has been freed: the process that held it ended while passing it on. "
+    "Make the value again.",
+)
+
+
+class RefTable:
+    """Safe on any thread: `_lock` guards the counter and the slots, and orders their messages."""
+
+    def __init__(self, resolver: Resolver, links: LinkTable) -> None:
+        self.forked = False  # this is a copy in a forked child
+        self.self_waits = SelfWaits()
+        self._resolver = resolver
+        self._links = links
+        self._lock = threading.RLock()
+        self._counter = RefCounter(links.me)
+        self._slots: dict[RefId, ResultSlot] = {}
+        self._dropped: deque[RefId] = deque()
+        self._collect_due = False
+        self._on_drop = self._enqueue_drop  # bound once, and not for each handle
+        self.on_free: Callable[[int], None] = lambda number: None
+        for kind in (
+            messages.Register,
+            messages.Registered,
+            messages.Release,
+            messages.Acknowledge,
+        ):
+            links.handlers[kind] = self._on_counting
+        links.handlers[Fetch] = self._on_fetch
+        links.handlers[Recall] = self._on_recall
+        links.handlers[Result] = self._on_result
+        links.on_lost.append(self._on_lost)
+
+    @property
+    def handing_off(self) -> bool:
+        """Whether a peer still relies on this process to keep a ref alive."""
+        return bool(self._counter.pins)
+
+    def __len__(self) -> int:
+        return len(self._counter.entries)
+
+    def create(self, slot: ResultSlot) -> Ref[Any]:
+        """A new ref, owned here, that is counted from the start."""
+        ref = Ref[Any](self._resolver, (self._links.me, self._links.next_id()), slot)
+        with self._lock:
+            self._count(ref)
+        return ref
+
+    def export(self, packed: Packed, peer: str) -> Payload:
+        """The caller keeps `packed` until it has sent the result, so no release can overtake it."""
+        refs = packed.refs
+        if not refs and packed.stored is None:
+            return Payload(packed.pickle)
+        # Only the process that stores the tensors hands out refs to them. Other readers rely on
+        # the owner of the value to hold them, which saves each read a registration.
+        if packed.storage is not None and packed.stored and packed.stored[0] == self._links.me:
+            refs = (*refs, packed.storage)
+        if not refs:
+            return Payload(packed.pickle, (), packed.stored)
+        ids = tuple(ref._id for ref in refs)
+        with self._lock:
+            for ref in refs:
+                self._count(ref)
+            return Payload(packed.pickle, ids, packed.stored, self._counter.send(peer, ids))
+
+    def accept(self, peer: str, payload: Payload) -> tuple[Packed, Future[None] | None]:
+        """On the I/O thread. Returns the value, and anything to wait for before it is used."""
+        if not payload.refs:
+            return Packed(payload.pickle, (), payload.stored), None
+        admitted = Future[None]()
+        with self._lock:
+            actions = self._counter.receive(peer, payload.refs, payload.handoff, admitted)
+            refs = tuple(map(self._adopt, payload.refs))
+            # The counter expects these handles to last until delivery, even if the call is refused.
+            admitted.subscribe(lambda: refs)
+            self._act(actions)
+        if payload.refs[-1] == payload.stored:
+            packed = Packed(payload.pickle, refs[:-1], payload.stored, refs[-1])
+        else:
+            packed = Packed(payload.pickle, refs, payload.stored)
+        return packed, None if admitted.done else admitted
+
+    def request(self, ref: Ref[Any]) -> None:
+        """Make sure that the ref's slot will be settled."""
+        if self.forked:
+            raise RuntimeError(
+                "A Ref cannot be read in a forked process, which has no link to its owner. "
+                "Await it before forking."
+            )
+        if not ref._slot.requested and self._is_first_request(ref._slot):
+            owner, number = ref._id
+            self._links.to(owner).ask(Fetch(self._links.next_id(), number), ref._slot)
+
+    def expect(self, ref: Ref[Any], link: Link, number: int) -> None:
+        """Its owner will send the outcome unasked, as the `Result` with this id."""
+        if self._is_first_request(ref._slot):
+            link.expect(number, ref._slot)
+
+    def cancel(self, ref: RefId, slot: ResultSlot | None) -> Future[Any]:
+        """Settled once the ref's call has ended in its actor."""
+        links, (owner, number) = self._links, ref
+        if slot is None or slot.done or number < 0 or self.forked:
+            return (slot and slot.stopping) or settled(None)
+        if slot.carrier is not None:
+            slot.stopping = slot.carrier.cancel(number)
+            return slot.stopping
+        return links.to(owner).ask(Recall(links.next_id(), number), BestEffortRequest())
+
+    def answer(
+        self, link: Link, number: int, packed: Packed | None, failure: Failure | None
+    ) -> None:
+        payload = None if packed is None else self.export(packed, link.peer)
+        link.send(Result(number, payload, failure), len(self.self_waits.calls))
+
+    def should_promise(self, ref: Ref[Any], peer: str) -> bool:
+        """Before it is exported. A holder may have the outcome, and promises must not pile up."""
+        entry = self._counter.entries.get(ref._id)
+        is_holder = entry is not None and peer in (entry.holders or ())
+        return (
+            ref._id[0] == self._links.me and not is_holder and ref._slot.watchers < _MOST_PROMISES
+        )
+
+    def answer_once_settled(self, link: Link, number: int, slot: ResultSlot) -> None:
+        slot.subscribe(partial(self._answer_fetch, link, number, slot))
+
+    def drop(self, refs: list[Ref[Any]]) -> None:
+        """Empty the list, and act on that here, which saves waking the I/O thread."""
+        try:
+            self._collect_due = True
+            refs.clear()
+        finally:
+            self.collect()
+
+    def collect(self) -> None:
+        """Act on the handles dropped so far."""
+        with self._lock:
+            self._collect_due = False
+            self._drop_queued()
+
+    def holders(self, stored: list[RefId]) -> list[list[str]]:
+        """For each stored object, the peers that are known here to hold a ref to its value."""
+        me, found = self._links.me, {each: set[str]() for each in stored}
+        with self._lock:
+            entries, accounted = dict(self._counter.entries), set[RefId]()  # finalizers may run
+            for ref, slot in dict(self._slots).items():
+                packed = slot.value if slot.done else None
+                if ref[0] == me and ref in entries and packed and packed.stored in found:
+                    accounted.add(packed.stored)  # our handle on the object is only for that ref
+                    found[packed.stored].update(entries[ref].holders or ())
+                    found[packed.stored].update([me] if entries[ref].handles else ())
+            for ref in (found.keys() & entries.keys()) - accounted:
+                found[ref].update([me] if entries[ref].handles else ())
+        return [sorted(found[each]) for each in stored]
+
+    def close(self) -> None:
+        with self._lock:
+            self._slots.clear()
+
+    def _is_first_request(self, slot: ResultSlot) -> bool:
+        with self._lock:
+            first, slot.requested = not slot.requested, True
+        return first
+
+    def _count(self, ref: Ref[Any]) -> None:
+        if ref._hold is None:
+            self._counter.create(ref._id)
+            self._slots[ref._id] = ref._slot
+            ref._hold = Hold(ref._id, self._on_drop)
+
+    def _drop_queued(self) -> None:
+        while self._dropped:
+            self._act(self._counter.drop(self._dropped.popleft()))
+
+    def _adopt(self, id: RefId) -> Ref[Any]:
+        slot = self._slots.get(id)
+        if slot is None:
+            slot = self._slots[id] = ResultSlot(requested=False)
+            if id[0] == self._links.me:
+                slot.requested = True
+                slot.fail(FREED)
+        return Ref(self._resolver, id, slot, Hold(id, self._on_drop))
+
+    def _enqueue_drop(self, id: RefId) -> None:
+        """Runs in `__del__`: on any thread, inside any lock."""
+        self._dropped.append(id)
+        if not self._collect_due:
+            self._collect_due = True
+            self._links.io.call(self.collect)
+
+    def _act(self, actions: list[Action]) -> None:
+        for action in actions:
+            if isinstance(action, Send):
+                self._links.to(action.peer).send(action.message)
+            elif isinstance(action, Deliver):
+                action.message.settle(None)
+            else:
+                self._slots.pop(action.ref, None)
+                if action.free:
+                    self.on_free(action.ref[1])
+
+    def _on_counting(self, link: Link, message: Any) -> None:
+        with self._lock:
+            self._act(self._counter.handle(link.peer, message))
+
+    def _on_lost(self, peer: str) -> None:
+        with self._lock:
+            self._act(self._counter.lose(peer))
+
+    def _on_fetch(self, link: Link, message: Fetch) -> None:
+        slot = self._slots.get((self._links.me, message.number))
+        if slot is None:
+            link.send(Refused(message.id, FREED))
+        else:
+            self.answer_once_settled(link, message.id, slot)
+
+    def _on_recall(self, link: Link, recall: Recall) -> None:
+        ref = (self._links.me, recall.call)
+        link.confirm(recall.id, self.cancel(ref, self._slots.get(ref)))
+
+    def _answer_fetch(self, link: Link, number: int, slot: ResultSlot) -> None:
+        slot.mark_seen()
+        self.answer(link, number, slot.value, slot.failure)
+
+    def _on_result(self, link: Link, message: Result) -> None:
+        packed = admitted = None
+        if message.value is not None:
+            packed, admitted = self.accept(link.peer, message.value)
+        slot: Any = link.requests.pop(message.id, None)
+        if slot is None:
+            return
+        if admitted is None and message.failure is None:
+            slot.settle(packed)
+        elif admitted is None:
+            _fill(slot, packed, message.failure)
+        else:
+            admitted.subscribe(partial(_fill, slot, packed, message.failure))
+
+
+def _fill(slot: ResultSlot, packed: Packed | None, failure: Failure | None) -> None:
+    if failure is None:
+        slot.settle(packed)
+    else:
+        slot.value = packed
+        slot.fail(failure)

@@ -1,0 +1,1 @@
+"""Carries messages between processes: frames, the handshake, links and dispatch."""

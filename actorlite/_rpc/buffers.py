@@ -1,0 +1,207 @@
+"""The two halves of a connection, and the poller that reads the receiving halves."""
+
+import select
+import socket
+import threading
+from collections.abc import Callable
+from time import monotonic
+
+from actorlite._core.future import batched, reraise_if_interrupt
+from actorlite._core.threads import IoThread
+from actorlite._rpc.frames import FrameDecoder
+
+
+class ReceiveBuffer:
+    """The I/O thread reads it, except during a busy poll (poll.py). Whoever reads it claims it."""
+
+    def __init__(self, sock: socket.socket, peer: str, poller: select.epoll) -> None:
+        self.sock = sock
+        self.peer = peer
+        self.decoder = FrameDecoder()
+        self.closed = False
+        self._poller = poller
+        self._claim: dict[int, object] = {}  # a lock that knows its holder, even after Ctrl-C
+
+    def claim(self, holder: object) -> bool:
+        return self._claim.setdefault(0, holder) is holder
+
+    def is_held_by(self, holder: object) -> bool:
+        return self._claim.get(0) is holder
+
+    def release(self, holder: object) -> None:
+        """It may be repeated. The last to let go of a closed receive_buffer closes its socket."""
+        # With no call in it, neither a signal handler nor another thread can come between these.
+        if 0 in self._claim and self._claim[0] is holder:
+            del self._claim[0]
+        if self.closed and self.claim(self):
+            self.sock.close()
+
+    def mute(self, muted: bool) -> None:
+        """While it is muted, what arrives does not wake the I/O thread."""
+        try:
+            self._poller.modify(self.sock, 0 if muted else select.EPOLLIN)
+        except OSError as error:  # it is closing
+            reraise_if_interrupt(error)
+        except ValueError:
+            if not self.closed:
+                raise
+
+
+class Poller:
+    """Reads each connection on the I/O thread, through an epoll set that any thread may adjust."""
+
+    def __init__(self, io: IoThread, read: Callable[[ReceiveBuffer], bool]) -> None:
+        self._io = io
+        self._read = read
+        self._poller = select.epoll()
+        self._by_descriptor: dict[int, ReceiveBuffer] = {}
+        io.call(io.loop.add_reader, self._poller.fileno(), batched, self._read_ready)
+
+    def add(self, sock: socket.socket, peer: str) -> ReceiveBuffer:
+        receive_buffer = self._by_descriptor[sock.fileno()] = ReceiveBuffer(
+            sock, peer, self._poller
+        )
+        self._poller.register(sock, select.EPOLLIN)
+        return receive_buffer
+
+    def remove(self, receive_buffer: ReceiveBuffer) -> None:
+        """Its socket is closed now, or else at the end of its poll."""
+        self._poller.unregister(receive_buffer.sock)
+        del self._by_descriptor[receive_buffer.sock.fileno()]
+        receive_buffer.closed = True
+        receive_buffer.release(self)
+
+    def close(self) -> None:
+        """Once each has been removed."""
+        if not self._poller.closed:
+            self._io.loop.remove_reader(self._poller.fileno())
+            self._poller.close()
+
+    def read(self, receive_buffer: ReceiveBuffer) -> bool:
+        """Returns whether there may be more."""
+        try:
+            return receive_buffer.claim(self) and self._read(receive_buffer)
+        finally:
+            receive_buffer.release(self)
+
+    def _read_ready(self) -> None:
+        for descriptor, _ in self._poller.poll(0, 64):
+            if receive_buffer := self._by_descriptor.get(descriptor):
+                self.read(receive_buffer)
+
+
+_BURST_GAP = 25e-6  # well under any round trip by way of the I/O threads
+# Each direct write lets the I/O thread take the GIL, which widens the next gap. So that this cannot
+# keep a busy link from ever merging, a sender that knows that it is busy gets a wider one.
+_BUSY_GAP = 250e-6
+BUSY_FROM = 8  # calls or items in flight
+_BURST_LENGTH = 3  # a call and the bookkeeping around it is not yet load
+_MERGED_BYTES = 8 << 10  # then the sender writes, so that the peer can start on them
+
+
+class SendBuffer:
+    """An ordered byte queue that never blocks. Any thread may use it; `_lock` guards it all."""
+
+    def __init__(self, io: IoThread) -> None:
+        self._io = io
+        self._lock = threading.RLock()  # a finalizer or a signal handler may make a call
+        self._socket: socket.socket | None = None
+        self._buffer = bytearray()
+        self._sent: list[int] = []  # how much of that the kernel has just taken
+        self._blocked = True  # no socket yet, or a full one: only the I/O thread writes
+        self._closed = False
+        self._flush_due = False
+        self._burst = 0
+        self._last_send = 0.0
+
+    @property
+    def backlog(self) -> int:
+        """The bytes that the kernel has not taken yet."""
+        return len(self._buffer)
+
+    def send(self, frame: bytes, busy: bool = False) -> None:
+        with self._lock:
+            if self._closed:
+                return
+            self._buffer += frame
+            if self._blocked:
+                return
+            now = monotonic()
+            gap = _BUSY_GAP if busy else _BURST_GAP
+            self._burst = self._burst + 1 if now - self._last_send < gap else 0
+            if self._burst < _BURST_LENGTH or len(self._buffer) >= _MERGED_BYTES:
+                self._write()
+                self._last_send = monotonic()
+            else:
+                self._last_send = now
+                if not self._flush_due:
+                    self._io.call(self._flush_merged)
+                    self._flush_due = True
+
+    def flush(self) -> None:
+        with self._lock:
+            if self._buffer and not self._blocked:
+                self._write()
+
+    def end_burst(self) -> None:
+        """The sender now waits for the peer, so the next message is no load, however soon it is."""
+        self._burst = 0
+        if self._buffer:
+            self.flush()
+
+    def attach(self, sock: socket.socket) -> None:
+        """On the I/O thread. The first socket is kept for good, which keeps messages in order."""
+        with self._lock:
+            if self._socket is None and not self._closed:
+                self._socket = sock
+                self._blocked = False
+                self.flush()
+
+    def close(self) -> None:
+        """On the I/O thread, before the socket is closed."""
+        with self._lock:
+            if self._socket is not None:
+                self._io.loop.remove_writer(self._socket.fileno())
+            self._socket = None
+            self._closed = self._blocked = True
+            self._buffer = bytearray()
+
+    def _flush_merged(self) -> None:
+        with self._lock:
+            self._flush_due = False
+            self.flush()
+
+    def _write(self) -> None:
+        """A signal handler that has interrupted it may run it again."""
+        assert self._socket is not None
+        try:
+            if self._sent:
+                del self._buffer[: self._sent[0]], self._sent[0]
+            # Ctrl-C is raised as soon as a call returns. With `n = send(...)` it would lose the
+            # count, and those calls would be sent twice; here C code has stored it by then.
+            self._sent.extend(map(self._socket.send, (self._buffer,), (socket.MSG_NOSIGNAL,)))
+        except BlockingIOError:
+            pass
+        except OSError as error:
+            reraise_if_interrupt(error)
+            # The reading half ends the link, after it has read the peer's last replies.
+            self._closed = True
+            self._buffer.clear()
+        finally:
+            if self._sent:
+                del self._buffer[: self._sent[0]], self._sent[0]
+            if self._buffer:
+                self._blocked = True
+                self._io.call(self._await_room)
+            else:
+                self._blocked = False
+
+    def _await_room(self) -> None:
+        if self._socket is not None:
+            self._io.loop.add_writer(self._socket.fileno(), self._on_room)
+
+    def _on_room(self) -> None:
+        with self._lock:
+            if self._socket is not None:
+                self._io.loop.remove_writer(self._socket.fileno())
+                self._write()

@@ -1,0 +1,286 @@
+"""All of a process's links: opens them on first use, routes their messages, and ends them."""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+import math
+import socket
+import threading
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+from actorlite._core.future import wait_until
+from actorlite._core.threads import IoThread
+from actorlite._rpc import messages, watchdog
+from actorlite._rpc.buffers import Poller, ReceiveBuffer
+from actorlite._rpc.connections import Connector, Listener
+from actorlite._rpc.frames import ProtocolError
+from actorlite._rpc.handshake import Purpose
+from actorlite._rpc.link import Link, Request
+from actorlite._rpc.messages import Cause, Exited, Leaving, Message, Ok, Ping, Refused, Watch
+from actorlite._rpc.peers import runtime_of
+
+# A death is two events: the socket closes, and the driver reports the exit. Each waits this long
+# for the other, the first so that errors can say why, the second so that last replies are read.
+_TIMEOUT = 0.4
+_READ_SIZE = 256 << 10
+
+SHUT_DOWN = Cause("The runtime was shut down", "\nCall al.start() and spawn again.", shutdown=True)
+
+log = logging.getLogger("actorlite")
+
+
+class _LinkToSelf(Link):
+    def __init__(self, links: "LinkTable") -> None:
+        super().__init__(links.me, links.io, links.next_id)
+        self._links = links
+
+    def send(self, message: Message, in_flight: int = 0) -> None:
+        self._links.io.call(self._links.dispatch, self, message)
+
+
+class LinkTable:
+    """`to` is for any thread, and `_lock` guards the table. The rest runs on the I/O thread."""
+
+    def __init__(
+        self,
+        io: IoThread,
+        me: str,
+        driver: str,
+        secret: bytes,
+        listener: socket.socket,
+        timeout: float,
+    ) -> None:
+        """A peer on another host is lost when that host has been silent for `timeout` seconds."""
+        self.io = io
+        self.me = me
+        self.driver = driver
+        self.next_id = itertools.count(1).__next__
+        self.handlers: dict[type, Callable[[Link, Any], object]] = {
+            Refused: self._on_refused,
+            Ping: lambda link, ping: link.send(Ok(ping.id)),
+            Leaving: self._on_leaving,
+            Exited: self._on_exited,
+        }
+        for kind in messages.PLAIN_ANSWERS:
+            self.handlers[kind] = self._on_answer
+        self.on_lost: list[Callable[[str], None]] = []
+        self.on_exit: list[Callable[[str], None]] = []
+        self.on_bulk: Callable[[socket.socket], None] = socket.socket.close
+        self.on_join: Callable[[socket.socket], None] = socket.socket.close
+        self.listener = Listener(io, me, secret, listener, self._on_accepted)
+        self._connector = Connector(me, secret, timeout)
+        self._watchdog = watchdog.Watchdog(io, timeout)
+        self._poller = Poller(io, self._read)
+        self._lock = threading.RLock()
+        self._links: dict[str, Link] = {me: _LinkToSelf(self)}  # lost ones stay, as tombstones
+        self._closed = False
+        self._scratch = memoryview(bytearray(_READ_SIZE))
+
+    def to(self, peer: str) -> Link:
+        link = self._links.get(peer)
+        if link is None:
+            with self._lock:
+                link = self._links.get(peer) or self._add(peer, dial=True)
+        return link
+
+    def requests(self) -> list[Request[Any]]:
+        """All that this process has made, and that have no answer yet."""
+        links = list(self._links.values())
+        return [request for link in links for request in list(link.requests.values())]
+
+    async def ask_all(
+        self, peers: Iterable[str], make: Callable[[int], Message], timeout: float
+    ) -> dict[str, Any]:
+        """The answers that come in time, by peer. `make` is given the request's id."""
+        number = self.next_id()
+        requests = {peer: self.to(peer).ask(make(number)) for peer in peers}
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(timeout):
+                await wait_until(requests.values(), lambda _: False)
+        for peer in requests:
+            self.to(peer).requests.pop(number, None)
+        return {peer: r.value for peer, r in requests.items() if r.done and r.failure is None}
+
+    async def open_bulk(self, peer: str) -> socket.socket:
+        sock = await self._connector.dial(peer, Purpose.BULK)
+        watchdog.be_patient(sock)
+        sock.setblocking(True)
+        return sock
+
+    def dispatch(self, link: Link, message: Message) -> None:
+        if not link.lost:
+            self.handlers[type(message)](link, message)
+
+    async def take_leave(self, cause: Cause, timeout: float = math.inf) -> None:
+        """Tell every peer, and wait until all that was sent is with the kernel."""
+        deadline = self.io.loop.time() + timeout
+        for link in list(self._links.values()):
+            if link.receive_buffers:
+                link.send(Leaving(cause))
+        while any(link.send_buffer.backlog for link in list(self._links.values())):
+            if self.io.loop.time() > deadline:
+                break
+            await asyncio.sleep(0.002)
+
+    async def close(self, linger: float = 0) -> None:
+        """End every link. With `linger`, first give the peers that long to hang up."""
+        self.listener.close()
+        with self._lock:
+            self._closed = True
+        links = list(self._links.values())
+        # Closing a socket that has unread bytes resets it, and drops what we have not yet sent.
+        for link in links:
+            self._hang_up(link)
+        deadline = self.io.loop.time() + linger
+        while any(link.receive_buffers for link in links) and self.io.loop.time() < deadline:
+            await asyncio.sleep(0.001)
+        for link in links:
+            self.lose(link)
+            link.fail_requests(link.exit or SHUT_DOWN)
+        self._poller.close()
+
+    def _add(self, peer: str, dial: bool) -> Link:
+        link = Link(peer, self.io, self.next_id)
+        if self._closed or runtime_of(peer) != runtime_of(self.me):
+            link.lost, link.cause = True, SHUT_DOWN
+            link.send_buffer.close()
+        else:
+            if dial:
+                self.io.call(lambda: self.io.start(self._dial(link)))
+            if self.driver not in (self.me, peer):
+                self.to(self.driver).send(Watch(peer))
+        self._links[peer] = link
+        return link
+
+    async def _dial(self, link: Link) -> None:
+        try:
+            sock = await self._connector.dial(link.peer, Purpose.MESSAGES)
+        except (OSError, ProtocolError) as error:
+            if not link.receive_buffers:
+                self.lose(link, str(error))
+        else:
+            self._attach(link, sock)
+
+    def _on_accepted(self, sock: socket.socket, peer: str, purpose: Purpose) -> None:
+        if purpose is Purpose.BULK:
+            sock.setblocking(True)
+            self.on_bulk(sock)
+        elif purpose is Purpose.JOIN:
+            self.on_join(sock)
+        else:
+            self.adopt(peer, sock)
+
+    def adopt(self, peer: str, sock: socket.socket) -> Link:
+        """Make an authenticated connection part of the link to `peer`."""
+        link = self._without_dialing(peer)
+        self._attach(link, sock)
+        return link
+
+    def _without_dialing(self, peer: str) -> Link:
+        with self._lock:
+            return self._links.get(peer) or self._add(peer, dial=False)
+
+    def _attach(self, link: Link, sock: socket.socket) -> None:
+        if link.lost:
+            sock.close()
+            return
+        link.receive_buffers.append(self._poller.add(sock, link.peer))
+        self._watchdog.watch(sock, partial(self.lose, link, "its host has fallen silent"))
+        link.send_buffer.attach(sock)
+
+    def _read(self, receive_buffer: ReceiveBuffer) -> bool:
+        link = self._links[receive_buffer.peer]
+        try:
+            received = receive_buffer.sock.recv_into(self._scratch)
+        except BlockingIOError:
+            return False
+        except TimeoutError:
+            self.lose(link, "its host has fallen silent")
+            return False
+        except OSError:
+            received = 0
+        if not received:
+            self._hang_up(link)
+            self._detach(link, receive_buffer)
+            if not link.receive_buffers:
+                self.lose(link)
+            return False
+        handlers, link.receive_buffer = self.handlers, receive_buffer
+        try:
+            for message in receive_buffer.decoder.feed(self._scratch[:received]):
+                handler = handlers.get(type(message))
+                if handler is None:
+                    raise ProtocolError(f"this process takes no {type(message).__name__} message")
+                handler(link, message)
+        except Exception as error:
+            # Skipping a message would leave someone waiting for ever. A lost link fails them.
+            bug = not isinstance(error, ProtocolError)
+            log.warning("Closed the connection with %s: %s.", link.peer, error, exc_info=bug)
+            self.lose(link, str(error))
+        return not link.lost
+
+    def _hang_up(self, link: Link) -> None:
+        link.send_buffer.close()
+        for receive_buffer in link.receive_buffers:
+            with contextlib.suppress(OSError):
+                receive_buffer.sock.shutdown(socket.SHUT_WR)
+
+    def _detach(self, link: Link, receive_buffer: ReceiveBuffer) -> None:
+        link.receive_buffers.remove(receive_buffer)
+        self._watchdog.forget(receive_buffer.sock)
+        self._poller.remove(receive_buffer)
+
+    def lose(self, link: Link, reason: str = "its connection closed") -> None:
+        if link.lost:
+            return
+        link.lost, link.reason = True, reason
+        link.send_buffer.close()
+        for receive_buffer in list(link.receive_buffers):
+            self._detach(link, receive_buffer)
+        for callback in self.on_lost:
+            callback(link.peer)
+        if link.exit is not None:
+            self._bury(link, link.exit)
+        else:
+            guess = link.farewell or Cause(f"Process {link.peer} cannot be reached: {reason}")
+            self.io.loop.call_later(_TIMEOUT, lambda: link.fail_requests(link.cause or guess))
+
+    def _bury(self, link: Link, cause: Cause) -> None:
+        for callback in self.on_exit:
+            callback(link.peer)
+        link.fail_requests(cause)
+
+    def exited(self, peer: str, cause: Cause) -> None:
+        link = self._without_dialing(peer)
+        link.exit = cause
+        if link.lost:
+            self._bury(link, cause)
+        elif link.receive_buffers:
+            self.io.loop.call_later(_TIMEOUT, self._cut_off, link)
+        else:
+            self.lose(link)
+
+    def _cut_off(self, link: Link) -> None:
+        """A fork of the peer keeps its sockets open, or we have been too busy to read them."""
+        for receive_buffer in list(link.receive_buffers):
+            while self._poller.read(receive_buffer):
+                pass
+        self.lose(link)
+
+    def _on_leaving(self, link: Link, message: Leaving) -> None:
+        link.farewell = message.cause
+
+    def _on_exited(self, link: Link, message: Exited) -> None:
+        self.exited(message.peer, message.cause)
+
+    def _on_answer(self, link: Link, message: Any) -> None:
+        if (request := link.requests.pop(message.id, None)) is not None:
+            request.settle(message)
+
+    def _on_refused(self, link: Link, message: Refused) -> None:
+        link.stopped |= message.stopping
+        if (request := link.requests.pop(message.id, None)) is not None:
+            request.fail(message.failure)

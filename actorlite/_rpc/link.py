@@ -1,0 +1,107 @@
+"""A link: this process's ordered conversation with one peer, and the requests open on it."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from actorlite._core.failure import Failure
+from actorlite._core.future import Future, settled
+from actorlite._core.threads import IoThread
+from actorlite._rpc.buffers import BUSY_FROM, ReceiveBuffer, SendBuffer
+from actorlite._rpc.busy_poll import BusyPoll, Pace, Take
+from actorlite._rpc.frames import frame
+from actorlite._rpc.messages import Cancel, Cause, Message, Ok, Refused
+
+T = TypeVar("T")
+
+
+class Request(Future[T]):
+    """Waits for a peer's answer."""
+
+    __slots__ = ()
+
+    def lose(self, cause: Cause) -> None:
+        """The peer will never answer."""
+        self.fail(Failure("ActorDiedError", f"{cause.event}.{cause.details}"))
+
+    def cancel(self) -> None:
+        """The answer is no longer wanted."""
+        raise NotImplementedError
+
+
+class BestEffortRequest(Request[Any]):
+    """Asks for something to end, which the end of the peer brings about too."""
+
+    __slots__ = ()
+
+    def lose(self, cause: Cause) -> None:
+        self.settle(None)
+
+
+class Link:
+    """All but `fail_requests` are for any thread. Its state belongs to the I/O thread.
+
+    If both ends dial at once there are two connections. Each end then writes to one of them
+    only, and reads both.
+    """
+
+    def __init__(self, peer: str, io: IoThread, next_id: Callable[[], int]) -> None:
+        self.peer = peer
+        self.next_id = next_id
+        self.send_buffer = SendBuffer(io)
+        self.receive_buffers: list[ReceiveBuffer] = []
+        self.receive_buffer: ReceiveBuffer | None = None  # the one that the peer writes to
+        self.pace = Pace()  # of its answers
+        self.requests: dict[int, Request[Any]] = {}  # whoever pops one settles it
+        self.lost = False  # no more messages will be handled; this is final
+        self.stopped = False  # we know that the peer has been told to stop
+        self.reason = ""  # what the connection itself showed
+        self.farewell: Cause | None = None  # the peer has said that it is leaving
+        self.exit: Cause | None = None  # the driver has seen the peer's process end
+        self.cause: Cause | None = None  # set when requests start to fail
+
+    @property
+    def closing(self) -> bool:
+        """Whether a new call would be in vain."""
+        return self.lost or self.stopped or self.farewell is not None or self.exit is not None
+
+    def send(self, message: Message, in_flight: int = 0) -> None:
+        self.send_buffer.send(frame(message), in_flight >= BUSY_FROM)
+
+    def expect(self, number: int, request: Request[Any]) -> None:
+        self.requests[number] = request
+        if self.cause is not None and self.requests.pop(number, None) is not None:
+            request.lose(self.cause)
+
+    def ask(self, message: Any, request: Request[Any] | None = None) -> Request[Any]:
+        request = request or Request()
+        self.expect(message.id, request)
+        self.send(message, len(self.requests))
+        return request
+
+    def cancel(self, number: int) -> Future[Any]:
+        """End a call here at once. The outcome is settled when it has ended in the peer too."""
+        if (request := self.requests.pop(number, None)) is None:
+            return settled(None)
+        ended = self.ask(Cancel(self.next_id(), number), BestEffortRequest())
+        request.cancel()
+        return ended
+
+    def watch(self, pace: Pace, take: Take, called_off: Callable[[], object]) -> bool:
+        """Keep a busy poll for the peer's next message. Returns whether `take` has had it."""
+        if self.receive_buffer is None or self.lost:
+            return False
+        self.send_buffer.end_burst()
+        return BusyPoll(self.receive_buffer).keep(pace, take, called_off)
+
+    def refuse(self, number: int, error: BaseException) -> None:
+        self.send(Refused(number, Failure.of(error)))
+
+    def confirm(self, number: int, pending: Future[Any]) -> None:
+        """Answer with `Ok` once `pending` is settled."""
+        pending.subscribe(lambda: self.send(Ok(number)))
+
+    def fail_requests(self, cause: Cause) -> None:
+        self.cause = cause
+        for number in list(self.requests):
+            if (request := self.requests.pop(number, None)) is not None:
+                request.lose(cause)

@@ -1,0 +1,65 @@
+"""Gives up on a peer that is alive but silent, such as a stopped process, during a read.
+
+A wait may be long for a good reason, as when the producer's GPU is still busy. So the limit is
+not on the wait, but on the answer to a ping.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from actorlite._core.failure import Failure
+from actorlite._core.future import Future
+from actorlite._rpc.dispatch import LinkTable
+from actorlite._rpc.link import Link, Request
+from actorlite._rpc.messages import Ok, Ping
+
+_TICKS = 30  # counted, and not timed, so that our own stall is not blamed on the peer
+
+
+def silence(peer: str, seconds: float) -> Failure:
+    return Failure(
+        "TransferError",
+        f"Process {peer} has not answered a read for {seconds:.3g} s. It may be stopped, or "
+        "holding its GIL. The ref is still good: read it again, or raise "
+        "al.start(read_timeout=...).",
+    )
+
+
+class LivenessCheck:
+    """`watch` is for any thread. The rest runs on the I/O thread, only while there is a wait."""
+
+    def __init__(self, links: LinkTable, seconds: float) -> None:
+        self.seconds = seconds
+        self._links = links
+        self._waits: dict[Callable[[Failure], None], Link] = {}  # whoever pops one ends it
+        self._pings: dict[Link, tuple[Request[Ok], int]] = {}  # and the ticks since each
+        self._ticking = False
+
+    def watch(self, link: Link, pending: Future[Any], give_up: Callable[[Failure], None]) -> None:
+        """Call `give_up` if the peer falls silent before `pending` is settled."""
+        self._waits[give_up] = link
+        pending.subscribe(lambda: self._waits.pop(give_up, None))
+        if not self._ticking:
+            self._ticking = True
+            self._links.io.call(self._schedule)
+
+    def _schedule(self) -> None:
+        self._links.io.loop.call_later(self.seconds / _TICKS, self._tick)
+
+    def _tick(self) -> None:
+        self._ticking = False
+        earlier, self._pings = self._pings, {}
+        waits = self._waits.copy()
+        for link in set(waits.values()):
+            ping, ticks = earlier.get(link, (None, 0))
+            if ping is None or ping.done:
+                ping, ticks = link.ask(Ping(self._links.next_id())), 0
+            self._pings[link] = ping, ticks + 1
+        for give_up, link in waits.items():
+            if self._pings[link][1] > _TICKS and self._waits.pop(give_up, None) is not None:
+                give_up(silence(link.peer, self.seconds))
+        if self._waits and not self._ticking:
+            self._ticking = True
+            self._schedule()
+        elif not self._waits:
+            self._pings = {}

@@ -1,0 +1,88 @@
+"""Descriptions of a runtime that users see. Their field names are the keys of `status --json`."""
+
+import msgspec
+
+
+class Gpu(msgspec.Struct, frozen=True, gc=False):
+    """One physical GPU."""
+
+    uuid: str
+    index: int  # as in nvidia-smi, whatever CUDA_VISIBLE_DEVICES says
+    name: str
+    memory: int  # bytes
+    numa_node: int | None = None
+
+
+class Host(msgspec.Struct, frozen=True):
+    """One host of the runtime, as it was when `al.cluster()` was called."""
+
+    name: str
+    cpus: int
+    gpus: list[Gpu]
+    free_cpus: float
+    free_gpus: float
+
+
+class ObjectRecord(msgspec.Struct):
+    """A stored object. Processes are named by `ProcessRecord.peer`."""
+
+    number: int
+    stored_in: str
+    bytes: int
+    devices: list[str]  # "cpu", or the UUID of a GPU
+    origin: str  # what its process was doing, such as "return from Sampler.sample()"
+    age_seconds: float
+    revoked: bool
+    readers: list[str]  # that are copying it, or have views of it
+    holders: list[str] = []  # of a ref to it
+
+
+class Load(msgspec.Struct):
+    """One process's figures."""
+
+    calls_queued: int
+    calls_running: int
+    calls_ended: int
+    calls_failed: int
+    calls_outgoing: int  # that it has made, and that have no answer yet
+    objects: int
+    stored_bytes: int
+    reserved_bytes: int
+    received_bytes: dict[str, int]
+
+
+class ProcessRecord(msgspec.Struct):
+    peer: str
+    role: str  # "driver", "client" or "actor"
+    name: str
+    cls: str | None
+    host: str
+    pid: int | None
+    state: str  # "up", "starting", "restarting", "stopping", or "silent" if it has not answered
+    restarts: int = 0
+    gpus: list[int] = []  # physical indices
+    gpu_share: float = 0
+    cpus: float = 0
+    group: int | None = None
+    bundle: int | None = None
+    load: Load | None = None
+
+
+class BundleRecord(msgspec.Struct):
+    group: int  # numbers the placement groups that there are now
+    index: int
+    host: str
+    gpus: list[int]
+    gpu_share: float
+    free_gpus: float
+    cpus: float
+    free_cpus: float
+
+
+class StatusSnapshot(msgspec.Struct):
+    address: str
+    hosts: list[Host]
+    bundles: list[BundleRecord]
+    waiting: list[str]  # what each request that cannot be placed yet waits for
+    processes: list[ProcessRecord]
+    largest_objects: list[ObjectRecord]

@@ -1,0 +1,79 @@
+"""Finds a silent host by what the kernel knows of a connection, which a held GIL cannot fake.
+
+TCP's user time-out alone does not serve: it also ends a connection whose peer is alive but has
+stopped reading. So keep-alive probes run on each connection to another host, and we look for
+data or probes that go unacknowledged.
+"""
+
+import contextlib
+import socket
+import struct
+from collections.abc import Callable
+
+from actorlite._core.threads import IoThread
+from actorlite._rpc import addresses
+
+# Of `host_timeout`, how long each waits on a silent host. A node is the first to give up, so that
+# a host that is cut off has ended its processes before the driver replaces them.
+NODE_SHARE, SHARE = 0.6, 0.8
+
+_USER_TIMEOUT = 18  # TCP_USER_TIMEOUT, which some builds of Python lack
+_INFO = struct.Struct("=3xB20xI24xII")  # of tcp_info: probes, unacked, last_{data,ack}_recv
+_LOOKS = 16  # in the time that a host may be silent
+
+
+def give_up_after(sock: socket.socket, seconds: float) -> None:
+    """Have the kernel end the connection once the peer takes no byte and answers no probe."""
+    step = min(max(int(seconds / 8), 1), 3600)
+    with contextlib.suppress(OSError):
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, step)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, step)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, min(int(seconds / step) + 1, 127))
+        sock.setsockopt(socket.IPPROTO_TCP, _USER_TIMEOUT, min(int(seconds * 1000), 2**31 - 1))
+
+
+def be_patient(sock: socket.socket) -> None:
+    """From here on, a peer that has merely stopped reading keeps its connection."""
+    with contextlib.suppress(OSError):
+        sock.setsockopt(socket.IPPROTO_TCP, _USER_TIMEOUT, 0)
+
+
+class Watchdog:
+    """Belongs to the I/O thread, where it ticks only while there is a connection to watch."""
+
+    def __init__(self, io: IoThread, seconds: float) -> None:
+        self._io = io
+        self._seconds = seconds
+        self._watched: dict[socket.socket, Callable[[], None]] = {}
+        self._ticking = False
+
+    def watch(self, sock: socket.socket, on_silence: Callable[[], None]) -> None:
+        with contextlib.suppress(OSError):  # it has been reset already
+            theirs = sock.getpeername()[0]
+            if theirs != sock.getsockname()[0] and not addresses.is_loopback(theirs):
+                give_up_after(sock, self._seconds)
+                self._watched[sock] = on_silence
+                self._schedule()
+        be_patient(sock)
+
+    def forget(self, sock: socket.socket) -> None:
+        self._watched.pop(sock, None)
+
+    def _schedule(self) -> None:
+        if self._watched and not self._ticking:
+            self._ticking = True
+            self._io.loop.call_later(self._seconds / _LOOKS, self._tick)
+
+    def _tick(self) -> None:
+        self._ticking = False
+        for sock, on_silence in list(self._watched.items()):
+            if sock in self._watched and self._is_silent(sock):
+                on_silence()
+        self._schedule()
+
+    def _is_silent(self, sock: socket.socket) -> bool:
+        info = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _INFO.size)
+        probes, unacknowledged, *since_ms = _INFO.unpack(info.ljust(_INFO.size, b"\0"))
+        # Probes of a full window can be minutes apart, so one unanswered probe proves nothing.
+        return bool(min(since_ms) > self._seconds * 1000 and (unacknowledged or probes > 1))

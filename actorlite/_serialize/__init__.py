@@ -1,0 +1,1 @@
+"""Turns users' values, classes and exceptions into bytes, and back."""

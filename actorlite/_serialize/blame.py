@@ -1,0 +1,65 @@
+"""Finds the part of a value that cannot be pickled, for the error message."""
+
+import contextlib
+import itertools
+import types
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from actorlite._errors import SerializationError
+from actorlite._serialize.pickling import Pickler
+
+_DEEPEST = 20
+_WIDEST = 10_000
+
+
+def explain(action: str, parts: Iterable[tuple[str, object]], error: Exception) -> Exception:
+    """`parts` are the value's named pieces, such as a call's arguments."""
+    path, culprit = "it", None
+    visited: set[int] = set()
+    for _ in range(_DEEPEST):
+        for name, part in itertools.islice(parts, _WIDEST):
+            if id(part) not in visited and not _pickles(part):
+                path, culprit = name, part
+                break
+        else:
+            break
+        visited.add(id(culprit))
+        parts = _parts_of(path, culprit)
+    kind = "" if culprit is None else f", a {type(culprit).__name__},"
+    return SerializationError(
+        f"Cannot {action}: {path}{kind} cannot be pickled ({type(error).__name__}: {error}). "
+        "Leave it out, or create it in the process that uses it."
+    )
+
+
+def _pickles(value: object) -> bool:
+    try:
+        Pickler([]).dump(value)
+    except Exception:
+        return False
+    return True
+
+
+def _parts_of(path: str, value: Any) -> Iterator[tuple[str, object]]:
+    with contextlib.suppress(Exception):  # users' containers may raise anything
+        if isinstance(value, Mapping):
+            yield from ((f"{path}[{key!r}]", item) for key, item in value.items())
+        elif isinstance(value, tuple) and hasattr(value, "_fields"):
+            yield from ((f"{path}.{name}", getattr(value, name)) for name in value._fields)
+        elif isinstance(value, list | tuple | set | frozenset):
+            yield from ((f"{path}[{index}]", item) for index, item in enumerate(value))
+        elif isinstance(value, types.FunctionType):
+            code = value.__code__
+            for name, cell in zip(code.co_freevars, value.__closure__ or (), strict=True):
+                yield f"{name} (used by {path})", cell.cell_contents
+            for name in code.co_names:
+                if name in value.__globals__:
+                    yield f"{name} (used by {path})", value.__globals__[name]
+        else:
+            names = [*getattr(value, "__dict__", ()), *getattr(type(value), "__slots__", ())]
+            for name in names:
+                if not name.startswith(("__dict", "__weakref", "_abc_")) and hasattr(value, name):
+                    yield f"{path}.{name}", getattr(value, name)
+            if not isinstance(value, type):
+                yield type(value).__name__, type(value)

@@ -1,0 +1,59 @@
+"""A torch module stands for its `state_dict()`, of which not every entry is its own memory."""
+
+import contextlib
+import sys
+from typing import Any
+
+from actorlite._serialize.outline import tensors_in
+from actorlite_transports.arrays import libraries
+from actorlite_transports.arrays.streams import Streams, in_torch
+
+
+def is_module(value: object) -> bool:
+    return getattr(sys.modules.get("torch.nn"), "Module", None) in type(value).__mro__
+
+
+def state_of(module: Any) -> dict[str, Any]:
+    state: dict[str, Any] = module.state_dict(keep_vars=True)
+    return state
+
+
+class ModuleState(dict[str, Any]):
+    """Of a module that is to be filled. Raises ValueError if a write to it would be lost."""
+
+    def __init__(self, module: Any, path: str) -> None:
+        super().__init__(state_of(module))
+        no_setter = sys.modules["torch.nn"].Module.set_extra_state
+        self.setters = {
+            key: part.set_extra_state
+            for name, part in module.named_modules(remove_duplicate=False)
+            if (key := f"{name}._extra_state" if name else "_extra_state") in self
+            and type(part).set_extra_state is not no_setter
+        }
+        for key, again in state_of(module).items():
+            if key in self.setters or again is self.get(key):
+                continue
+            if _addresses(again) != _addresses(self.get(key)):
+                raise ValueError(
+                    f"{path} gives a new copy of {key!r} each time, so it cannot be filled in "
+                    "place. Read the value without into=, and pass it to load_state_dict()."
+                )
+
+    def set_extra_state(self, streams: Streams) -> None:
+        """Once it is filled. On a GPU, the fill may only be queued on those streams."""
+        with contextlib.ExitStack() as stack:
+            for (library, _), stream in streams.items():
+                if library == "torch":
+                    stack.enter_context(in_torch(stream))
+            for key, setter in self.setters.items():
+                setter(self[key])
+
+
+def _addresses(value: object) -> list[int]:
+    """Leaves out the tensors that no read can fill, which are refused for that."""
+    found = []
+    for tensor in tensors_in(value):
+        library = libraries.name_of(tensor)
+        if library and (library != "torch" or libraries.is_plain_torch(tensor)):
+            found.append(libraries.BY_NAME[library].describe(tensor).address)
+    return found

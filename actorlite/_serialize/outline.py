@@ -1,0 +1,47 @@
+"""Finds and picks the tensors of an outline: a value with placeholders for its tensors."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from actorlite._core.text import listing
+from actorlite._serialize.pickling import Pickler, Placeholder
+from actorlite_transports.arrays import libraries
+
+
+class _Collector(Pickler):
+    """Pickling is the one walk that reaches into every kind of object."""
+
+    def __init__(self) -> None:
+        super().__init__([])
+        self.found: list[Any] = []
+
+    def reducer_override(self, obj: Any) -> Any:
+        if type(obj) is Placeholder or libraries.name_of(obj):
+            self.found.append(obj)
+            return tuple, ()
+        return super().reducer_override(obj)
+
+
+def tensors_in(value: object) -> list[Any]:
+    """The placeholders and tensors anywhere in a value."""
+    collector = _Collector()
+    collector.dump(value)
+    return collector.found
+
+
+def has_tensors(value: object) -> bool:
+    """Quick for a tensor, and for a list or a dict that starts with one."""
+    parts = value.values() if type(value) is dict else value if type(value) is list else [value]
+    return type(next(iter(parts), None)) is Placeholder or bool(tensors_in(value))
+
+
+def pick(value: object, keys: Sequence[Any]) -> dict[Any, Any]:
+    if not isinstance(value, Mapping):
+        kind = "a tensor" if type(value) is Placeholder else f"a {type(value).__name__}"
+        raise TypeError(f"select= takes keys of a stored mapping, and this value is {kind}.")
+    present = set(value.keys())
+    if missing := [key for key in keys if key not in present]:
+        raise KeyError(
+            f"select= names {listing(missing)}; the value has {listing(list(value.keys()))}."
+        )
+    return {key: value[key] for key in keys}

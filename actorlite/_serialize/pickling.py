@@ -1,0 +1,236 @@
+"""Pickles users' values with their tensors and refs taken out, and puts them back on reading.
+
+The pickle refers to what was taken out through protocol 5's out-of-band buffers. The unpickler
+passes along whatever object it is given as a buffer, so each one is simply the read's `Sideband`.
+"""
+
+from __future__ import annotations
+
+import itertools
+import pickle
+import types
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import cloudpickle
+import msgspec
+
+from actorlite._refs.ref import ByRef, Ref
+from actorlite._rpc.messages import PICKLE
+from actorlite._serialize import script_code
+from actorlite_transports.arrays import libraries, tensors
+from actorlite_transports.arrays.libraries import Buffer
+from actorlite_transports.memory.layout import Layout
+from actorlite_transports.memory.region import window
+
+if TYPE_CHECKING:
+    import torch
+
+INLINE_TENSOR = 8 << 10  # a host tensor up to this size travels inside the message,
+INLINE_TOTAL = 64 << 10  # until a value's inline tensors add up to this
+
+_MARK = bytearray()
+_SIDEBAND = pickle.PickleBuffer(_MARK)
+_NO_TENSORS: Mapping[int, Any] = {}
+_Reduced = tuple[Any, ...]
+
+
+class Placeholder:
+    """Stands where a tensor would be, in the outline of a value or where one was not selected."""
+
+    __slots__ = ("index", "layout", "data", "dtype")
+
+    def __init__(self, index: int | None, layout: Layout | None = None, data: bytes = b"") -> None:
+        self.index = index  # of a stored tensor; an inline one has its layout and data instead
+        self.layout = layout
+        self.data = data
+        self.dtype: Any = None  # a structured one, which a layout cannot spell
+
+    def rebuild(self, library: str | None = None) -> Buffer:
+        assert self.layout is not None
+        buffer = tensors.allocate(tensors.moved(self.layout, None, library), {})
+        if self.data:
+            window(buffer.address, len(self.data))[:] = self.data
+        return buffer
+
+
+class Sideband:
+    """What a read supplies to the unpickler, and the count of inline bytes that it gets back."""
+
+    __slots__ = ("refs", "tensors", "place", "outline", "inline_bytes")
+
+    def __init__(
+        self,
+        refs: Sequence[Ref[Any]],
+        tensors: Mapping[int, Any] = _NO_TENSORS,
+        place: Callable[[Buffer], Any] | None = None,
+        outline: bool = False,
+    ) -> None:
+        self.refs = refs
+        self.tensors = tensors
+        self.place = place  # moves an inline tensor to the device that was asked for
+        self.outline = outline  # leave inline tensors placeholder too
+        self.inline_bytes = 0
+
+    def load(self, data: bytes) -> Any:
+        return pickle.loads(data or self.tensors[PICKLE], buffers=itertools.repeat(self))
+
+
+class _Chunks(list[Any]):
+    """A file that keeps what it is given. The pickler hands it large buffers without a copy."""
+
+    write = list.append
+
+
+def _stays_in_band(buffer: pickle.PickleBuffer) -> bool:
+    return buffer is not _SIDEBAND
+
+
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Pickles one value. Afterwards `chunks`, `refs` and `buffers` are its three parts."""
+
+    def __init__(self, refs: list[Ref[Any]], inline: bool = True) -> None:
+        self.chunks = _Chunks()
+        self.refs = refs
+        self.buffers: list[Buffer] = []
+        self.inline_bytes = 0
+        self._inline = inline
+        self._views: dict[tuple[Any, ...], Any] = {}
+        super().__init__(self.chunks, protocol=5, buffer_callback=_stays_in_band)
+
+    def reducer_override(self, obj: Any) -> Any:
+        """The C pickler calls this for everything but plain built-in values."""
+        kind = type(obj)
+        if kind is types.FunctionType and obj in _REBUILDERS:
+            return NotImplemented  # by name, without asking cloudpickle
+        if kind is Ref or kind is ByRef:
+            self.refs.append(obj if kind is Ref else obj.ref)
+            return _ref, (_SIDEBAND, len(self.refs) - 1)
+        if library := libraries.name_of(obj):
+            return (
+                self._reduce_torch(obj) if library == "torch" else self._reduce_array(library, obj)
+            )
+        if issubclass(kind, BaseException):
+            return _reduce_exception(obj)
+        return script_code.reduce(obj, super().reducer_override)
+
+    def _reduce_torch(self, tensor: torch.Tensor) -> Any:
+        import torch
+
+        kind = type(tensor)
+        if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+            return NotImplemented  # a wrapper such as DTensor: its inner tensors come by here
+        is_parameter = isinstance(tensor, torch.nn.Parameter)
+        if kind is not torch.Tensor or tensor.__dict__:
+            with torch._C.DisableTorchFunctionSubclass():
+                data = tensor.detach()
+            if not tensor.is_nested:
+                requires_grad = is_parameter and tensor.requires_grad
+                state = tensor.__dict__ or None
+                return _subclass, (kind, data, requires_grad), state, None, None, _set_attributes
+        if not libraries.is_plain_torch(tensor):
+            unusual: object = tensor.detach()
+            return unusual.__reduce_ex__(5)  # torch's own way, which gives us its parts
+        signs = tensor.is_conj(), tensor.is_neg()
+        view = (tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), signs)
+        return self._reduce_view("torch", view, tensor)
+
+    def _reduce_array(self, library: str, array: Any) -> Any:
+        dtype = array.dtype
+        if type(array).__name__ != "ndarray":
+            return NotImplemented  # a subclass has its own state
+        if dtype.hasobject or not dtype.itemsize or dtype.isbuiltin == 2:
+            return NotImplemented  # pointers, or a dtype that its name does not rebuild
+        if dtype.names is not None or dtype.metadata:
+            return _retype, (array.view(dtype.str), dtype)
+        address = array.data.ptr if library == "cupy" else array.__array_interface__["data"][0]
+        return self._reduce_view(library, (address, dtype.str, array.shape, array.strides), array)
+
+    def _reduce_view(self, library: str, view: tuple[Any, ...], tensor: Any) -> _Reduced:
+        first = self._views.setdefault(view, tensor)
+        if first is not tensor and 0 not in tensor.shape:
+            return _alias, (first,)  # tied: the pickler remembers `first`, and it moves once
+        buffer = libraries.BY_NAME[library].flatten(tensor)
+        layout = buffer.layout
+        total = self.inline_bytes + layout.nbytes
+        small = layout.nbytes <= INLINE_TENSOR and total <= INLINE_TOTAL
+        if small and layout.gpu is None and self._inline:
+            self.inline_bytes = total
+            data = window(buffer.address, layout.nbytes).tobytes() if layout.nbytes else b""
+            return _inline, (_SIDEBAND, msgspec.structs.astuple(layout), data)
+        self.buffers.append(buffer)
+        return _stored, (_SIDEBAND, len(self.buffers) - 1)
+
+
+def _reduce_exception(error: Any) -> Any:
+    """By default pickle calls `cls(*error.args)`, which is wrong for most custom constructors."""
+    kind: Any = type(error)
+    base = next(cls for cls in kind.__mro__ if cls.__module__ == "builtins")
+    if (
+        not isinstance(kind.__init__, types.FunctionType)
+        or kind.__reduce__ is not base.__reduce__
+        or kind.__reduce_ex__ is not base.__reduce_ex__
+    ):
+        return NotImplemented
+    _, args, *rest = error.__reduce__()
+    state = object.__getstate__(error)
+    slots = state[1] if isinstance(state, tuple) else {}
+    attributes = {**(rest[0] if rest else {}), **slots}
+    return _exception, (kind, base, args), attributes, None, None, _set_attributes
+
+
+# What the unpickler calls.
+
+
+def _ref(sideband: Sideband, index: int) -> Ref[Any]:
+    return sideband.refs[index]
+
+
+def _stored(sideband: Sideband, index: int) -> Any:
+    return sideband.tensors[index] if index in sideband.tensors else Placeholder(index)
+
+
+def _inline(sideband: Sideband, fields: tuple[Any, ...], data: bytes) -> Any:
+    placeholder = Placeholder(None, Layout(*fields), data)
+    if sideband.outline:
+        return placeholder
+    buffer = placeholder.rebuild()
+    sideband.inline_bytes += len(data)
+    return buffer.tensor if sideband.place is None else sideband.place(buffer)
+
+
+def _alias(tensor: Any) -> Any:
+    if type(tensor) is Placeholder:
+        return tensor
+    return tensor.detach() if hasattr(tensor, "detach") else tensor.view()
+
+
+def _retype(array: Any, dtype: Any) -> Any:
+    if type(array) is Placeholder:
+        array.dtype = dtype
+        return array
+    return array.view(dtype)
+
+
+def _subclass(kind: type[torch.Tensor], data: Any, requires_grad: bool) -> Any:
+    import torch
+
+    return (
+        data
+        if type(data) is Placeholder
+        else torch.Tensor._make_subclass(kind, data, requires_grad)
+    )
+
+
+def _exception(kind: type[BaseException], base: type[BaseException], args: Any) -> BaseException:
+    error = base.__new__(kind, *args)
+    base.__init__(error, *args)
+    return error
+
+
+def _set_attributes(obj: object, attributes: dict[str, Any]) -> None:
+    for name, value in attributes.items() if type(obj) is not Placeholder else ():
+        object.__setattr__(obj, name, value)  # a frozen dataclass refuses setattr()
+
+
+_REBUILDERS = frozenset({_ref, _stored, _inline})

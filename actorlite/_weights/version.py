@@ -1,0 +1,146 @@
+"""One version in its publisher: the parts made so far, and who is reading them."""
+
+import threading
+from collections.abc import Callable
+
+from actorlite._core.failure import Failure
+from actorlite._core.future import Future
+from actorlite._errors import TransferError
+from actorlite._rpc.link import Link
+from actorlite._rpc.messages import Ok, Part, PartsRead, Refused, Subscribe
+from actorlite._weights.buckets import Bucket
+
+
+def was_changed(name: str) -> TransferError:
+    return TransferError(
+        f"{name!r} was changed while it was being published. Await publish() first."
+    )
+
+
+class _Subscriber:
+    def __init__(self, known: int) -> None:
+        self.known = known
+        self.acknowledged = 0
+
+
+class Version:
+    """Safe on any thread: `_lock` guards it all.
+
+    With `readers` None it is a snapshot, which anyone may read for as long as it is the newest.
+    """
+
+    def __init__(self, id: int, readers: int | None) -> None:
+        self.id = id
+        self.readers = readers
+        self.number = 0  # until the version table has given it one
+        self.outcome = Future[int]()  # that of `publish`
+        self.keep: list[object] = []  # what its parts lie in
+        self.buckets: dict[tuple[str | None, int], Bucket] = {}  # by device, and which of the two
+        self._changed: Callable[[], str | None] = lambda: None
+        self.subscribers: dict[tuple[Link, int], _Subscriber] = {}
+        self._lock = threading.RLock()
+        self._parts: list[tuple[int, bytes, int, bool]] = []  # the fields of `Part`, from `key` on
+        self._taken: dict[int, Future[None]] = {}
+        self._joined = 0
+        self._finished = 0
+
+    @property
+    def is_open(self) -> bool:
+        if self.readers is None:
+            return self.outcome.failure is None
+        return not self.outcome.done and self._joined < self.readers
+
+    def add(self, key: int, manifest: bytes, stored: int, last: bool) -> None:
+        with self._lock:
+            self._parts.append((key, manifest, stored, last))
+            for (link, number), subscriber in self.subscribers.items():
+                self._send(link, number, subscriber, self._parts[-1])
+
+    def watch(self, changed: Callable[[], str | None]) -> None:
+        """`changed` names a tensor of the source that has been written to, if it knows of one."""
+        with self._lock:
+            if not self.outcome.done:
+                self._changed = changed
+
+    def taken(self, count: int) -> Future[None]:
+        """Settled once every reader is done with that many parts, or the version has failed."""
+        with self._lock:
+            pending = self._taken.setdefault(count, Future())
+            self._wake()
+            return pending
+
+    def subscribe(self, link: Link, subscribe: Subscribe) -> None:
+        with self._lock:
+            self._joined += 1
+            subscriber = self.subscribers[link, subscribe.id] = _Subscriber(subscribe.known)
+            for part in self._parts:
+                self._send(link, subscribe.id, subscriber, part)
+
+    def acknowledge(self, link: Link, acknowledge: PartsRead) -> None:
+        with self._lock:
+            key = (link, acknowledge.subscription)
+            done = (
+                bool(self._parts) and self._parts[-1][3] and acknowledge.parts == len(self._parts)
+            )
+            checks = (
+                done or acknowledge.parts == self.subscribers[key].acknowledged
+            )  # a stream asks for each batch
+            if checks and (name := self._changed()) is not None:
+                self.fail(Failure.of(was_changed(name)))
+            if self.outcome.failure is not None:
+                link.send(Refused(acknowledge.id, self._for_readers()))
+                return
+            link.send(Ok(acknowledge.id))
+            self.subscribers[key].acknowledged = acknowledge.parts
+            if done:
+                del self.subscribers[key]
+                self._finished += 1
+                if self._finished == self.readers:
+                    self._let_go()
+                    self.outcome.settle(self.number)
+            self._wake()
+
+    def quit(self, key: tuple[Link, int], failure: Failure) -> None:
+        with self._lock:
+            if self.subscribers.pop(key, None) is not None and self.readers is not None:
+                self.fail(failure)
+
+    def fail(self, failure: Failure) -> None:
+        with self._lock:
+            if not self.outcome.done:
+                self.outcome.fail(failure)
+                self.dismiss(self._for_readers())
+
+    def dismiss(self, failure: Failure) -> None:
+        """Refuse all who are still reading."""
+        with self._lock:
+            subscribers, self.subscribers = self.subscribers, {}
+            for link, number in subscribers:
+                link.send(Refused(number, failure))
+            self._let_go()
+            self._wake()
+
+    def describe_wait(self) -> str:
+        return f"{self._joined} of {self.readers} readers had joined, and {self._finished} had it"
+
+    def _let_go(self) -> None:
+        self.keep, self._changed = [], lambda: None
+
+    def _for_readers(self) -> Failure:
+        assert self.outcome.failure is not None
+        text = f"Version {self.number} was withdrawn: {self.outcome.failure.message}"
+        return Failure("TransferError", f"{text} The target is undefined until a pull succeeds.")
+
+    def _send(
+        self, link: Link, number: int, subscriber: _Subscriber, part: tuple[int, bytes, int, bool]
+    ) -> None:
+        key, manifest, stored, last = part
+        manifest = b"" if key and key == subscriber.known else manifest
+        subscriber.known = key
+        link.send(Part(number, self.number, key, manifest, stored, last))
+
+    def _wake(self) -> None:
+        least = min((each.acknowledged for each in self.subscribers.values()), default=0)
+        least = least if self._joined == self.readers else 0
+        for count in [n for n in self._taken if n <= least or self.outcome.done]:
+            self._taken.pop(count).settle(None)

@@ -1,1 +1,0 @@
-"""Frames, messages, the handshake, links between processes, and the I/O thread."""

@@ -1,0 +1,159 @@
+"""An actor's process, from its first line to its last."""
+
+import asyncio
+import contextlib
+import fcntl
+import inspect
+import io
+import os
+import signal
+import socket
+import threading
+from typing import Any
+
+import msgspec
+import uvloop
+
+from actorlite._calls.handles import Handle
+from actorlite._calls.methods import methods_of
+from actorlite._calls.process import Process
+from actorlite._core import forks
+from actorlite._core.threads import IoThread
+from actorlite._rpc.dispatch import SHUT_DOWN
+from actorlite._rpc.messages import Actor, Boot, Cause, Ready
+from actorlite._serialize import script_code
+from actorlite._worker import stacks
+from actorlite._worker.context import set_context
+from actorlite._worker.introspection import Inspector
+from actorlite._worker.mailbox import Mailbox
+
+_LINGER = 1.0  # seconds for peers to read our last answers and hang up
+
+
+def main(encoded_boot: bytes, listener_fd: int, lifeline: int) -> None:
+    boot = msgspec.msgpack.decode(encoded_boot, type=Boot)
+    with open(os.devnull, "rb") as nothing:
+        os.dup2(nothing.fileno(), 0)
+    listener = forks.private(socket.socket(fileno=listener_fd))
+    listener.set_inheritable(False)
+    name, gpus = boot.assignment.name, tuple(gpu.uuid for gpu in boot.assignment.gpus)
+    process = Process(
+        IoThread(), boot.peer, boot.driver, boot.secret, listener, name, gpus, boot.settings
+    )
+    inspector = Inspector(process.objects)
+    _die_with_agent(process, lifeline)
+    script_code.adopt_main()
+    stacks.allow_dumps(boot.peer)
+    ending = Cause(f"{name} (pid {os.getpid()}) has failed", "\nSee its output.")
+    try:
+        with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
+            ending = _run(runner, process, inspector, boot)
+    finally:
+        process.io.run(_leave, process, inspector, ending).block()
+        Process.current = None
+        process.io.stop(lambda: process.objects.close(readers_gone=False))
+        process.io.join()
+
+
+def _run(runner: asyncio.Runner, process: Process, inspector: Inspector, boot: Boot) -> Cause:
+    async def begin() -> tuple[Mailbox, asyncio.Task[None]]:
+        mailbox = Mailbox(process, boot.assignment.name, boot.max_concurrency, boot.max_pending)
+        mailbox.main_task = asyncio.create_task(
+            _serve(process, boot, mailbox), name="that opens the actor, and waits for its end"
+        )
+        inspector.mailbox = mailbox
+        return mailbox, mailbox.main_task
+
+    mailbox, main_task = runner.run(begin())
+    try:
+        while not main_task.done():
+            try:
+                runner.get_loop().run_until_complete(main_task)
+            except (SystemExit, KeyboardInterrupt):
+                # asyncio lets these out of any task. The call that awaits it gets them too.
+                if main_task.done() or not mailbox.busy:
+                    raise
+            except asyncio.CancelledError:
+                if not mailbox.runner.abandoned:
+                    raise RuntimeError("The actor's own main task was cancelled.") from None
+        if mailbox.runner.abandoned:
+            return SHUT_DOWN
+        return Cause(f"{boot.assignment.name} (pid {os.getpid()}) was stopped by al.stop()")
+    finally:
+        mailbox.runner.abandoned = True  # callers hear why the process ended, not "cancelled"
+
+
+def _die_with_agent(process: Process, fd: int) -> None:
+    """Have the kernel kill our process group when the lifeline closes. That needs no GIL."""
+    os.set_inheritable(fd, False)
+    _lifelines.append(forks.private(io.FileIO(fd)))
+    with contextlib.suppress(OSError):
+        fcntl.fcntl(fd, fcntl.F_SETOWN, -os.getpgrp())
+        fcntl.fcntl(fd, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(fd, fcntl.F_SETFL, os.O_ASYNC)
+    # For a agent that died before we got here, and for kernels that lack the above.
+    process.io.call(process.io.loop.add_reader, fd, os.killpg, 0, signal.SIGKILL)
+
+
+_lifelines: list[io.FileIO] = []  # open until the process is gone, atexit hooks and all
+
+
+async def _serve(process: Process, boot: Boot, mailbox: Mailbox) -> None:
+    runner, self_waits = mailbox.runner, process.objects.self_waits
+    self_waits.thread, self_waits.task = threading.get_ident(), asyncio.current_task()
+    assignment = boot.assignment
+    actor = Actor(
+        assignment.actor or boot.peer, assignment.name, os.getpid(), assignment.restartable, {}, []
+    )
+    handle = Handle[Any](actor)
+    set_context(handle, boot)
+    process.actor = actor.peer
+    process.open()
+
+    job = await mailbox.init
+    await job.read_arguments(process.objects)
+    # One task enters and leaves the actor's context, as task groups and cancel scopes require.
+    async with contextlib.AsyncExitStack() as stack:
+        relayed = True
+        try:
+            (cls, *args), kwargs = job.take_arguments(process.objects)
+            relayed = False
+            actor.methods.update(methods_of(cls))
+            actor.classes.extend(base.__qualname__ for base in cls.__mro__)
+            if inspect.iscoroutinefunction(cls.__init__):
+                plain_new = cls.__new__ is object.__new__
+                instance = cls.__new__(cls) if plain_new else cls.__new__(cls, *args, **kwargs)
+                await instance.__init__(*args, **kwargs)
+            else:
+                instance = cls(*args, **kwargs)
+            del args, kwargs
+            if hasattr(cls, "__aenter__") and hasattr(cls, "__aexit__"):
+                await stack.enter_async_context(instance)
+            elif hasattr(cls, "__enter__") and hasattr(cls, "__exit__"):
+                stack.enter_context(instance)
+            actor.methods.update(methods_of(type(instance), instance))
+        except BaseException as error:
+            if runner.abandoned:
+                raise
+            runner.fail(job, error, relayed)  # the spawner reads the error, then has us killed
+        else:
+            if (
+                assignment.named or assignment.restartable
+            ):  # the driver must know before anyone else does
+                links = process.links
+                await links.to(links.driver).ask(Ready(links.next_id(), actor))
+            self_waits.task, self_waits.opened = None, True
+            runner.open(instance)
+            runner.succeed(job, handle)
+            mailbox.open()
+        await mailbox.drained.wait()
+    runner.instance = None  # so that its finalizers run, and its files are flushed
+
+
+async def _leave(process: Process, inspector: Inspector, cause: Cause) -> None:
+    """Neither wait has a limit of its own: whoever stopped us kills us when our grace is over."""
+    while process.objects.table.handing_off:
+        await asyncio.sleep(0.002)
+    inspector.recorder.stop()
+    await process.links.take_leave(cause)
+    await process.links.close(_LINGER)

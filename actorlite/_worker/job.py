@@ -1,0 +1,97 @@
+"""A call that has reached its actor, and the reading of its arguments."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+
+from actorlite._core import timeline
+from actorlite._core.future import Future, has_failed, wait_until
+from actorlite._data.objects import Objects
+from actorlite._data.reader import Read
+from actorlite._refs.ref import Packed, Ref
+from actorlite._rpc.link import Link
+from actorlite._rpc.messages import Call, RefId
+
+
+class Job(msgspec.Struct, eq=False):
+    """The I/O thread makes it, and sets `cancelled`. The rest belongs to the actor's loop."""
+
+    link: Link
+    call: Call
+    id: RefId
+    nbytes: int
+    packed: Packed | None  # until the arguments have been unpickled
+    admitted: Future[None] | None
+    reads: dict[int | str | None, Read[Any]] | None = None  # None is all of (args, kwargs)
+    spent: list[Ref[Any]] | None = None  # ref arguments that keep only a small pickle
+    task: asyncio.Task[Any] | None = None  # that is preparing it, or running it
+    has_slot: bool = False
+    cancelled: Future[None] | None = None  # settled once it has then ended
+    credit: Callable[[int], None] | None = None  # tells its stream that items were taken
+    began: int = 0  # by the timeline's clock, if there is a trace
+
+    @property
+    def running(self) -> bool:
+        return self.packed is None
+
+    def is_ready(self) -> bool:
+        """Whether all of its arguments are here, with nothing to read."""
+        packed, awaited = self.packed, self.call.awaited
+        if packed is None or self.admitted is not None or packed.stored is not None:
+            return False
+        return not awaited or all(packed.refs[index]._slot.plain for _, index in awaited)
+
+    async def await_refs(self, objects: Objects) -> None:
+        """Until every ref argument has finished, or one has failed. Moves no tensor."""
+        assert self.packed is not None
+        refs = [self.packed.refs[index] for _, index in self.call.awaited]
+        for ref in refs:
+            objects.table.request(ref)
+        # Only calls take time. A put has its value, and its read has a deadline.
+        if slots := [ref._slot for ref in refs if ref._id[1] > 0]:
+            await wait_until(slots, has_failed)
+
+    async def read_arguments(self, objects: Objects) -> None:
+        """Until every argument is in this process, or one has failed."""
+        assert self.packed is not None
+        if self.is_ready():
+            return
+        refs: dict[int | str | None, Any] = {p: self.packed.refs[i] for p, i in self.call.awaited}
+        if self.packed.stored is not None:
+            refs[None] = objects.ref_to(self.packed)
+        self.reads = {place: objects.reader.read(ref) for place, ref in refs.items()}
+        reads = {read.landed: read for read in self.reads.values()}
+        if len(reads) == 1:
+            await next(iter(reads))
+        elif reads:
+            await wait_until(reads, lambda landed: reads[landed].failed)
+        if self.admitted is not None and not any(
+            r.landed.done and r.failed for r in reads.values()
+        ):
+            await self.admitted
+
+    def take_arguments(self, objects: Objects) -> tuple[Any, dict[str, Any]]:
+        """Raises a ref argument's error as the call's own."""
+        packed, reads = self.packed, self.reads
+        self.packed = self.reads = None
+        if timeline.on:
+            self.began = timeline.now()
+        assert packed is not None
+        if not reads and not self.call.awaited:
+            return objects.reader.unpack(packed) if packed.pickle else ((), {})
+        reads, self.spent = reads or {}, []
+        for read in reads.values():
+            if read.landed.done and read.failed:
+                read.result()
+        args, kwargs = reads[None].result() if None in reads else objects.reader.unpack(packed)
+        for place, index in self.call.awaited:
+            ref = packed.refs[index]
+            if (plain := ref._slot.plain) is not None and not plain.refs:
+                self.spent.append(ref)  # letting go of it now would delay the call
+            value = reads[place].result() if plain is None else objects.reader.unpack(plain)
+            (args if isinstance(place, int) else kwargs)[place] = value
+        return args, kwargs

@@ -1,0 +1,245 @@
+"""Decides when each call that reaches an actor starts.
+
+Each caller has a *lane*, which exists only while one of its calls has to wait: for its arguments,
+for a concurrency slot, or for __init__. Otherwise a call starts as it arrives. Lanes are apart so
+that a call that waits for a ref does not hold up the other caller whose call would produce it.
+An urgent call takes no lane and no slot.
+"""
+
+import asyncio
+import contextlib
+from collections import OrderedDict
+from collections.abc import Coroutine
+from typing import Any
+
+from actorlite._calls import routing
+from actorlite._calls.process import Process
+from actorlite._core import timeline
+from actorlite._core.failure import Failure
+from actorlite._core.future import Future, post
+from actorlite._rpc import messages
+from actorlite._rpc.link import Link
+from actorlite._rpc.messages import Call, Drain, Ping, RefId, Refused, Target
+from actorlite._worker.idle_poll import IdlePoller
+from actorlite._worker.job import Job
+from actorlite._worker.runner import Runner
+
+_STRAGGLERS = 1.0  # seconds that a stop waits for calls that other processes have already made
+
+
+class Mailbox:
+    """The `_on_` handlers and `_close` run on the I/O thread. All else is the actor's loop's."""
+
+    def __init__(self, process: Process, name: str, max_concurrency: int | None, max_pending: int):
+        self.loop = asyncio.get_running_loop()
+        self.init: asyncio.Future[Job] = self.loop.create_future()
+        self.main_task: asyncio.Task[None] | None = None  # runs __init__, and waits for `drained`
+        self.drained = asyncio.Event()  # told to stop, and no call is left
+        self.runner = Runner(process, name, max_concurrency == 1, self._spawn, self._count_finished)
+        self.ended = 0  # calls, so far
+        self._objects = process.objects
+        self._name = name
+        self._slots = asyncio.Semaphore(max_concurrency) if max_concurrency else None
+        self._opened = asyncio.Event()
+        self._lanes: dict[str, OrderedDict[Job, None]] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._unfinished = 0
+        self._jobs: dict[RefId, Job] = {}  # the I/O thread adds, and the loop removes
+        self._idle_poller = IdlePoller(self._jobs, self._admit, self._take)
+        self._max_pending = max_pending
+        self._bytes_out = 0
+        self._bytes_in = 0
+        self._refusing = False  # this and the next are written by the I/O thread
+        self._stoppers: set[str] = set()
+        self._draining = False
+        self._links = links = process.links
+        links.handlers.update({Call: self._on_call, Drain: self._on_drain})
+        links.handlers.update({messages.Cancel: self._on_cancel, messages.Credit: self._on_credit})
+        links.handlers[messages.LastCall] = lambda link, _: self._stoppers.add(link.peer)
+        links.on_lost.append(self._on_lost)
+
+    @property
+    def busy(self) -> bool:
+        return self._unfinished > 0
+
+    @property
+    def jobs(self) -> list[Job]:
+        """For any thread."""
+        return list(self._jobs.values())
+
+    def open(self) -> None:
+        """__init__ has ended well."""
+        self._opened.set()
+
+    def _on_call(self, link: Link, call: Call) -> None:
+        if job := self._admit(link, call):
+            post(self.loop, self._take, job)
+
+    def _admit(self, link: Link, call: Call) -> Job | None:
+        """On the thread that has read the call."""
+        packed, admitted = self._objects.table.accept(link.peer, call.arguments)
+        for index, number in call.promised:
+            self._objects.table.expect(packed.refs[index], link, number)
+        job = Job(link, call, (link.peer, call.id), len(packed.pickle), packed, admitted)
+        pending, nbytes = len(self._jobs), self._bytes_in - self._bytes_out
+        if self._refusing or link.peer in self._stoppers:
+            text = f"{self._name} has been stopped, and refused {call.name}(). Spawn a new actor."
+            self._refuse(job, Failure("ActorDiedError", text), stopping=True)
+        elif (pending >= self._max_pending or nbytes >= routing.MOST_BYTES) and not call.urgent:
+            text = (
+                f"{self._name} refused {call.name}(): it has {pending:,} unfinished calls with "
+                f"{nbytes:,} bytes of arguments, and takes {self._max_pending:,} (max_pending) and "
+                f"{routing.MOST_BYTES:,}. Call again when some have ended, or add actors."
+            )
+            self._refuse(job, Failure("QueueFullError", text))
+        else:
+            self._jobs[job.id] = job
+            self._bytes_in += job.nbytes
+            self._objects.self_waits.calls[job.id] = call.urgent
+            return job
+        return None
+
+    def _refuse(self, job: Job, failure: Failure, stopping: bool = False) -> None:
+        self._objects.self_waits.calls.pop(job.id, None)
+        job.link.send(Refused(job.call.id, failure, stopping))
+
+    def _on_credit(self, link: Link, credit: messages.Credit) -> None:
+        if (job := self._jobs.get((link.peer, credit.call))) and (give := job.credit):
+            give(credit.items)
+
+    def _on_cancel(self, link: Link, cancel: messages.Cancel) -> None:
+        if job := self._jobs.get((link.peer, cancel.call)):
+            link.confirm(cancel.id, self._mark_cancelled(job))
+        else:
+            link.send(messages.Ok(cancel.id))
+
+    def _on_lost(self, peer: str) -> None:
+        """A dead caller's calls still run, but nobody will read its streams."""
+        for job in self.jobs:
+            if job.call.streams and job.link.peer == peer and not job.cancelled:
+                self._mark_cancelled(job)
+
+    def _mark_cancelled(self, job: Job) -> Future[None]:
+        """It is marked from here, so that it never starts, even behind a long plain method."""
+        job.cancelled = ended = Future[None]()
+        post(self.loop, self._cancel, job)
+        return ended
+
+    def _on_drain(self, link: Link, drain: Drain) -> None:
+        if drain.cancel:
+            self.runner.abandoned = True  # set from here, so that no queued call starts
+        self._links.io.start(self._close(drain))
+
+    async def _close(self, drain: Drain) -> None:
+        """A call made before the stop may be on a slower link. An answered ping has followed it."""
+        links = self._links
+        pings = [links.to(peer).ask(Ping(links.next_id())) for peer in drain.callers]
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_STRAGGLERS):
+                for ping in pings:
+                    await ping
+        if pings:
+            await pings[0]
+        self._refusing = True
+        post(self.loop, self._drain, drain.cancel)
+
+    def _take(self, job: Job) -> None:
+        self._unfinished += 1
+        if self._idle_poller.link is not None:
+            self._idle_poller.on_woken(job.link)
+        caller, call = job.link.peer, job.call
+        if call.target is Target.INIT:
+            self.init.set_result(job)
+        elif caller in self._lanes and not call.urgent:
+            self._lanes[caller][job] = None
+        elif job.is_ready() and (self._slots is None or call.urgent) and self._opened.is_set():
+            self.runner.start(job)
+        elif call.urgent:
+            self._spawn(self._prepare_and_start(job))
+        else:
+            self._lanes[caller] = OrderedDict({job: None})
+            self._spawn(self._work_off(caller))
+
+    async def _work_off(self, caller: str) -> None:
+        lane = self._lanes[caller]
+        await self._opened.wait()
+        while lane:
+            job, _ = lane.popitem(last=False)
+            if job.call.unfinished and not self.runner.serial and self.runner.is_async(job):
+                self._spawn(self._prepare_and_start(job))  # later calls may overtake it
+            else:
+                await self._prepare_and_start(job)
+        del self._lanes[caller]
+
+    async def _prepare_and_start(self, job: Job) -> None:
+        task = job.task = asyncio.current_task()
+        try:
+            if not job.cancelled:
+                await self._prepare(job)
+        except asyncio.CancelledError:
+            if not job.cancelled or self.runner.abandoned or task is None:
+                raise
+            task.uncancel()  # it was meant for this job, and the lane goes on
+        finally:
+            job.task = None
+        if job.cancelled:
+            self._count_finished(job)
+        else:
+            self.runner.start(job)
+
+    async def _prepare(self, job: Job) -> None:
+        await self._opened.wait()
+        if self._slots is not None and not job.call.urgent:
+            # No slot is taken while a ref is unfinished, and no tensor is read without a slot.
+            await job.await_refs(self._objects)
+            job.has_slot = await self._slots.acquire()
+        await job.read_arguments(self._objects)
+
+    def _cancel(self, job: Job) -> None:
+        lane = self._lanes.get(job.link.peer)
+        if job.id not in self._jobs:
+            assert job.cancelled is not None
+            job.cancelled.settle(None)
+        elif job.task is not None:
+            job.task.cancel()
+        elif lane is not None and job in lane:
+            del lane[job]
+            self._count_finished(job)
+
+    def _count_finished(self, job: Job) -> None:
+        if job.has_slot and self._slots is not None:
+            self._slots.release()
+        del self._jobs[job.id]
+        self.ended += 1
+        if job.began:
+            timeline.add("run", job.call.name, job.began, job.id)
+        self._bytes_out += job.nbytes
+        job.task = job.credit = job.packed = job.reads = job.spent = None
+        self._objects.self_waits.calls.pop(job.id, None)
+        if job.cancelled:
+            job.cancelled.settle(None)
+        self._unfinished -= 1
+        if self._draining and not self._unfinished:
+            self.drained.set()
+        elif not self._jobs:
+            self._idle_poller.on_idle(job.link)
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        task = self.loop.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    def _drain(self, cancel: bool) -> None:
+        self._draining = True
+        if cancel and not self._opened.is_set() and self.main_task is not None:
+            self.main_task.cancel()
+        elif cancel:
+            self._spawn(self._cancel_calls(list(self._tasks)))
+        elif not self._unfinished:
+            self.drained.set()
+
+    async def _cancel_calls(self, tasks: list[asyncio.Task[None]]) -> None:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        self.drained.set()

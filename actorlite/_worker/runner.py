@@ -1,0 +1,225 @@
+"""Runs the user's code for each call that may start, and answers it."""
+
+import asyncio
+import contextvars
+import inspect
+import logging
+import os
+import traceback
+from collections import deque
+from collections.abc import Awaitable, Callable, Coroutine
+from time import monotonic
+from types import AsyncGeneratorType, CoroutineType, GeneratorType
+from typing import Any, NoReturn
+
+from actorlite._calls.process import Process
+from actorlite._core.failure import Failure
+from actorlite._data.objects import pack_scalars
+from actorlite._errors import ActorliteError, SerializationError
+from actorlite._refs.ref import Packed
+from actorlite._rpc.link import Link
+from actorlite._rpc.messages import Target
+from actorlite._serialize import exceptions
+from actorlite._worker.job import Job
+from actorlite._worker.stream_sender import TURN, StreamSender
+
+_GENERATORS = frozenset({GeneratorType, AsyncGeneratorType})
+_METHOD = Target.METHOD  # an enum's attributes are slow to look up
+
+log = logging.getLogger("actorlite")
+
+
+class Runner:
+    """Belongs to the actor's loop."""
+
+    def __init__(
+        self,
+        process: Process,
+        name: str,
+        serial: bool,
+        spawn: Callable[[Coroutine[Any, Any, None]], None],
+        on_finished: Callable[[Job], None],
+    ) -> None:
+        self.instance: Any = None
+        self.serial = serial  # one call at a time
+        self.abandoned = False  # the runtime is ending: start nothing, and answer nothing
+        self.failures = 0  # calls that have raised, so far
+        self._objects = process.objects
+        self._name = name
+        self._spawn = spawn
+        self._on_finished = on_finished
+        self._loop = asyncio.get_running_loop()
+        self._async_methods: dict[str, bool] = {}
+        self._context = contextvars.copy_context()
+        self._starts = deque[Job]()
+        self._urgent = deque[Job]()
+        self._unbegun = 0  # tasks that have not taken their first step
+        self._held = 0.0  # by plain methods, since the loop last had a turn
+        self._resuming = False
+        self._last_name = ""
+        self._answered: set[Link] = set()  # links that may still be merging our answers
+
+    def open(self, instance: object) -> None:
+        """Calls start from the context variables that __init__ has left."""
+        self.instance, self._context = instance, contextvars.copy_context()
+
+    def is_async(self, job: Job) -> bool:
+        call = job.call
+        if call.streams or call.target is not _METHOD:
+            return call.streams or call.target is Target.ASYNC_FUNCTION
+        known = self._async_methods.get(call.name)
+        if known is None:
+            member = inspect.getattr_static(self.instance, call.name, None)
+            known = inspect.iscoroutinefunction(getattr(member, "__func__", member))
+            self._async_methods[call.name] = known
+        return known
+
+    def start(self, job: Job) -> None:
+        """Jobs begin in the order of these calls, each in a context of its own."""
+        if job.call.urgent:
+            self._urgent.append(job)
+        else:
+            self._starts.append(job)
+        if not self._resuming:
+            self._begin()
+
+    def _begin(self) -> None:
+        while starts := self._urgent or self._starts:
+            if self.is_async(starts[0]):
+                self._context.run(self._begin_task, starts.popleft())
+            elif self._unbegun or self._held > TURN or asyncio.current_task(self._loop):
+                self._resuming = True
+                self._loop.call_soon(self._resume)  # after the first steps of those tasks
+                return
+            else:
+                began = monotonic()
+                self._context.copy().run(self._run_plain, starts.popleft())
+                self._held += monotonic() - began
+
+    def _resume(self) -> None:
+        self._resuming, self._held = False, 0.0
+        self._begin()
+
+    def _begin_task(self, job: Job, begun: Awaitable[Any] | None = None) -> None:
+        self._unbegun += 1
+        self._spawn(self._run_async(job, begun))
+
+    def _run_plain(self, job: Job) -> None:
+        if bound := self._bind(job):
+            try:
+                result = bound[0](*bound[1], **bound[2])
+            except BaseException as error:
+                self.fail(job, error)
+                return
+            if type(result) is CoroutineType:  # a plain decorator around an async method
+                self._begin_task(job, result)
+            else:
+                self.succeed(job, result)
+
+    async def _run_async(self, job: Job, begun: Awaitable[Any] | None = None) -> None:
+        self._unbegun -= 1
+        job.task = asyncio.current_task()
+        if self.serial and not job.call.urgent:
+            self._objects.self_waits.task = job.task
+        try:
+            if begun is None:
+                if not (bound := self._bind(job)):
+                    return
+                begun = bound[0](*bound[1], **bound[2])
+                del bound  # the method alone decides how long its arguments live
+                if job.call.streams:
+                    begun = StreamSender(self._objects, job, self._where(job)).run(begun)
+            elif job.cancelled and job.task is not None:
+                job.task.cancel()
+                job.task = None  # so that it is cancelled only once
+            result = await begun
+        except BaseException as error:
+            self.fail(job, error)
+        else:
+            self.succeed(job, result)
+
+    def _bind(self, job: Job) -> tuple[Callable[..., Any], Any, dict[str, Any]] | None:
+        """The function and its arguments, or None if the call has failed already."""
+        call = job.call
+        if self.abandoned:
+            return None
+        if job.cancelled:
+            self._on_finished(job)
+            return None
+        if call.name != self._last_name:
+            # Answers are merged only within a run of one quick method. Another method may hold
+            # the GIL, or crash, and must not take the earlier answers with it.
+            self._last_name = call.name
+            while self._answered:
+                self._answered.pop().send_buffer.flush()
+        try:
+            args, kwargs = job.take_arguments(self._objects)
+            if call.target is _METHOD:
+                return getattr(self.instance, call.name), args, kwargs
+            return args[0], (self.instance, *args[1:]), kwargs
+        except BaseException as error:
+            self.fail(job, error, relayed=True)
+            return None
+
+    def succeed(self, job: Job, result: object) -> None:
+        if self._objects.table.forked:
+            _end_fork(SystemExit())
+        if job.cancelled:
+            self._on_finished(job)
+            return
+        try:
+            packed = pack_scalars((result,), result) or self._pack(job, result)
+        except BaseException as error:
+            self.fail(job, error)
+        else:
+            self._answer(job, packed, None)
+
+    def _pack(self, job: Job, result: object) -> Packed:
+        if type(result) in _GENERATORS:
+            raise SerializationError(
+                f"{self._where(job)} returned a generator. To stream its items, make the "
+                "method a generator itself, with `yield from`, or `async for` and `yield`."
+            )
+        return self._objects.pack(
+            result, lambda: (f"return from {self._where(job)}", [("result", result)])
+        )
+
+    def fail(self, job: Job, error: BaseException, relayed: bool = False) -> None:
+        if self._objects.table.forked:
+            _end_fork(error)
+        packed = None
+        if job.cancelled:
+            if not isinstance(error, asyncio.CancelledError):
+                text = exceptions.describe(error, self._where(job), relayed).traceback
+                log.error("A call failed after it had been cancelled. %s", text)
+            self._on_finished(job)
+            return
+        self.failures += 1
+        if exceptions.can_travel(error):
+            try:
+                packed = self._objects.pack(error, lambda: ("send an exception", []))
+            except (ActorliteError, MemoryError, TypeError):
+                packed = None  # it arrives as a RemoteError
+        self._answer(job, packed, exceptions.describe(error, self._where(job), relayed))
+
+    def _answer(self, job: Job, packed: Packed | None, failure: Failure | None) -> None:
+        spent = job.spent
+        self._on_finished(job)  # first: whoever has the answer may count on the room that it left
+        if job.link.lost and failure is not None and not self.abandoned:
+            log.error("A call failed after its caller had ended. %s", failure.traceback)
+        elif not self.abandoned:
+            self._objects.table.answer(job.link, job.call.id, packed, failure)
+            self._answered.add(job.link)
+        if spent:
+            self._objects.table.drop(spent)
+
+    def _where(self, job: Job) -> str:
+        return f"{self._name}.{job.call.name}()"
+
+
+def _end_fork(error: BaseException) -> NoReturn:
+    """A method has forked, and the child has run off its end. It must not serve as the actor."""
+    if isinstance(error, SystemExit) and isinstance(error.code or 0, int):
+        os._exit(int(error.code or 0))
+    traceback.print_exception(error)
+    os._exit(1)

@@ -1,0 +1,97 @@
+"""The actor's side of a stream: advances a generator while its reader has room."""
+
+import asyncio
+from collections import deque
+from collections.abc import AsyncIterator, Iterator
+from time import monotonic
+from typing import Any
+
+from actorlite._calls.streams import WINDOW, WINDOW_BYTES
+from actorlite._core.future import Future, settled
+from actorlite._data.objects import Objects
+from actorlite._rpc.messages import Item
+from actorlite._worker.job import Job
+
+TURN = 0.001  # seconds that calls may hold the loop in a row, before its other work gets a turn
+
+_END = object()
+
+
+class StreamSender:
+    """`credit` runs on the I/O thread, and alone writes `_taken`. The rest is the loop's."""
+
+    def __init__(self, objects: Objects, job: Job, where: str) -> None:
+        self._objects = objects
+        self._job = job
+        self._where = where
+        self._sent = 0
+        self._taken = 0
+        self._turn_ends = monotonic() + TURN
+        self._stored = deque[tuple[int, int]]()  # (number, bytes) of the unread items with tensors
+        self._signal: Future[None] = settled(None)
+        job.credit = self.credit
+
+    def credit(self, items: int) -> None:
+        self._taken += items
+        if not self._signal.done:
+            self._signal.settle(None)
+
+    async def run(self, source: Any) -> None:
+        """Whatever ends it, the generator's `finally` has run by then."""
+        if isinstance(source, AsyncIterator):
+            try:
+                async for item in source:
+                    self._send(item)
+                    del item
+                    # One that never awaits would otherwise keep the loop from every other call.
+                    if monotonic() > self._turn_ends or self._is_full() or self._job.cancelled:
+                        await self._pause()
+            finally:
+                if hasattr(source, "aclose"):
+                    await source.aclose()
+        elif isinstance(source, Iterator):
+            try:
+                while (item := next(source, _END)) is not _END:
+                    self._send(item)
+                    del item
+                    await self._pause()
+            finally:
+                if hasattr(source, "close"):
+                    source.close()
+        else:
+            raise TypeError(
+                f"{self._where} is a generator, but a decorator has made it return a "
+                f"{type(source).__name__}. Call it from another method."
+            )
+
+    def _send(self, item: object) -> None:
+        job, objects = self._job, self._objects
+        if not job.cancelled:
+            packed = objects.pack(item, lambda: (f"yield from {self._where}", [("item", item)]))
+            payload = objects.table.export(packed, job.link.peer)
+            job.link.send(Item(job.call.id, payload), self._sent - self._taken)
+            self._sent += 1
+            if packed.nbytes:
+                self._stored.append((self._sent, packed.nbytes))
+
+    def _is_full(self) -> bool:
+        stored, taken = self._stored, self._taken
+        while stored and stored[0][0] <= taken:
+            stored.popleft()
+        if self._sent - taken >= WINDOW:
+            return True
+        return bool(stored) and sum(nbytes for _, nbytes in stored) >= WINDOW_BYTES
+
+    async def _pause(self) -> None:
+        if not self._is_full():
+            await asyncio.sleep(0)
+        elif len(self._objects.self_waits.calls) == 1:  # nothing more is coming to merge them with
+            self._job.link.send_buffer.flush()
+        while not self._job.cancelled and self._is_full():
+            self._signal = Future()
+            if self._is_full():
+                await self._signal
+        self._turn_ends = monotonic() + TURN
+        if self._job.cancelled:  # we may be first to see it, or the generator has swallowed it
+            self._job.task = None  # a second cancellation would interrupt its `finally`
+            raise asyncio.CancelledError

@@ -1,0 +1,1 @@
+"""Presents torch, NumPy and CuPy tensors as layouts and addresses."""

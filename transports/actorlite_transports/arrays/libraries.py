@@ -1,0 +1,228 @@
+"""torch, NumPy and CuPy behind one interface: a tensor as a layout and an address, and back."""
+
+import contextlib
+import functools
+import sys
+import types
+from typing import Any, NamedTuple
+
+from actorlite_transports.arrays import streams
+from actorlite_transports.memory import cuda
+from actorlite_transports.memory.layout import Layout, is_dense
+from actorlite_transports.memory.region import window
+
+
+class Buffer(NamedTuple):
+    """A tensor as one run of bytes. `address` is good while `tensor` lives."""
+
+    layout: Layout
+    address: int
+    tensor: Any
+
+
+class Library:
+    """`stream` arguments are the library's own objects, or None for the default stream."""
+
+    def describe(self, tensor: Any) -> Buffer:
+        """The tensor as it lies. It is one run of bytes only if `is_flat` says so."""
+        raise NotImplementedError
+
+    def is_flat(self, tensor: Any) -> bool:
+        return is_dense(tensor.shape, tensor.strides, tensor.itemsize)
+
+    def flatten(self, tensor: Any) -> Buffer:
+        """Copies only if the elements have gaps or overlap, or a lazy sign is to be applied."""
+        return self.describe(tensor if self.is_flat(tensor) else self._compact(tensor))
+
+    def _compact(self, tensor: Any) -> Any:
+        return tensor.copy()
+
+    def empty(self, layout: Layout, gpu: str | None, stream: Any) -> Buffer:
+        raise NotImplementedError
+
+    def wrap(self, layout: Layout, address: int, gpu: str | None, keep: object) -> Any:
+        """A tensor over existing memory. `keep` lives as long as it and its views do."""
+        raise NotImplementedError
+
+    def assign(self, target: Any, source: Any, stream: Any) -> None:
+        raise NotImplementedError
+
+    def stream_handle(self, stream: Any) -> int:
+        return 0
+
+    def on_stream(self, stream: Any) -> contextlib.AbstractContextManager[object]:
+        return stream or contextlib.nullcontext()
+
+    def version(self, tensor: Any) -> int | None:
+        """A count of in-place changes, if the library keeps one."""
+        return None
+
+    def mark_changed(self, tensor: Any) -> None:
+        """We have written to its memory behind the library's back."""
+
+
+class Torch(Library):
+    def describe(self, tensor: Any) -> Buffer:
+        gpu = cuda.gpus()[tensor.get_device()] if tensor.is_cuda else None
+        dtype = str(tensor.dtype).removeprefix("torch.")
+        layout = Layout("torch", dtype, tuple(tensor.shape), tensor.stride(), tensor.nbytes, gpu)
+        return Buffer(layout, tensor.data_ptr(), tensor)
+
+    def is_flat(self, tensor: Any) -> bool:
+        dense = tensor.is_contiguous() or is_dense(tensor.shape, tensor.stride())
+        return dense and not tensor.is_conj() and not tensor.is_neg()
+
+    def _compact(self, tensor: Any) -> Any:
+        return tensor.detach().resolve_conj().resolve_neg().contiguous()
+
+    def empty(self, layout: Layout, gpu: str | None, stream: Any) -> Buffer:
+        import torch
+
+        dtype, device = getattr(torch, layout.dtype), _torch_device(gpu)
+        with self.on_stream(stream):  # the allocator ties memory to a stream
+            tensor = torch.empty_strided(layout.shape, layout.strides, dtype=dtype, device=device)
+        return Buffer(layout, tensor.data_ptr(), tensor)
+
+    def wrap(self, layout: Layout, address: int, gpu: str | None, keep: object) -> Any:
+        import torch
+
+        dtype = getattr(torch, layout.dtype)
+        if gpu is None:
+            tensor = torch.frombuffer(window(address, layout.nbytes, keep), dtype=dtype)
+            return tensor.as_strided_(layout.shape, layout.strides)
+        memory = {"shape": (layout.nbytes,), "typestr": "|u1", "data": (address, False)}
+        source = types.SimpleNamespace(__cuda_array_interface__={**memory, "version": 2}, keep=keep)
+        raw = torch.as_tensor(source, device=_torch_device(gpu))
+        tensor = torch.empty(0, dtype=dtype, device=raw.device)
+        return tensor.set_(raw.untyped_storage(), 0, layout.shape, layout.strides)
+
+    def assign(self, target: Any, source: Any, stream: Any) -> None:
+        import torch
+
+        with self.on_stream(stream), torch.inference_mode():  # any tensor may be written in it
+            target.copy_(source)
+
+    def stream_handle(self, stream: Any) -> int:
+        return 0 if stream is None else int(stream.cuda_stream)
+
+    def on_stream(self, stream: Any) -> contextlib.AbstractContextManager[object]:
+        return streams.in_torch(stream)
+
+    def version(self, tensor: Any) -> int | None:
+        return None if tensor.is_inference() else int(tensor._version)
+
+    def mark_changed(self, tensor: Any) -> None:
+        import torch
+
+        if not tensor.is_inference():
+            torch.autograd.graph.increment_version(tensor)
+
+
+def is_plain_torch(tensor: Any) -> bool:
+    """Whether its elements are simply in its storage, on the CPU or a CUDA GPU."""
+    import torch
+
+    return bool(
+        type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+        and tensor.layout is torch.strided
+        and (tensor.is_cpu or tensor.is_cuda)
+        and not (tensor.is_quantized or tensor.is_nested)
+    )
+
+
+@functools.cache
+def _torch_device(gpu: str | None) -> Any:
+    return sys.modules["torch"].device("cpu" if gpu is None else f"cuda:{cuda.index_of(gpu)}")
+
+
+class NumPy(Library):
+    def describe(self, tensor: Any) -> Buffer:
+        layout = _array_layout("numpy", tensor, None)
+        return Buffer(layout, tensor.__array_interface__["data"][0], tensor)
+
+    def is_flat(self, tensor: Any) -> bool:
+        return bool(tensor.flags.c_contiguous or super().is_flat(tensor))
+
+    def empty(self, layout: Layout, gpu: str | None, stream: Any) -> Buffer:
+        import numpy
+
+        array: Any = numpy.ndarray(layout.shape, layout.dtype, strides=_byte_strides(layout))
+        return Buffer(layout, array.__array_interface__["data"][0], array)
+
+    def wrap(self, layout: Layout, address: int, gpu: str | None, keep: object) -> Any:
+        import numpy
+
+        base = numpy.frombuffer(window(address, layout.nbytes, keep), numpy.uint8)
+        return numpy.ndarray(layout.shape, layout.dtype, base, strides=_byte_strides(layout))
+
+    def assign(self, target: Any, source: Any, stream: Any) -> None:
+        target.view(source.dtype)[...] = source
+
+
+class CuPy(Library):
+    def describe(self, tensor: Any) -> Buffer:
+        layout = _array_layout("cupy", tensor, cuda.gpus()[tensor.device.id])
+        return Buffer(layout, tensor.data.ptr, tensor)
+
+    def is_flat(self, tensor: Any) -> bool:
+        return bool(tensor.flags.c_contiguous or super().is_flat(tensor))
+
+    def empty(self, layout: Layout, gpu: str | None, stream: Any) -> Buffer:
+        import cupy
+
+        assert gpu is not None
+        with cuda.on(gpu), stream or cupy.cuda.Stream.null:
+            memory = cupy.cuda.alloc(layout.nbytes)
+            array = cupy.ndarray(layout.shape, layout.dtype, memory, _byte_strides(layout))
+        return Buffer(layout, memory.ptr, array)
+
+    def wrap(self, layout: Layout, address: int, gpu: str | None, keep: object) -> Any:
+        import cupy
+
+        assert gpu is not None
+        memory = cupy.cuda.UnownedMemory(address, layout.nbytes, keep, cuda.index_of(gpu))
+        pointer = cupy.cuda.MemoryPointer(memory, 0)
+        return cupy.ndarray(layout.shape, layout.dtype, pointer, _byte_strides(layout))
+
+    def assign(self, target: Any, source: Any, stream: Any) -> None:
+        import cupy
+
+        with cuda.on(cuda.gpus()[target.device.id]), stream or cupy.cuda.Stream.null:
+            target[...] = cupy.asarray(source)
+
+    def stream_handle(self, stream: Any) -> int:
+        return 0 if stream is None else int(stream.ptr)
+
+
+class Bytes(Library):
+    """A large pickle, which is stored and read like a tensor."""
+
+    def wrap(self, layout: Layout, address: int, gpu: str | None, keep: object) -> Any:
+        return window(address, layout.nbytes, keep)
+
+
+BY_NAME: dict[str, Library] = {"torch": Torch(), "numpy": NumPy(), "cupy": CuPy(), "bytes": Bytes()}
+
+
+def name_of(value: object) -> str | None:
+    """The library that `value` is a tensor of. Imports none."""
+    for name, kind in (("torch", "Tensor"), ("numpy", "ndarray"), ("cupy", "ndarray")):
+        if issubclass(type(value), getattr(sys.modules.get(name), kind, ())):
+            return name
+    return None
+
+
+@functools.lru_cache(256)
+def dtype_name(dtype: Any) -> str:
+    """Spelled as torch spells it where it has that type. A structured one is just its size."""
+    plain = dtype.isnative and dtype.kind in "biufc"
+    return str(dtype.name if plain else dtype.str)
+
+
+def _array_layout(library: Any, array: Any, gpu: str | None) -> Layout:
+    strides = tuple(max(stride, 0) // array.itemsize for stride in array.strides)
+    return Layout(library, dtype_name(array.dtype), array.shape, strides, array.nbytes, gpu)
+
+
+def _byte_strides(layout: Layout) -> tuple[int, ...] | None:
+    return tuple(n * layout.itemsize for n in layout.strides) if layout.nbytes else None

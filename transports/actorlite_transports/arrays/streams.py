@@ -1,0 +1,48 @@
+"""The CUDA streams that are current in torch and in CuPy. Each read and each snapshot asks."""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from actorlite_transports.memory import cuda
+
+# By library ("torch" or "cupy") and device index. A missing one is the default stream.
+Streams = Mapping[tuple[str, int], Any]
+
+_AS_IT_IS = contextlib.nullcontext()
+
+
+def current_streams() -> Streams:
+    """The calling thread's. Imports nothing and starts nothing."""
+    streams = {}
+    # Another thread may be half-way through importing either module.
+    torch = sys.modules.get("torch.cuda")
+    if hasattr(torch, "is_initialized") and torch is not None and torch.is_initialized():
+        for index in range(len(cuda.gpus())):
+            streams["torch", index] = _torch_stream(index, _torch_handle(index))
+    cupy = sys.modules.get("cupy.cuda")
+    if hasattr(cupy, "get_current_stream") and cupy is not None:
+        for index in range(len(streams) or cuda.count_if_started()):
+            streams["cupy", index] = cupy.get_current_stream(index)
+    return streams
+
+
+def in_torch(stream: Any) -> contextlib.AbstractContextManager[object]:
+    """Make one of torch's current. Switching costs more than a small copy, and is seldom needed."""
+    if stream is None or stream.cuda_stream == _torch_handle(stream.device_index):
+        return _AS_IT_IS
+    switch: contextlib.AbstractContextManager[object] = sys.modules["torch.cuda"].stream(stream)
+    return switch
+
+
+def _torch_handle(index: int) -> int:
+    handle: int = sys.modules["torch"]._C._cuda_getCurrentRawStream(index)
+    return handle
+
+
+@functools.lru_cache(256)
+def _torch_stream(index: int, handle: int) -> Any:
+    """`handle` is that of the current one. torch would build a new object for it each time."""
+    return sys.modules["torch.cuda"].current_stream(index)

@@ -1,0 +1,1 @@
+"""The transports, with one module for each route."""

@@ -1,0 +1,175 @@
+"""The "nixl" route: one-sided reads of host or GPU memory, through UCX."""
+
+import contextlib
+import ctypes
+import threading
+import time
+from collections.abc import Callable, Sequence
+
+import msgspec
+
+from actorlite_transports.backends.nixl_agent import Agent, Memory, Move, Remote, Ticket
+from actorlite_transports.errors import Stalled, Unavailable
+from actorlite_transports.interface import BufferDescriptor, Copy, Transport
+from actorlite_transports.memory import cuda
+from actorlite_transports.memory.device import PeerDeviceSlab
+from actorlite_transports.memory.host import host_id, same_kernel
+from actorlite_transports.memory.region import Region, copy_on_host, split
+
+BOUNCE_BYTES = 16 << 20
+
+_SLOWEST = 100e6  # bytes a second; NIXL reports no progress, so size extends the deadline
+_AFTER_LOSS = 1.0  # seconds for UCX to notice by itself that a peer has gone
+_SET_TIMER_SLACK = 29  # PR_SET_TIMERSLACK
+
+_prctl = ctypes.PyDLL(None).prctl
+
+
+class _Handle(msgspec.Struct, array_like=True, frozen=True, gc=False):
+    remote: Remote
+    host: str
+    ipc: bytes | None  # CUDA's handle, for memory on a GPU
+
+
+class Nixl(Transport):
+    """Threads share its sets and dictionaries through single operations."""
+
+    def __init__(self, timeout: float, interface: Callable[[], str | None] = lambda: "lo") -> None:
+        """`interface` names the network interface that this process listens on."""
+        self.agent = Agent(interface)
+        self._timeout = timeout
+        self._exported: dict[int, tuple[str, bytes]] = {}  # by region: the agent, and the handle
+        self._deadlines: dict[Ticket, float] = {}
+        self._host = host_id()
+        self._mapped: dict[str, dict[int, Region | None]] = {}  # see `_keep_mapped`
+        self._stragglers: set[threading.Thread] = set()
+
+    def exports_at_once(self, region: Region) -> bool:
+        return self._exported.get(region.id, (None,))[0] == self.agent.name
+
+    def export(self, region: Region) -> bytes:
+        if not self.exports_at_once(region):
+            with _on(region.gpu):
+                remote = self.agent.offer(_memory(region), region.id)
+            handle = _Handle(remote, self._host, region.handle if region.gpu else None)
+            self._exported[region.id] = remote.agent, msgspec.msgpack.encode(handle)
+        return self._exported[region.id][1]
+
+    def must_withdraw(self, region: Region) -> bool:
+        return region.id in self._exported
+
+    def withdraw(self, region: Region) -> None:
+        self._exported.pop(region.id, None)
+        if self.agent.regions:
+            with _on(region.gpu):
+                self.agent.withdraw(_memory(region), region.id)
+
+    def read(self, peer: str, offer: BufferDescriptor, copies: Sequence[Copy], stream: int) -> None:
+        handle, gpu = msgspec.msgpack.decode(offer.handle, type=_Handle), offer.lands_on
+        remote = handle.remote
+        if gpu is not None:
+            if handle.ipc is not None and same_kernel(handle.host, self._host):
+                self._keep_mapped(peer, offer, gpu, handle.ipc)
+            # UCX writes on a stream of its own, and earlier kernels may still use this memory.
+            if not cuda.is_idle(gpu, stream):
+                cuda.Fence(gpu, stream).wait()
+        try:
+            if gpu is None:
+                self._read_by_bounce(peer, remote, copies)
+                return
+            moves = [Move(Memory(at, n, on_gpu=True), at, offset, n) for offset, at, n in copies]
+            with _on(gpu):
+                self._transfer(peer, remote, moves)
+        except (Unavailable, Stalled):
+            raise
+        except Exception as error:
+            raise ConnectionError(f"the read failed: {error}") from None
+
+    def forget(self, peer: str, region: int | None = None) -> None:
+        if region is not None:
+            self._mapped.get(peer, {}).pop(region, None)
+        else:
+            self._mapped.pop(peer, None)
+            for ticket in list(self._deadlines):
+                if ticket.peer.name == peer:
+                    self._deadlines[ticket] = time.monotonic() + _AFTER_LOSS
+            self.agent.forget(peer)
+
+    def close(self) -> None:
+        self.agent.stop()
+        for thread in list(self._stragglers):
+            thread.join()
+        self._mapped.clear()
+
+    def _keep_mapped(self, peer: str, offer: BufferDescriptor, gpu: str, handle: bytes) -> None:
+        """UCX's own cache of mappings never lets go of a peer's GPU memory, so it is turned off.
+
+        CUDA counts the opens of a handle. While we hold one, UCX's for each read cost nothing.
+        """
+        mapped = self._mapped.setdefault(peer, {})
+        if offer.region not in mapped:
+            try:
+                mapped[offer.region] = PeerDeviceSlab(gpu, handle, offer.size)
+            except Unavailable:
+                mapped[offer.region] = None  # UCX has other ways between two GPUs
+
+    def _read_by_bounce(self, peer: str, remote: Remote, copies: Sequence[Copy]) -> None:
+        """Over TCP the peer sends the bytes, so a read stalls with it, and cannot be called off.
+
+        It lands in a buffer of ours, which a stalled read can keep for as long as it takes.
+        NIXL does not say what carries a read, and one that has ended at once may still have gone
+        by TCP, so all host reads come this way.
+        """
+        size = min(sum(copy.nbytes for copy in copies), BOUNCE_BYTES)
+        buffer = ctypes.create_string_buffer(size)
+        bounce = Memory(ctypes.addressof(buffer), size, on_gpu=False)
+        for share in split([(at, offset, n) for offset, at, n in copies], size):
+            moves, onward, here = [], [], bounce.address
+            for target, offset, nbytes in share:
+                moves.append(Move(bounce, here, offset, nbytes))
+                onward.append((target, here, nbytes))
+                here += nbytes
+            self._transfer(peer, remote, moves, expendable=buffer)
+            copy_on_host(onward)
+
+    def _transfer(
+        self, peer: str, remote: Remote, moves: list[Move], expendable: object = None
+    ) -> None:
+        ticket, began = self.agent.begin(peer, remote, moves), time.monotonic()
+        self._deadlines[ticket] = began + self._timeout + sum(m.nbytes for m in moves) / _SLOWEST
+        left_running = False
+        _prctl(_SET_TIMER_SLACK, ctypes.c_ulong(1000))  # this helper's naps would be 50 µs too long
+        try:
+            while not self.agent.is_done(ticket):
+                now = time.monotonic()
+                if now > self._deadlines[ticket]:
+                    if left_running := expendable is not None:
+                        self._leave_running(ticket, expendable)
+                    else:
+                        self.agent.stop(because_of=ticket)
+                    raise Stalled(now - began)
+                time.sleep(min((now - began) / 64, 0.002))  # late by 2% at most, and never spinning
+        finally:
+            del self._deadlines[ticket]
+            if not left_running:
+                self.agent.end(ticket)
+
+    def _leave_running(self, ticket: Ticket, buffer: object) -> None:
+        def wait(buffer: object) -> None:
+            with contextlib.suppress(Exception):
+                while not self.agent.is_done(ticket):
+                    time.sleep(0.1)
+            self.agent.end(ticket)
+            self._stragglers.discard(thread)
+
+        thread = threading.Thread(target=wait, args=[buffer], name="actorlite-nixl", daemon=True)
+        self._stragglers.add(thread)
+        thread.start()
+
+
+def _memory(region: Region) -> Memory:
+    return Memory(region.address, region.size, region.gpu is not None, region.serial)
+
+
+def _on(gpu: str | None) -> contextlib.AbstractContextManager[object]:
+    return contextlib.nullcontext() if gpu is None else cuda.on(gpu)

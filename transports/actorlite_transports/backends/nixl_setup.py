@@ -1,0 +1,99 @@
+"""Loads NIXL and starts an agent, with the settings that make it fast and quiet."""
+
+import contextlib
+import ctypes
+import functools
+import importlib.machinery
+import importlib.util
+import os
+import sys
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+from actorlite_transports.errors import Unavailable
+from actorlite_transports.memory import cuda
+
+# The Python wrapper sets 0, and its progress thread then spins a core while idle. The thread is
+# woken by UCX's events, so this delays no read.
+_PROGRESS_SLEEP_US = 100_000
+
+_starting = threading.Lock()  # guards the import, and the environment
+
+
+@functools.cache
+def bindings() -> Any:
+    """NIXL's extension module alone.
+
+    `import nixl` would reconfigure the logging module, which closes the user's handlers, and may
+    import torch just to learn its CUDA version.
+    """
+    version = ctypes.c_int()
+    if cuda.driver() is not None:
+        cuda.driver().cuDriverGetVersion(ctypes.byref(version))
+    torchs = getattr(sys.modules.get("torch.version"), "cuda", None) or ""
+    packages = ["nixl_cu13", "nixl_cu12"]
+    if torchs.startswith("12.") or 0 < version.value < 13000:
+        packages.reverse()
+    for package in packages:
+        if loaded := sys.modules.get(f"{package}._bindings"):
+            return loaded
+    for package in packages:
+        if found := importlib.util.find_spec(package):
+            name, folders = f"{package}._bindings", found.submodule_search_locations
+            spec = importlib.machinery.PathFinder.find_spec(name, folders)
+            if spec is not None and spec.loader is not None:
+                module = sys.modules[name] = importlib.util.module_from_spec(spec)
+                spec.loader.exec_module(module)
+                return module
+    raise ImportError("it is not installed; install actorlite's nixl extra: pip install nixl")
+
+
+def has_rdma() -> bool:
+    """Whether UCX has anything better than TCP to reach another host by."""
+    chosen = os.environ.get("UCX_TLS", "all").lower().replace(" ", "")
+    names = chosen.removeprefix("^").split(",")
+    listed = any(name.startswith(("all", "ib", "rc", "dc", "ud", "srd")) for name in names)
+    if "ib" in names if chosen.startswith("^") else not listed:
+        return False
+    try:
+        return any(name.startswith("uverbs") for name in os.listdir("/dev/infiniband"))
+    except OSError:
+        return False
+
+
+def start_agent(name: str, interface: str | None) -> Any:
+    """Takes half a second, most of it holding the GIL."""
+    try:
+        with _starting:
+            nixl = bindings()
+        config = nixl.nixlAgentConfig()
+        config.useProgThread = True
+        config.useListenThread = False
+        config.pthrDelay = _PROGRESS_SLEEP_US
+        config.syncMode = nixl.NIXL_THREAD_SYNC_STRICT
+        with _starting, _ucx_defaults(interface):
+            agent = nixl.nixlAgent(name, config)
+            agent.createBackend("UCX", {})
+    except Exception as error:
+        raise Unavailable(f"NIXL cannot start: {error}") from None
+    return agent
+
+
+@contextlib.contextmanager
+def _ucx_defaults(interface: str | None) -> Iterator[None]:
+    """UCX reads these as the agent starts. They never replace the user's, and do not stay."""
+    wanted = {}
+    if interface == "lo" or (interface is not None and not has_rdma()):
+        wanted["UCX_NET_DEVICES"] = interface  # UCX listens outside our handshake
+    if cuda.gpus():
+        # Left to itself, UCX can choose to read GPU memory through the host, at 0.4 GB/s.
+        wanted["UCX_CUDA_IPC_ENABLE_GET_ZCOPY"] = "on"
+        wanted["UCX_CUDA_IPC_CACHE"] = "n"  # it would keep memory that its owner has freed
+    added = {name: value for name, value in wanted.items() if name not in os.environ}
+    os.environ.update(added)
+    try:
+        yield
+    finally:
+        for name in added:
+            os.environ.pop(name, None)

@@ -1,0 +1,93 @@
+"""Regions of memory, known by address, and Python's way into the host ones."""
+
+import _thread
+import ctypes
+import itertools
+import os
+import threading
+from collections.abc import Callable, Sequence
+
+from actorlite_transports.memory.layout import round_up
+
+_BYTES_A_THREAD = 4 << 20
+_MOST_THREADS = 8
+
+_ids = itertools.count(1)
+
+# ctypes builds a class for each array length, so one oversized class serves every window.
+_Unbounded = ctypes.c_char * (1 << 46)
+
+
+class Region:
+    """One allocation from the system: the unit that is exported to readers and mapped by them."""
+
+    pooled = True  # a slab of ours, and not the memory under a user's tensor
+    serial = 0  # CUDA's number for a user's allocation
+
+    def __init__(self, address: int, size: int, gpu: str | None = None) -> None:
+        self.id = next(_ids)  # addresses come back after a free; ids never do
+        self.address = address
+        self.size = size
+        self.gpu = gpu
+        self.handle: bytes | None = None  # what a process on this host needs to map it
+        self.readers: set[str] = set()  # who may have mapped it; only ever added to
+
+    def close(self) -> None:
+        """Called once no reader has it mapped. Host regions wait for their last reference."""
+
+
+def window(address: int, nbytes: int, keep: object = None) -> memoryview:
+    """Writable bytes at a host address. `keep` lives as long as anything made from them."""
+    anchor = _Unbounded.from_address(address)
+    anchor.keep = keep  # type: ignore[attr-defined]
+    return memoryview(anchor).cast("B")[:nbytes]
+
+
+def copy_on_host(moves: Sequence[tuple[int, int, int]]) -> None:
+    """Make (target, source, nbytes) copies between host addresses, without the GIL.
+
+    One core does not fill the memory bus, so large copies are shared among a few threads.
+    """
+    total = sum(nbytes for _, _, nbytes in moves)
+    count = min(total // _BYTES_A_THREAD, _MOST_THREADS)
+    count = min(count, len(os.sched_getaffinity(0))) if count > 1 else 1
+    if count == 1:
+        _copy(moves)
+        return
+    mine, *others = split(moves, round_up(-(-total // count)))
+    running = []
+    try:
+        for share in others:
+            busy = threading.Lock()
+            busy.acquire()
+            try:
+                # Thread.start() waits for each thread to be up, which takes as long as its share.
+                _thread.start_new_thread(_copy, (share, busy.release))
+                running.append(busy)
+            except RuntimeError:  # the interpreter is exiting, or has all the threads it may
+                mine += share
+        _copy(mine)
+    finally:
+        for busy in running:
+            busy.acquire()
+
+
+def _copy(moves: Sequence[tuple[int, int, int]], then: Callable[[], None] = lambda: None) -> None:
+    for move in moves:
+        ctypes.memmove(*move)
+    then()
+
+
+def split(moves: Sequence[tuple[int, int, int]], size: int) -> list[list[tuple[int, int, int]]]:
+    """Cut moves into lists of at most `size` bytes."""
+    shares: list[list[tuple[int, int, int]]] = []
+    room = 0
+    for target, source, nbytes in moves:
+        while nbytes:
+            if not room:
+                shares.append([])
+                room = size
+            step = min(nbytes, room)
+            shares[-1].append((target, source, step))
+            target, source, nbytes, room = target + step, source + step, nbytes - step, room - step
+    return shares
