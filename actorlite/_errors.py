@@ -49,13 +49,26 @@ class Unsendable(TypeError):
     """One of actorlite's own objects is where it cannot go. The message says what to do."""
 
 
+class MethodRaised(Exception):
+    """Stands for an exception of the user's that is still pickled. Each reader rebuilds its own."""
+
+    def __init__(self, kind: str, traceback: str) -> None:
+        super().__init__(traceback)
+        self.kind = kind
+        self.traceback = traceback
+
+
+class RouteRefused(Exception):
+    """A producer cannot serve a read by some route. The message is "<route>: <reason>"."""
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     """torch's and CuPy's errors are known by name, since neither may be imported."""
     return isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
 
 
 _PUBLIC: list[type[ActorliteError]] = [ActorliteError, *ActorliteError.__subclasses__()]
-BY_NAME = {kind.__name__: kind for kind in (*_PUBLIC, PlacementTimeoutError)}
+BY_NAME = {kind.__name__: kind for kind in (*_PUBLIC, PlacementTimeoutError, RouteRefused)}
 
 for _kind in _PUBLIC:
     _kind.__module__ = "actorlite"  # as users spell it, in tracebacks and in pickles

@@ -140,7 +140,7 @@ async def nothing_is_stored():
     for peer in _Session.running.role.supervisor.peers:
         report = links.to(peer).ask(AskStats(links.next_id()))
         await report
-        assert report.failure or report.value.objects == report.value.nbytes == 0, peer
+        assert report.error or report.value.objects == report.value.nbytes == 0, peer
     assert len(process.objects.table) == 0
     return True
 

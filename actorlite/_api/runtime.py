@@ -13,7 +13,13 @@ import msgspec
 from actorlite._api import checks
 from actorlite._calls.process import Process
 from actorlite._core.future import settled
-from actorlite._core.operation import Operation, check_seconds
+from actorlite._core.operation import (
+    ABANDONED,
+    Operation,
+    Steps,
+    awaiting,
+    blocking,
+)
 from actorlite._rpc import addresses
 from actorlite._rpc.messages import Settings
 from actorlite._rpc.peers import endpoint_of
@@ -81,24 +87,10 @@ class Runtime:
             self.address, self._ready = session.role.address, session.role.ready
 
     def __await__(self) -> Generator[Any, None, Self]:
-        try:
-            yield from self._ready.__await__()
-        except BaseException:
-            self._leave()
-            raise
-        if self._ready.failure is not None:
-            yield from self._leave().__await__()
-        self._ready.take()
-        return self
+        return awaiting(self._steps())
 
     def result(self, timeout: float | None = None) -> Self:
-        check_seconds("timeout", timeout)
-        if not self._ready.block(timeout):
-            raise TimeoutError(f"The runtime was not ready in {timeout} s; it is still starting.")
-        if self._ready.failure is not None:
-            self._leave().result()
-        self._ready.take()
-        return self
+        return blocking(self._steps(), timeout, "Starting the runtime")
 
     def __enter__(self) -> Self:
         try:
@@ -118,6 +110,17 @@ class Runtime:
 
     def __repr__(self) -> str:
         return f"<actorlite runtime at {self.address}>"
+
+    def _steps(self) -> Steps[Self]:
+        try:
+            yield self._ready
+        except ABANDONED:
+            self._leave()
+            raise
+        if self._ready.error is not None:
+            yield from self._leave()._steps()
+        self._ready.result()
+        return self
 
     def _leave(self) -> Operation[None]:
         with _Session.lock:

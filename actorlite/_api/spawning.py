@@ -126,7 +126,7 @@ async def _construct(
     order: tuple[str, int],
 ) -> _Outcome:
     await started
-    answer, objects = started.take(), process.objects
+    answer, objects = started.result(), process.objects
     if isinstance(answer, Found):
         return answer.actor
     pairs = zip(answer.peers, arguments, strict=True)

@@ -14,7 +14,9 @@ from actorlite._calls.process import Process, current
 from actorlite._core.future import Future, settled
 from actorlite._core.operation import Operation, check_seconds, nothing
 from actorlite._data.reader import Order, Reader
-from actorlite._errors import TransferError
+from actorlite._errors import (
+    TransferError,
+)
 from actorlite._refs.ref import ByRef, Ref, check_ref
 from actorlite._rpc.messages import AskStats, StatsReport, Trim
 from actorlite_transports.arrays.streams import current_streams

@@ -70,8 +70,8 @@ def cancel(
     calls: list[Any] = list(ref) if isinstance(ref, GroupResults | list | tuple) else [ref]
     for each in calls:
         if isinstance(each, Stream):
-            each._close(cut=True)
-            ends.append(each.aclose()._pending)
+            each._close(cut="by al.cancel()")
+            ends.append(each.aclose()._future)
         else:
             check_ref("al.cancel()", each)
             ends.append(each._resolver.cancel(each))
@@ -115,8 +115,8 @@ def lookup(name: str) -> Operation[Handle[Any]]:
 
 class _Watch(Operation[ActorExit]):
     def __del__(self) -> None:
-        if not self._pending.done:
-            self._pending.settle(None)  # calls off the race
+        if not self._future.done:
+            self._future.settle(None)  # calls off the race
 
 
 def _exit(cause: Cause, handle: Handle[Any]) -> ActorExit:

@@ -5,8 +5,12 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
+from actorlite._core import timeline
 from actorlite._core.future import Future
-from actorlite._core.operation import Operation
+from actorlite._core.operation import (
+    Operation,
+    Steps,
+)
 from actorlite._data.reader import Reader
 from actorlite._refs.ref import Ref
 
@@ -92,8 +96,10 @@ class Wait(Operation[Split[T]]):
         self._tally.start(timeout)
 
     def __del__(self) -> None:
-        if not self._pending.done:
+        if not self._future.done:
             self._tally.abandon()
 
-    def _block(self, timeout: float | None) -> bool:
-        return self._self_waits.block(self._pending, self._refs, self._spare, timeout)
+    def _steps(self) -> Steps[Split[T]]:
+        with timeline.waiting(self._what, self._future):
+            yield self._self_waits.guard(self._future, self._refs, self._spare)
+        return self._tally.outcome.value

@@ -10,7 +10,9 @@ from actorlite._calls.process import Process
 from actorlite._calls.submit import Signature
 from actorlite._core.operation import Operation
 from actorlite._core.text import suggest
-from actorlite._errors import ActorDiedError
+from actorlite._errors import (
+    ActorDiedError,
+)
 from actorlite._rpc.messages import Actor, Target
 
 A_co = TypeVar("A_co", covariant=True)

@@ -1,13 +1,15 @@
 """What a call to a group returns."""
 
-import contextlib
-import time
-from collections.abc import Generator, Iterator, Sequence
-from typing import Any, NoReturn, Self, TypeVar, overload
+from collections.abc import Iterator, Sequence
+from typing import NoReturn, Self, TypeVar, overload
 
+from actorlite._core import timeline
 from actorlite._core.future import has_failed, until
-from actorlite._core.operation import Operation, check_seconds
-from actorlite._data.reader import Read, Reader
+from actorlite._core.operation import (
+    Operation,
+    Steps,
+)
+from actorlite._data.reader import Reader
 from actorlite._errors import ActorliteError, Unsendable
 from actorlite._refs.ref import Ref
 from actorlite_transports.arrays.streams import current_streams
@@ -28,69 +30,33 @@ class GroupResults(Operation[list[T_co]]):
 
     def __init__(self, refs: Sequence[Ref[T_co]]) -> None:
         self._refs = refs
-        self._begun: dict[int, Read[T_co]] = {}  # by a wait that gave up; whoever pops one has it
         race = until((ref._slot for ref in refs), has_failed)
         super().__init__(f"{refs[0]._slot.call}() and the other ranks", race)
 
-    def __await__(self) -> Generator[Any, None, list[T_co]]:
-        for ref in self._refs:
-            Reader.of(ref).self_waits.check_await(ref)
-        with self._traced():
-            yield from self._pending.__await__()
-        values = []
-        with self._reading() as reads:
-            for rank, read in reads.items():
-                try:
-                    values.append((yield from read.__await__()))
-                except Exception as error:
-                    name_rank(error, rank, len(self), self._refs[rank]._slot.call)
-                    raise
-        return values
-
-    def result(self, timeout: float | None = None) -> list[T_co]:
-        check_seconds("timeout", timeout)
-        began, values = time.monotonic(), []
-        with self._traced():
-            done = Reader.of(self._refs[0]).self_waits.block(self._pending, self._refs, 0, timeout)
-        if not done:
-            raise TimeoutError(f"{self._what} did not finish in {timeout} s; some still run.")
-        with self._reading() as reads:
-            for rank, read in reads.items():
-                try:
-                    values.append(read.result(timeout and timeout - (time.monotonic() - began)))
-                except Exception as error:
-                    name_rank(error, rank, len(self), self._refs[rank]._slot.call)
-                    raise
-        return values
-
-    @contextlib.contextmanager
-    def _reading(self) -> Iterator[dict[int, Ref[T_co] | Read[T_co]]]:
-        """A wait that gives up leaves its reads to the next, or polling would never end."""
-        reads = self._reads()
-        try:
-            yield reads
-        except BaseException:
-            begun = {rank: read for rank, read in reads.items() if isinstance(read, Read)}
-            if not any(read.failed for read in begun.values()):
-                self._begun = begun
-            raise
-
-    def _reads(self) -> dict[int, Ref[T_co] | Read[T_co]]:
-        """All tensors start to move at once; or else just the first failure is read."""
-        if (failed := self._pending.value) is not None:
-            for ref in self._refs:
+    def _steps(self) -> Steps[list[T_co]]:
+        refs, reader = self._refs, Reader.of(self._refs[0])
+        with timeline.waiting(self._what, self._future):
+            yield reader.self_waits.guard(self._future, refs)
+        ranks, streams = dict(enumerate(refs)), current_streams()
+        if (failed := self._future.value) is not None:
+            for ref in refs:
                 ref._slot.mark_seen()  # the others often fail because of that one
-            return {rank: ref for rank, ref in enumerate(self._refs) if ref._slot is failed}
-        return {
-            rank: self._read(rank) if (packed := ref._slot.value) and packed.stored else ref
-            for rank, ref in enumerate(self._refs)
-        }
-
-    def _read(self, rank: int) -> Read[T_co]:
-        ref, read = self._refs[rank], self._begun.pop(rank, None)
-        if read is not None and read.order.streams == current_streams() and not read.failed:
-            return read
-        return Reader.of(ref).read(ref)
+            ranks = {rank: ref for rank, ref in ranks.items() if ref._slot is failed}
+        # Every rank's tensors start to move before the first is waited for.
+        reads = {n: reader.resume(ref, streams) for n, ref in ranks.items() if not ref._slot.plain}
+        values = []
+        try:
+            for rank, ref in ranks.items():
+                steps = reads[rank]._steps() if rank in reads else reader.resolve(ref, False)
+                values.append((yield from steps))
+        except Exception as error:
+            name_rank(error, rank, len(refs), ref._slot.call)
+            raise
+        except BaseException:
+            for rank, read in reads.items():
+                reader.park(refs[rank], read)
+            raise
+        return values
 
     @overload
     def __getitem__(self, index: int) -> Ref[T_co]: ...

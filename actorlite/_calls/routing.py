@@ -5,8 +5,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from actorlite._core.failure import Failure
 from actorlite._core.future import Future, settled
+from actorlite._errors import (
+    QueueFullError,
+)
 from actorlite._refs.ref import Packed, ResultSlot
 from actorlite._rpc.dispatch import LinkTable
 from actorlite._rpc.link import Link, Request
@@ -19,11 +21,10 @@ MOST_BYTES = 1 << 30  # of arguments that travel in the messages
 _Job = Callable[[Link], object]
 
 
-def check_room(calls: int, nbytes: int) -> Failure | None:
+def check_room(calls: int, nbytes: int) -> BaseException | None:
     if calls < MOST_CALLS and nbytes < MOST_BYTES:
         return None
-    return Failure(
-        "QueueFullError",
+    return QueueFullError(
         f"A call was not sent: this process already has {calls:,} calls waiting on that actor, "
         f"with {nbytes:,} bytes unsent. The limits are {MOST_CALLS:,} and {MOST_BYTES:,}. "
         "Await some calls before making more.",
@@ -86,15 +87,15 @@ class ActorRoute:
     def _on_located(self, answer: Request[Any]) -> None:
         with self._lock:
             held, self.held, self._held_bytes, self._locating = self.held, {}, 0, False
-            if answer.failure is None and not isinstance(answer.value, Ended):
+            if answer.error is None and not isinstance(answer.value, Ended):
                 self.link = self._links.to(answer.value.peers[0])
                 for _, job, _ in held.values():
                     job(self.link)
                 return
-            if answer.failure is None:
+            if answer.error is None:
                 cause = self.end = answer.value.cause
             else:
-                unreachable = Cause(answer.failure.message.rstrip("."))
+                unreachable = Cause(str(answer.error).rstrip("."))
                 cause = self._links.to(self._links.driver).cause or unreachable
         for request, _, _ in held.values():
             request.lose(cause)

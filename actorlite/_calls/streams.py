@@ -5,9 +5,19 @@ from collections import deque
 from typing import Any, Generic, NoReturn, Self, TypeVar
 
 from actorlite._core.future import Future, settled
-from actorlite._core.operation import Operation, nothing
+from actorlite._core.operation import (
+    Awaited,
+    Operation,
+    Steps,
+    blocking,
+    nothing,
+)
 from actorlite._data.objects import Objects
-from actorlite._errors import CallCancelledError, Unsendable
+from actorlite._errors import (
+    CallCancelledError,
+    MethodRaised,
+    Unsendable,
+)
 from actorlite._refs.ref import Packed, Ref, ResultSlot
 from actorlite._rpc.link import Link
 from actorlite._rpc.messages import Credit, Item
@@ -16,6 +26,9 @@ T_co = TypeVar("T_co", covariant=True)
 
 WINDOW = 64  # items that a generator may be ahead of its reader,
 WINDOW_BYTES = 64 << 20  # and bytes of tensors, past which it makes no further item
+
+
+_END = object()
 
 
 class StreamBuffer(ResultSlot):
@@ -59,46 +72,25 @@ class Stream(Generic[T_co]):
         self._buffer = ref._slot
         self._taken = 0  # since the last credit
         self._closed: Future[Any] | None = None
-        self._cut = False  # it was cancelled, so its end must not pass for the generator's own
+        self._cut = ""  # why it was cut short, so that its end does not pass for the generator's
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> T_co:
-        try:
-            while (wait := self._next_wait()) is not None:
-                self._objects.self_waits.check_await(self._ref)
-                await wait
-            if (packed := self._take()) is None:
-                if self._has_failed():
-                    await self._ref
-                raise StopAsyncIteration
-            objects = self._objects
-            if packed.stored is None:
-                return self._pay(objects.reader.unpack(packed), WINDOW // 2)
-            return self._pay(await objects.ref_to(packed), 1)
-        except BaseException as error:
-            self._close(cut=not isinstance(error, Exception))
-            raise
+        item: T_co = await Awaited(self._next())
+        if item is _END:
+            raise StopAsyncIteration
+        return item
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> T_co:
-        try:
-            while (wait := self._next_wait()) is not None:
-                self._objects.self_waits.block(wait, [self._ref], 0, None)
-            if (packed := self._take()) is None:
-                if self._has_failed():
-                    self._ref.result()
-                raise StopIteration
-            objects = self._objects
-            if packed.stored is None:
-                return self._pay(objects.reader.unpack(packed), WINDOW // 2)
-            return self._pay(objects.ref_to(packed).result(), 1)
-        except BaseException as error:
-            self._close(cut=not isinstance(error, Exception))
-            raise
+        item: T_co = blocking(self._next())
+        if item is _END:
+            raise StopIteration
+        return item
 
     def aclose(self) -> Operation[None]:
         """Close it now. The wait ends when the generator's `finally` has run."""
@@ -142,6 +134,34 @@ class Stream(Generic[T_co]):
             "generator from there."
         )
 
+    def _next(self) -> Steps[Any]:
+        """Wait for the next item, or give `_END`. No failure lets an item go missing unnoticed."""
+        objects, buffer = self._objects, self._buffer
+        try:
+            while (wait := self._next_wait()) is not None:
+                yield objects.self_waits.guard(wait, (self._ref,))
+            if not buffer.items or self._closed is not None:
+                return (yield from self._end())
+            packed = buffer.items.popleft()[0]
+            if packed.stored is None:
+                return self._pay(objects.reader.unpack(packed), WINDOW // 2)
+            return self._pay((yield from objects.reader.resolve(objects.ref_to(packed), False)), 1)
+        except BaseException as error:
+            self._close(cut=f"as reading it raised {type(error).__name__}")
+            raise
+
+    def _end(self) -> Steps[object]:
+        if self._cut:
+            raise CallCancelledError(
+                f"The stream from {self._buffer.call}() was closed before its end, {self._cut}. "
+                "Call the generator again."
+            )
+        if self._closed is None and self._buffer.error is not None:
+            if isinstance(self._buffer.error, MethodRaised):
+                self._close()  # a generator that has raised is at its end, as in Python
+            yield from self._objects.reader.resolve(self._ref, False)
+        return _END
+
     def _next_wait(self) -> Future[None] | None:
         buffer = self._buffer
         if not buffer.items:
@@ -154,18 +174,6 @@ class Stream(Generic[T_co]):
         admitted = buffer.items[0][1]
         return None if admitted is None or admitted.done else admitted
 
-    def _take(self) -> Packed | None:
-        items = self._buffer.items
-        return items.popleft()[0] if items and self._closed is None else None
-
-    def _has_failed(self) -> bool:
-        if self._cut:
-            raise CallCancelledError(
-                f"The stream from {self._buffer.call}() was cancelled before its end, by "
-                "al.cancel() or with the task that was reading it. Call the generator again."
-            )
-        return self._closed is None and self._buffer.failure is not None
-
     def _pay(self, item: Any, every: int) -> T_co:
         buffer, self._taken = self._buffer, self._taken + 1
         if self._taken >= every and buffer.link is not None and not buffer.done:
@@ -174,7 +182,7 @@ class Stream(Generic[T_co]):
         taken: T_co = item
         return taken
 
-    def _close(self, cut: bool = False) -> Future[Any]:
+    def _close(self, cut: str = "") -> Future[Any]:
         if self._closed is None:
             self._cut = cut
             self._buffer.mark_seen()

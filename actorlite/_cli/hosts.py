@@ -110,7 +110,7 @@ def _on_io_thread(begin: Callable[[IoThread], Future[Any]]) -> Any:
         outcome = begin(io)
         while not outcome.block(1):  # a signal that another thread takes does not wake this one
             pass
-        return outcome.take()
+        return outcome.result()
     finally:
         io.stop(lambda: None)
         io.join()

@@ -42,7 +42,7 @@ def _stack(options: argparse.Namespace) -> int:
         peers = [each.peer for each in chosen if each.load is not None]
         asking = links.io.run(links.ask_all, peers, AskStack, timeout)
         asking.block()
-        answers, missed = asking.take(), []
+        answers, missed = asking.result(), []
         for each in chosen:
             who = printable(f"{each.name} (pid {each.pid} on {each.host})")
             if each.peer in answers:

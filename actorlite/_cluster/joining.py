@@ -74,7 +74,7 @@ async def join(
                     hosts = helpers.run(_resolve, address[0])
                     await hosts
                     attempt = partial(_try, introduce, own_address, on_connected)
-                    return await _try_each([(host, address[1]) for host in hosts.take()], attempt)
+                    return await _try_each([(host, address[1]) for host in hosts.result()], attempt)
                 except Rejected:
                     if (rejections := rejections + 1) >= _MOST_REJECTIONS:
                         text = f"The runtime at {where} has another secret. {secret.ADVICE}"

@@ -1,7 +1,6 @@
 """A future that any thread can settle, and that any loop or thread can wait for."""
 
 import asyncio
-import contextlib
 import math
 import threading
 import time
@@ -10,7 +9,7 @@ from contextvars import Context
 from functools import partial
 from typing import Any, Generic, TypeVar
 
-from actorlite._core.failure import Failure
+from actorlite._core.tracebacks import copy_of, without_frames
 
 T = TypeVar("T")
 _Posts = list[tuple[Callable[[Any], object], Any]]
@@ -122,26 +121,26 @@ class _Wakeup(asyncio.Future[None]):
 
 
 class Future(Generic[T]):
-    """Settled once, by whoever was handed the job.
+    """An outcome that is settled once, by whichever thread was handed the job.
 
     It needs no lock: a subscriber and the settler may both see the other's write, and then the
     one that pops the callback from the dictionary calls it.
     """
 
-    __slots__ = ("done", "value", "failure", "_callbacks")
+    __slots__ = ("done", "value", "error", "_callbacks")
     value: T
 
     def __init__(self) -> None:
         self.done = False
-        self.failure: Failure | None = None
+        self.error: BaseException | None = None
         self._callbacks: dict[Callable[[], object], bool] = {}
 
     def settle(self, value: T) -> None:
         self.value = value
         self._notify()
 
-    def fail(self, failure: Failure) -> None:
-        self.failure = failure
+    def fail(self, error: BaseException) -> None:
+        self.error = error if error.__traceback__ is None else without_frames(error)
         self._notify()
 
     def _notify(self) -> None:
@@ -180,12 +179,6 @@ class Future(Generic[T]):
             finally:
                 self._callbacks.pop(wake, None)
 
-    def await_stubbornly(self) -> Generator[Any, None, None]:
-        """Through any further cancellation: for when the user's memory is still being written."""
-        while not self.done:
-            with contextlib.suppress(asyncio.CancelledError):
-                yield from self.__await__()
-
     def block(self, timeout: float | None = None) -> bool:
         """Wait on this thread. Returns whether it is settled."""
         if not self.done:
@@ -206,10 +199,10 @@ class Future(Generic[T]):
                 self._callbacks.pop(wake, None)
         return self.done
 
-    def take(self) -> T:
-        """The value, or a fresh exception: a kept one would tie its traceback into a cycle."""
-        if self.failure is not None:
-            raise self.failure.error()
+    def result(self) -> T:
+        """Return the value of a settled future, or raise a copy of its exception."""
+        if self.error is not None:
+            raise copy_of(self.error)
         return self.value
 
 
@@ -272,4 +265,4 @@ async def wait_first(*outcomes: Future[Any]) -> None:
 
 
 def has_failed(outcome: Future[Any]) -> bool:
-    return outcome.failure is not None
+    return outcome.error is not None

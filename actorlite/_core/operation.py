@@ -1,16 +1,27 @@
-"""The one rule for waiting: what every public operation returns."""
+"""Operations, and the two drivers that let one wait serve both `await` and `result()`.
 
+A wait is written once, as a generator of *steps*. It yields each future that it has to wait for,
+and returns its value. It may also yield None, to give an event loop a turn.
+
+When the waiter gives up, the driver raises the reason at the `yield`: a cancellation, a Ctrl-C or
+`Expired`. The generator may then yield more futures to clean up, such as the end of a write into
+the user's memory. Those are waited for through any further cancellation, and with no time limit.
+"""
+
+import asyncio
 import contextlib
 import logging
 import math
 import numbers
+import time
 from collections.abc import Callable, Generator
-from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, Protocol, TypeVar
 
 from actorlite._core import timeline
 from actorlite._core.future import Future
 from actorlite._core.threads import IoThread
 
+T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
 
 log = logging.getLogger("actorlite")
@@ -26,43 +37,133 @@ def check_seconds(name: str, seconds: object) -> None:
         raise ValueError(f"{name} must be a number of seconds, not NaN.")
 
 
+class Waitable(Protocol):
+    """What a step waits for: a `Future`, or something that stands in front of one."""
+
+    def __await__(self) -> Generator[Any, None, None]: ...
+
+    def block(self, timeout: float | None = None) -> bool: ...
+
+
+Steps = Generator[Waitable | None, None, T]
+
+# The waiter has gone for good. After `Expired` or a Ctrl-C, it may still come back.
+ABANDONED = asyncio.CancelledError, GeneratorExit
+
+
+class Expired(BaseException):
+    """Raised in a wait whose `result(timeout)` has run out. The driver makes it a TimeoutError."""
+
+
+def awaiting(steps: Steps[T]) -> Generator[Any, None, T]:
+    """Drive a wait on the running event loop."""
+    try:
+        waitable = next(steps)
+        try:
+            while True:
+                if waitable is None:
+                    yield
+                else:
+                    yield from waitable.__await__()
+                waitable = next(steps)
+        except StopIteration:
+            raise
+        except (asyncio.CancelledError, Exception) as reason:
+            waitable = steps.throw(reason)
+        while True:
+            with contextlib.suppress(asyncio.CancelledError):
+                yield from () if waitable is None else waitable.__await__()
+                waitable = None
+            if waitable is None:
+                waitable = next(steps)
+    except StopIteration as end:
+        value: T = end.value
+        return value
+    finally:
+        steps.close()
+
+
+def blocking(steps: Steps[T], timeout: float | None = None, what: object = None) -> T:
+    """Drive a wait on this thread. `what` names the work, for the TimeoutError."""
+    deadline = None
+    if timeout is not None:
+        check_seconds("timeout", timeout)
+        deadline = time.monotonic() + timeout
+    try:
+        try:
+            return _block_for_each(steps, next(steps), deadline)
+        except StopIteration:
+            raise
+        except BaseException as reason:
+            return _block_for_each(steps, steps.throw(reason), None)
+    except StopIteration as end:
+        value: T = end.value
+        return value
+    except Expired:
+        raise TimeoutError(f"{what} did not finish in {timeout} s; it is still running.") from None
+
+
+def _block_for_each(steps: Steps[T], waitable: Waitable | None, deadline: float | None) -> NoReturn:
+    while True:
+        if waitable is not None and not waitable.block(deadline and deadline - time.monotonic()):
+            raise Expired
+        waitable = next(steps)
+
+
+class Awaited(Generic[T]):
+    """Lets a coroutine `await` some steps."""
+
+    __slots__ = ("_steps",)
+
+    def __init__(self, steps: Steps[T]) -> None:
+        self._steps = steps
+
+    def __await__(self) -> Generator[Any, None, T]:
+        return awaiting(self._steps)
+
+
 class Operation(Generic[T_co]):
     """Work that has already started. Await it on any loop, or call `result()`."""
 
     def __init__(
-        self, what: object, pending: Future[Any], convert: Callable[[Any], T_co] | None = None
+        self, what: object, future: Future[Any], convert: Callable[[Any], T_co] | None = None
     ) -> None:
         self._what = what  # for messages
-        self._pending = pending
+        self._future = future
         self._convert = convert
 
     def __await__(self) -> Generator[Any, None, T_co]:
-        with self._traced():
-            yield from self._pending.__await__()
-        return self._finish()
+        return awaiting(self._steps())
 
     def result(self, timeout: float | None = None) -> T_co:
         """Block this thread for the value. TimeoutError leaves the work running."""
-        check_seconds("timeout", timeout)
-        with self._traced():
-            done = self._block(timeout)
-        if not done:
-            raise TimeoutError(f"{self._what} did not finish in {timeout} s; it is still running.")
-        return self._finish()
+        return blocking(self._steps(), timeout, self._what)
 
     def __repr__(self) -> str:
-        return f"<{self._what}: {'done' if self._pending.done else 'running'}>"
+        return f"<{self._what}: {'done' if self._future.done else 'running'}>"
 
-    def _traced(self) -> contextlib.AbstractContextManager[None]:
-        return timeline.waiting(self._what, self._pending)
-
-    def _block(self, timeout: float | None) -> bool:
-        return self._pending.block(timeout)
-
-    def _finish(self) -> T_co:
-        """Runs on the waiter's thread, which is where users' code belongs."""
-        value: T_co = self._pending.take()
+    def _steps(self) -> Steps[T_co]:
+        """Write the wait here, once. It runs on the waiter's thread, where users' code belongs."""
+        with timeline.waiting(self._what, self._future):
+            yield self._future
+        value: T_co = self._future.result()
         return value if self._convert is None else self._convert(value)
+
+
+def stopping(what: str, steps: Steps[T], stop: Callable[[], Future[Any]]) -> Steps[T]:
+    """Wrap a wait for work that writes to the user's memory, so that giving up stops the work.
+
+    `stop` returns a future that is settled after the last write. The wait ends only then.
+    """
+    try:
+        return (yield from steps)
+    except GeneratorExit:
+        raise
+    except BaseException as reason:
+        yield stop()
+        if isinstance(reason, Expired):
+            raise TimeoutError(f"{what} did not finish in time, and was stopped.") from None
+        raise
 
 
 class Undoable(Operation[T_co]):
@@ -74,22 +175,15 @@ class Undoable(Operation[T_co]):
     def __init__(
         self,
         what: str,
-        pending: Future[Any],
+        future: Future[Any],
         convert: Callable[[Any], T_co],
         io: IoThread,
         undo: Callable[[], object],
     ) -> None:
-        super().__init__(what, pending, convert)
+        super().__init__(what, future, convert)
         self._io = io
         self._undo_job = undo
         self._open = True
-
-    def __await__(self) -> Generator[Any, None, T_co]:
-        self._waited = True
-        try:
-            return (yield from super().__await__())
-        finally:
-            self._undo()
 
     def __del__(self) -> None:
         if self._open and not self._waited and not self._io.closed:
@@ -101,13 +195,16 @@ class Undoable(Operation[T_co]):
         def __getattr__(self, name: str) -> NoReturn:
             raise AttributeError(f"{name!r} was asked of an operation, not of its value. Await it.")
 
-    def _block(self, timeout: float | None) -> bool:
+    def _steps(self) -> Steps[T_co]:
         self._waited = True
-        return super()._block(timeout)
-
-    def _finish(self) -> T_co:
+        try:
+            with timeline.waiting(self._what, self._future):
+                yield self._future
+        except ABANDONED:
+            self._undo()
+            raise
         self._open = False
-        return super()._finish()
+        return (yield from super()._steps())
 
     def _undo(self) -> None:
         if self._open:

@@ -11,14 +11,16 @@ from typing import Any, TypeVar
 
 import uvloop
 
-from actorlite._core.failure import Failure
 from actorlite._core.future import Future, this_thread
+from actorlite._errors import (
+    ActorDiedError,
+)
 
 T = TypeVar("T")
 
 log = logging.getLogger("actorlite")
 
-_ENDED = Failure("ActorDiedError", "The runtime has been shut down. Call al.start() again.")
+_ENDED = ActorDiedError("The runtime has been shut down. Call al.start() again.")
 
 
 class IoThread:
@@ -59,7 +61,7 @@ class IoThread:
                 value = await work(*args)
             except Exception as error:
                 if self._promises.pop(outcome, False):
-                    outcome.fail(Failure.of(error))
+                    outcome.fail(error)
             else:
                 if self._promises.pop(outcome, False):
                     outcome.settle(value)
@@ -133,7 +135,7 @@ class ThreadPool:
             try:
                 value = job(*args)
             except Exception as error:
-                outcome.fail(Failure.of(error))
+                outcome.fail(error)
             else:
                 outcome.settle(value)
 

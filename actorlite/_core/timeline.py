@@ -36,9 +36,9 @@ def add(
         _spans.append(Span(kind, clean_text(name[:200]), began, now(), call, details))
 
 
-def waiting(what: object, pending: Future[Any]) -> contextlib.AbstractContextManager[None]:
-    """Around a wait for `pending`."""
-    return _waiting(what) if on and not pending.done else _UNTRACED
+def waiting(what: object, future: Future[Any]) -> contextlib.AbstractContextManager[None]:
+    """Around a wait for `future`."""
+    return _waiting(what) if on and not future.done else _UNTRACED
 
 
 @contextlib.contextmanager

@@ -2,12 +2,15 @@
 
 from typing import Any
 
-from actorlite._core.failure import Failure
 from actorlite._core.threads import ThreadPool
+from actorlite._errors import (
+    ObjectLostError,
+    RouteRefused,
+)
 from actorlite._rpc.dispatch import LinkTable
 from actorlite._rpc.link import Link, Request
 from actorlite._rpc.liveness import LivenessCheck
-from actorlite._rpc.messages import ROUTE_REFUSED, Cause, Done, Read, RefId
+from actorlite._rpc.messages import Cause, Done, Read, RefId
 from actorlite_transports.memory import cuda
 from actorlite_transports.memory.region import Region
 from actorlite_transports.routes import ReaderCapabilities
@@ -32,7 +35,7 @@ class _StoreRequest(Request[Any]):
             f"A value is lost with the process that stored it. {cause.event}. Read an actor's "
             f"tensors, and results over 1 MiB, before stopping it.{cause.details}"
         )
-        self.fail(Failure("ObjectLostError", text))
+        self.fail(ObjectLostError(text))
 
 
 class Lease:
@@ -55,9 +58,9 @@ class Lease:
     def ask(self, message: Any) -> Request[Any]:
         link, number, request = self.link, message.id, _StoreRequest()
 
-        def give_up(failure: Failure) -> None:
+        def give_up(error: BaseException) -> None:
             if link.requests.pop(number, None) is not None:
-                request.fail(failure)
+                request.fail(error)
 
         link.ask(message, request)
         self._liveness.watch(link, request, give_up)
@@ -66,9 +69,9 @@ class Lease:
     def answer(self, request: Request[Any]) -> Any:
         """Block for it."""
         request.block()
-        if request.failure is not None and request.failure.kind == ROUTE_REFUSED:
-            raise RouteFailed(*request.failure.message.split(": ", 1))  # type: ignore[arg-type]
-        return request.take()
+        if isinstance(request.error, RouteRefused):
+            raise RouteFailed(*str(request.error).split(": ", 1))  # type: ignore[arg-type]
+        return request.result()
 
     def end(self) -> None:
         self.link.send(Done(self.id))

@@ -13,7 +13,12 @@ from actorlite._data.pool import MemoryPool
 from actorlite._data.reader import Reader
 from actorlite._data.server import ObjectServer
 from actorlite._data.store import Store, Stored
-from actorlite._errors import ActorliteError, ObjectLostError, SerializationError, Unsendable
+from actorlite._errors import (
+    ActorliteError,
+    ObjectLostError,
+    SerializationError,
+    Unsendable,
+)
 from actorlite._refs.ref import Packed, Ref, ResultSlot
 from actorlite._rpc import addresses, watchdog
 from actorlite._rpc.dispatch import LinkTable
@@ -196,10 +201,10 @@ class Objects:
     def _connect(self, peer: str) -> socket.socket:
         opening = self.links.io.run(self.links.open_bulk, peer)
         if not opening.block(self.settings.read_timeout):
-            opening.subscribe(lambda: None if opening.failure else opening.value.close())
+            opening.subscribe(lambda: None if opening.error else opening.value.close())
             raise TimeoutError
-        if opening.failure is not None:
-            raise ConnectionError(opening.failure.message)
+        if opening.error is not None:
+            raise ConnectionError(str(opening.error))
         return opening.value
 
     def _with_time_limit(self, sock: socket.socket) -> socket.socket:

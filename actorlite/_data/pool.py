@@ -104,7 +104,7 @@ class MemoryPool:
         on_gpu = any(region.gpu for region in regions)
         for peer, request in requests.items():
             await request
-            while on_gpu and request.failure is not None and links.to(peer).exit is None:
+            while on_gpu and request.error is not None and links.to(peer).exit is None:
                 await asyncio.sleep(_TICK)  # cut off but alive: it may still have it mapped
         if any(region.pooled for region in regions):
             await self._helpers.run(_close, regions)

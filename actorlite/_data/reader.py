@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import asyncio
-import contextlib
 import logging
 import pickle
 import threading
 import time
 import weakref
 from collections import Counter
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeVar, cast
 
@@ -18,15 +16,21 @@ import msgspec
 
 from actorlite import _errors
 from actorlite._core import timeline
-from actorlite._core.failure import Failure
-from actorlite._core.future import Future
-from actorlite._core.operation import Operation, check_seconds
+from actorlite._core.future import Future, settled
+from actorlite._core.operation import (
+    Operation,
+    Steps,
+    stopping,
+)
 from actorlite._core.threads import ThreadPool
 from actorlite._data.in_place import InPlacePlan, Target
 from actorlite._data.lease import Lease, Pieces, RouteFailed, Views
 from actorlite._data.pool import MemoryPool
 from actorlite._data.transfer import Abandoned, Transfer
-from actorlite._errors import SerializationError, TransferError
+from actorlite._errors import (
+    SerializationError,
+    TransferError,
+)
 from actorlite._refs.ref import Packed, Ref
 from actorlite._refs.replies import Replies
 from actorlite._refs.table import RefTable
@@ -101,7 +105,7 @@ class Attempts:
 
 Landed = dict[int, Any]  # the stored tensors by index, and a stored pickle under PICKLE
 
-_CANCELLED = Failure("TransferError", "This read was cancelled. Call al.get() again.")
+_CANCELLED = TransferError("This read was cancelled. Call al.get() again.")
 
 
 class Order(NamedTuple):
@@ -149,7 +153,7 @@ class Landing:
             self._end(_CANCELLED)
         return writing
 
-    def _give_up(self, failure: Failure) -> None:
+    def _give_up(self, failure: BaseException) -> None:
         if (ref := self._ref) is not None and ref._slot.unsubscribe(self._on_outcome):
             self._end(failure)
 
@@ -157,7 +161,7 @@ class Landing:
         assert self._ref is not None
         slot = self._ref._slot
         packed = slot.value
-        if slot.failure is not None:  # the choices were about the value, not about an exception
+        if slot.error is not None:  # the choices were about the value, not about an exception
             self._order = Order(self._reader.capabilities, self._order.streams)
         if packed is None or (packed.stored is None and not self._has_plan):
             self._end({})
@@ -180,7 +184,7 @@ class Landing:
         return self._order.select is not None or self._order.into is not None
 
     def _run(self, packed: Packed, lease: Lease | None = None) -> None:
-        outcome: Landed | Failure | None
+        outcome: Landed | BaseException | None
         try:
             outcome = self._plan_and_get(packed) if lease is None else self._get(lease, last=True)
         except Exception as error:
@@ -189,9 +193,9 @@ class Landing:
             self._end(outcome)
         self.stopped.settle(None)
 
-    def _end(self, outcome: Landed | Failure) -> None:
+    def _end(self, outcome: Landed | BaseException) -> None:
         self._ref = None
-        if isinstance(outcome, Failure):
+        if isinstance(outcome, BaseException):
             self.landed.fail(outcome)
         else:
             self.landed.settle(outcome)
@@ -258,7 +262,7 @@ class Landing:
         return landed
 
     def _end_with_verdict(self, verdict: Future[Any], landed: Landed) -> None:
-        self._end(verdict.failure or landed)
+        self._end(verdict.error or landed)
 
     def _land(self, transfer: Transfer) -> Landed:
         reader, order, lease, grant = self._reader, self._order, transfer.lease, transfer.grant
@@ -317,7 +321,7 @@ class Landing:
             tensors.assign(target.buffer, buffer.tensor, self._order.streams)
             self._reader.count({"inline": buffer.layout.nbytes})
 
-    def _explain(self, packed: Packed, error: Exception) -> Failure:
+    def _explain(self, packed: Packed, error: Exception) -> BaseException:
         failed = self._attempts.failed
         if isinstance(error, Abandoned):
             return _CANCELLED
@@ -341,7 +345,7 @@ class Landing:
             error = _errors.TransferError(f"{error} Tried {'; '.join(map(str, failed))}.")
         elif not isinstance(error, _errors.ActorliteError | ValueError | TypeError | KeyError):
             error = _errors.TransferError(f"A read failed: {type(error).__name__}: {error}")
-        return Failure.of(error)
+        return error
 
 
 def _distinct(targets: list[Target]) -> list[Target]:
@@ -366,15 +370,6 @@ class Read(Operation[T]):
         if not self.landed.done:
             self._landing.abandon()
 
-    def __await__(self) -> Generator[Any, None, T]:
-        self._reader.self_waits.check_await(self._ref)
-        try:
-            return (yield from super().__await__())
-        except asyncio.CancelledError:
-            if self.order.into is not None and self._landing.abandon():
-                yield from self._landing.stopped.await_stubbornly()
-            raise
-
     def let_go(self) -> None:
         """Of the ref, until `take_up`. Once it has landed, it then keeps no ref alive."""
         self._what = "a ref"
@@ -385,35 +380,30 @@ class Read(Operation[T]):
 
     @property
     def failed(self) -> bool:
-        return self._ref._slot.failure is not None or self.landed.failure is not None
+        return self._ref._slot.error is not None or self.landed.error is not None
 
-    def _traced(self) -> contextlib.AbstractContextManager[None]:
-        return timeline.waiting(self._ref._slot.call or "a ref", self.landed)
-
-    def _block(self, timeout: float | None) -> bool:
-        done = False
-        try:
-            done = self._reader.self_waits.block(self.landed, [self._ref], 0, timeout)
-        finally:
-            if not done and self.order.into is not None and self._landing.abandon():
-                self._landing.stopped.block()
-        if not done and self.order.into is not None:
-            raise TimeoutError(
-                f"Reading {self._ref!r} did not finish in {timeout} s, and was stopped."
-            )
-        return done
-
-    def _finish(self) -> T:
+    def _steps(self) -> Steps[T]:
+        if self.order.into is None:
+            yield from self._wait()
+        else:
+            yield from stopping(f"Reading {self._ref!r}", self._wait(), self._stop)
         slot = self._ref._slot
-        if slot.failure is not None:
+        if slot.error is not None:
             slot.mark_seen()
-            raise exceptions.revive(slot.failure, self._rebuild_exception())
+            raise exceptions.revive(slot.error, self._rebuild_exception())
         if not self._value:
             self._value.append(self._rebuild())
         return self._value[0]
 
+    def _wait(self) -> Steps[None]:
+        with timeline.waiting(self._ref._slot.call or "a ref", self.landed):
+            yield self._reader.self_waits.guard(self.landed, (self._ref,))
+
+    def _stop(self) -> Future[None]:
+        return self._landing.stopped if self._landing.abandon() else settled(None)
+
     def _rebuild(self) -> Any:
-        self.landed.take()
+        self.landed.result()
         if (in_place := self._landing.in_place) is not None:
             in_place.finish(self.order.streams)
             return self.order.into
@@ -430,7 +420,7 @@ class Read(Operation[T]):
         packed = self._ref._slot.value
         assert packed is not None
         place = None if self.order.capabilities.device is None else self._place
-        return self._reader.unpack(packed, Sideband(packed.refs, self.landed.take(), place))
+        return self._reader.unpack(packed, Sideband(packed.refs, self.landed.result(), place))
 
     def _place(self, buffer: Buffer) -> Any:
         gpu = routes.destination(buffer.layout, self.order.capabilities, same_process=False)
@@ -480,40 +470,23 @@ class Reader:
     def cancel(self, ref: Ref[Any]) -> Future[Any]:
         return self.table.cancel(ref._id, ref._slot)
 
-    def await_value(self, ref: Ref[T]) -> Generator[Any, None, T]:
-        slot = ref._slot
-        streams = None
+    def resolve(self, ref: Ref[T], may_poll: bool) -> Steps[T]:
+        """Wait for a ref's value, as `await ref` and `ref.result()` do."""
+        slot, streams = ref._slot, None
         if not slot.done and ref._id[1] > 0:  # a call may take any time; a put is left to `Read`
             streams = current_streams()
             if not slot.requested or self.table.forked:
                 self.table.request(ref)
-            if self.self_waits.task is not None:
-                self.self_waits.check_await(ref)
-            yield from self.replies.wait(ref)
+            yield from self.replies.wait(ref, may_poll)
         if (packed := slot.plain) is not None:
             value: T = self.unpack(packed)
             return value
         read = self.resume(ref, current_streams() if streams is None else streams)
         try:
-            return (yield from read.__await__())
-        finally:
+            return (yield from read._steps())
+        except BaseException:
             self.park(ref, read)
-
-    def block_for_value(self, ref: Ref[T], timeout: float | None) -> T:
-        """Block this thread for the value. TimeoutError leaves the call running."""
-        slot = ref._slot
-        if timeout is not None:
-            check_seconds("timeout", timeout)
-        elif not slot.done and slot.carrier is not None and not self.table.forked:
-            self.replies.block(ref)
-        if (packed := slot.plain) is not None:
-            value: T = self.unpack(packed)
-            return value
-        read = self.resume(ref, current_streams())
-        try:
-            return read.result(timeout)
-        finally:
-            self.park(ref, read)
+            raise
 
     def read(self, ref: Ref[T], order: Order | None = None) -> Read[T]:
         self.table.request(ref)
@@ -533,7 +506,7 @@ class Reader:
 
         It is kept for twice the time since the last poll, and no longer than the ref is.
         """
-        if read.landed.done:
+        if read.failed:
             return
         slot, now, io = ref._slot, time.monotonic(), self.links.io
         gap, slot.polled = now - (slot.polled or now), now

@@ -5,14 +5,17 @@ from functools import partial
 
 import msgspec
 
-from actorlite._core.failure import Failure
 from actorlite._core.threads import ThreadPool
 from actorlite._data.store import Store, Stored
-from actorlite._errors import StoreFullError, TransferError
+from actorlite._errors import (
+    RouteRefused,
+    StoreFullError,
+    TransferError,
+)
 from actorlite._rpc import messages
 from actorlite._rpc.dispatch import LinkTable
 from actorlite._rpc.link import Link
-from actorlite._rpc.messages import Done, Grant, Ok, Piece, Read, Refused, Stage, Verify
+from actorlite._rpc.messages import Done, Failure, Grant, Ok, Piece, Read, Refused, Stage, Verify
 from actorlite_transports import routes
 from actorlite_transports.errors import Unavailable
 from actorlite_transports.interface import BufferDescriptor, Transport
@@ -29,10 +32,6 @@ class _Lease:
         self.stored = stored
         self.reader = reader
         self.staged: dict[int, Block] = {}
-
-
-class _RouteRefused(Exception):
-    """The reader is to try another route."""
 
 
 class ObjectServer:
@@ -73,8 +72,8 @@ class ObjectServer:
 
     def _on_read(self, link: Link, read: Read) -> None:
         stored = self._store.enter(read.number)
-        if isinstance(stored, Failure):
-            link.send(Refused(read.id, stored))
+        if isinstance(stored, BaseException):
+            link.refuse(read.id, stored)
             return
         self._leases[link.peer, read.id] = _Lease(read.number, stored, read.capabilities.name)
         # An IPC event would let the reader queue its copy sooner. But if we were killed before
@@ -83,7 +82,7 @@ class ObjectServer:
 
     def _grant(self, link: Link, read: Read, stored: Stored) -> None:
         try:
-            stored.ready.take()
+            stored.ready.result()
             _check_unchanged(stored)
             pieces, choices = self._plan(link, read, stored)
         except Exception as error:
@@ -153,7 +152,7 @@ class ObjectServer:
         try:
             handle = self._transports[route].export(region)
         except Unavailable as error:
-            raise _RouteRefused(f"{route}: in the producer, {error}") from None
+            raise RouteRefused(f"{route}: in the producer, {error}") from None
         if route == "shm" or (region.gpu is not None and route != "local"):
             region.readers.add(link.peer)
         return BufferDescriptor(route, lands_on, region.id, region.size, handle)
@@ -171,7 +170,7 @@ class ObjectServer:
                 block = lease.staged[stage.slot] = lease.stored.contents.stage(stage.ranges, to_gpu)
             except MemoryError as error:
                 if to_gpu:
-                    raise _RouteRefused(f"{stage.route}: in the producer, {error}") from None
+                    raise RouteRefused(f"{stage.route}: in the producer, {error}") from None
                 raise StoreFullError(
                     f"The producer has no room to stage a read: {error}."
                 ) from None
@@ -206,9 +205,7 @@ def _check_unchanged(stored: Stored) -> None:
 
 
 def _cannot_serve(error: Exception) -> Failure:
-    if isinstance(error, _RouteRefused):
-        return Failure(messages.ROUTE_REFUSED, str(error))
-    if not isinstance(error, TransferError | StoreFullError):
+    if not isinstance(error, RouteRefused | TransferError | StoreFullError):
         text = f"The producer cannot serve this read: {error}."
         if isinstance(error, Unavailable):
             text += " Allow another route, in transport= or al.start(transports=...)."

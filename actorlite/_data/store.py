@@ -5,11 +5,13 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from actorlite._core.failure import Failure
 from actorlite._core.future import Future, settled
 from actorlite._core.threads import ThreadPool
 from actorlite._data.pool import MemoryPool
-from actorlite._errors import StoreFullError
+from actorlite._errors import (
+    ObjectLostError,
+    StoreFullError,
+)
 from actorlite._refs.ref import Ref, ResultSlot
 from actorlite._refs.table import FREED, RefTable
 from actorlite_transports.arrays.libraries import Buffer
@@ -18,8 +20,8 @@ from actorlite_transports.live import AllocationTable, Live
 from actorlite_transports.snapshot import Snapshot
 
 _READY = settled(None)
-_REVOKED = Failure(
-    "ObjectLostError", "A value has been withdrawn by al.revoke(). Ask its owner for a new ref."
+_REVOKED = ObjectLostError(
+    "A value has been withdrawn by al.revoke(). Ask its owner for a new ref."
 )
 
 
@@ -90,7 +92,7 @@ class Store:
             self.objects += 1
         return ref
 
-    def enter(self, number: int) -> Stored | Failure:
+    def enter(self, number: int) -> Stored | BaseException:
         """Keep an object until `leave`, or say why it cannot be read."""
         with self._lock:
             stored = self._stored.get(number)

@@ -15,5 +15,5 @@ def ask_status(largest: int, timeout: float) -> StatusSnapshot:
         raise TimeoutError(
             f"The driver has not answered in {limit:g} s. It may be stopped, or holding its GIL."
         )
-    snapshot: StatusSnapshot = request.take().snapshot
+    snapshot: StatusSnapshot = request.result().snapshot
     return snapshot

@@ -5,7 +5,12 @@ from typing import Any, Self
 
 from actorlite._calls.process import current
 from actorlite._core.future import Future, settled
-from actorlite._core.operation import Operation
+from actorlite._core.operation import (
+    Awaited,
+    Operation,
+    Steps,
+    blocking,
+)
 from actorlite._core.threads import ThreadPool
 from actorlite._observing.trace_file import TraceFile
 from actorlite._rpc.link import BestEffortRequest
@@ -21,32 +26,27 @@ class Tracing:
         self._file: TraceFile | None = None
 
     def __enter__(self) -> Self:
-        started = self._start()
-        try:
-            started.result()
-        except BaseException as error:
-            ending = self._end(keep=False)
-            if isinstance(error, Exception):  # an interrupted caller is not kept waiting
-                ending.result()
-            raise
-        return self
+        return blocking(self._enter())
 
     def __exit__(self, *error: object) -> None:
         self._end().result()
 
     async def __aenter__(self) -> Self:
-        started = self._start()
-        try:
-            await started
-        except BaseException as error:
-            ending = self._end(keep=False)
-            if isinstance(error, Exception):
-                await ending
-            raise
-        return self
+        return await Awaited(self._enter())
 
     async def __aexit__(self, *error: object) -> None:
         await self._end()
+
+    def _enter(self) -> Steps[Self]:
+        started = self._start()
+        try:
+            yield from started._steps()
+        except BaseException as error:
+            ending = self._end(keep=False)
+            if isinstance(error, Exception):  # an interrupted caller is not kept waiting
+                yield from ending._steps()
+            raise
+        return self
 
     def _start(self) -> Operation[Any]:
         links = self._links = current().links

@@ -8,8 +8,18 @@ from typing import TYPE_CHECKING, Any, Generic, NoReturn, Protocol, Self, TypeVa
 
 import msgspec
 
-from actorlite._core.failure import Failure
 from actorlite._core.future import Future
+from actorlite._core.operation import (
+    Steps,
+    awaiting,
+    blocking,
+)
+from actorlite._errors import (
+    ActorDiedError,
+    CallCancelledError,
+    MethodRaised,
+    ObjectLostError,
+)
 from actorlite._rpc.link import Request
 from actorlite._rpc.messages import Cause, RefId
 from actorlite._rpc.peers import id_of
@@ -52,44 +62,44 @@ class ResultSlot(Request[Packed | None]):
     @property
     def plain(self) -> Packed | None:
         """The value, if it has come and has no stored tensors to be read."""
-        packed = self.value if self.done and self.failure is None else None
+        packed = self.value if self.done and self.error is None else None
         return packed if packed is not None and packed.stored is None else None
 
-    def fail(self, failure: Failure) -> None:
-        if self.call is not None and not self.seen and failure.kind != "CallCancelledError":
-            self.seen = _Unseen(self.call, failure)
-        super().fail(failure)
+    def fail(self, error: BaseException) -> None:
+        if self.call is not None and not self.seen and not isinstance(error, CallCancelledError):
+            self.seen = _Unseen(self.call, error)
+        super().fail(error)
 
     def lose(self, cause: Cause) -> None:
         if self.call is None:
             text = f"A ref's value is lost with the process that owned it. {cause.event}."
-            self.fail(Failure("ObjectLostError", text + cause.details))
+            self.fail(ObjectLostError(text + cause.details))
         else:
             self.seen = self.seen or cause.shutdown
             text = f"{cause.event} before {self.call}() returned.{cause.details}"
-            self.fail(Failure("ActorDiedError", text))
+            self.fail(ActorDiedError(text))
 
     def cancel(self) -> None:
         text = f"{self.call}() was cancelled before it returned. Call it again if it is needed."
-        self.fail(Failure("CallCancelledError", text))
+        self.fail(CallCancelledError(text))
 
     def mark_seen(self) -> None:
         seen, self.seen = self.seen, True
         if isinstance(seen, _Unseen):
-            seen.failure = None
+            seen.text = None
 
 
 class _Unseen:
     """Logs a call's failure if its slot goes before anyone has read it."""
 
-    def __init__(self, call: str, failure: Failure) -> None:
+    def __init__(self, call: str, error: BaseException) -> None:
         self.call = call
-        self.failure: Failure | None = failure
+        kind = "" if isinstance(error, MethodRaised) else f"{type(error).__name__}: "
+        self.text: str | None = f"{kind}{error}".rstrip()
 
     def __del__(self) -> None:
-        if failure := self.failure:
-            text = failure.traceback or f"{failure.kind}: {failure.message}"
-            log.error("%s() failed, and its ref was dropped unread:\n%s", self.call, text.rstrip())
+        if self.text is not None:
+            log.error("%s() failed, and its ref was dropped unread:\n%s", self.call, self.text)
 
 
 class Hold:
@@ -108,9 +118,7 @@ class Hold:
 class Resolver(Protocol):
     """What a ref needs of its process: a way to get its value, and to cancel its call."""
 
-    def await_value(self, ref: Ref[T_co]) -> Generator[Any, None, T_co]: ...
-
-    def block_for_value(self, ref: Ref[T_co], timeout: float | None) -> T_co: ...
+    def resolve(self, ref: Ref[T_co], may_poll: bool) -> Steps[T_co]: ...
 
     def cancel(self, ref: Ref[Any]) -> Future[Any]: ...
 
@@ -133,11 +141,11 @@ class Ref(Generic[T_co]):
         self._hold = hold
 
     def __await__(self) -> Generator[Any, None, T_co]:
-        return self._resolver.await_value(self)
+        return awaiting(self._resolver.resolve(self, True))
 
     def result(self, timeout: float | None = None) -> T_co:
         """Block this thread for the value. TimeoutError leaves the call running."""
-        return self._resolver.block_for_value(self, timeout)
+        return blocking(self._resolver.resolve(self, timeout is None), timeout, self)
 
     if TYPE_CHECKING:
 

@@ -1,11 +1,13 @@
 """The wait for a call's reply, which keeps a busy poll if the reply is about to come."""
 
-from collections.abc import Generator
 from functools import partial
 from time import monotonic
 from typing import Any
 
 from actorlite._core import timeline
+from actorlite._core.operation import (
+    Steps,
+)
 from actorlite._refs.ref import Packed, Ref, ResultSlot
 from actorlite._refs.self_waits import SelfWaits
 from actorlite._rpc.busy_poll import BusyPoll
@@ -20,32 +22,17 @@ class Replies:
         self._self_waits = self_waits
         self._waits = 0
 
-    def wait(self, ref: Ref[Any]) -> Generator[Any, None, None]:
-        slot, link = ref._slot, self._sole_link(ref._slot)
+    def wait(self, ref: Ref[Any], may_poll: bool) -> Steps[None]:
+        """Wait until the call has its outcome. A wait with a time limit may not poll."""
+        slot, link = ref._slot, self._sole_link(ref._slot) if may_poll else None
         traced = timeline.on and timeline.now()
         self._waits += 1
         try:
-            if link is None:
-                yield from slot.__await__()
-            elif link.pace.quick and _watch(link, ref):
-                yield  # the loop still gets its turn
+            if link is not None and link.pace.quick and _watch(link, ref):
+                yield None  # the loop still gets its turn
             else:
                 began = monotonic()
-                yield from slot.__await__()
-                link.pace.waited(monotonic() - began)
-        finally:
-            self._waits -= 1
-            if traced:
-                timeline.add("wait", slot.call or "a ref", traced)
-
-    def block(self, ref: Ref[Any]) -> None:
-        slot, link = ref._slot, self._sole_link(ref._slot)
-        traced = timeline.on and timeline.now()
-        self._waits += 1
-        try:
-            if link is None or not (link.pace.quick and _watch(link, ref)):
-                began = monotonic()
-                self._self_waits.block(slot, [ref], 0, None)
+                yield self._self_waits.guard(slot, (ref,))
                 if link is not None:
                     link.pace.waited(monotonic() - began)
         finally:

@@ -8,20 +8,21 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from actorlite._core.failure import Failure
 from actorlite._core.future import Future, settled
+from actorlite._errors import (
+    ObjectLostError,
+)
 from actorlite._refs.counting import Action, Deliver, RefCounter, Send
 from actorlite._refs.ref import Hold, Packed, Ref, Resolver, ResultSlot
 from actorlite._refs.self_waits import SelfWaits
 from actorlite._rpc import messages
 from actorlite._rpc.dispatch import LinkTable
 from actorlite._rpc.link import BestEffortRequest, Link
-from actorlite._rpc.messages import Fetch, Payload, Recall, RefId, Refused, Result
+from actorlite._rpc.messages import Failure, Fetch, Payload, Recall, RefId, Refused, Result
 
 _MOST_PROMISES = 16  # of one outcome that has not come yet
 
-FREED = Failure(
-    "ObjectLostError",
+FREED = ObjectLostError(
     "A ref's value has been freed: the process that held it ended while passing it on. "
     "Make the value again.",
 )
@@ -232,7 +233,7 @@ class RefTable:
     def _on_fetch(self, link: Link, message: Fetch) -> None:
         slot = self._slots.get((self._links.me, message.number))
         if slot is None:
-            link.send(Refused(message.id, FREED))
+            link.send(Refused(message.id, Failure.of(FREED)))
         else:
             self.answer_once_settled(link, message.id, slot)
 
@@ -242,7 +243,9 @@ class RefTable:
 
     def _answer_fetch(self, link: Link, number: int, slot: ResultSlot) -> None:
         slot.mark_seen()
-        self.answer(link, number, slot.value, slot.failure)
+        self.answer(
+            link, number, slot.value, None if slot.error is None else Failure.of(slot.error)
+        )
 
     def _on_result(self, link: Link, message: Result) -> None:
         packed = admitted = None
@@ -264,4 +267,4 @@ def _fill(slot: ResultSlot, packed: Packed | None, failure: Failure | None) -> N
         slot.settle(packed)
     else:
         slot.value = packed
-        slot.fail(failure)
+        slot.fail(failure.error())

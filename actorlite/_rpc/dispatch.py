@@ -102,7 +102,7 @@ class LinkTable:
                 await wait_until(requests.values(), lambda _: False)
         for peer in requests:
             self.to(peer).requests.pop(number, None)
-        return {peer: r.value for peer, r in requests.items() if r.done and r.failure is None}
+        return {peer: r.value for peer, r in requests.items() if r.done and r.error is None}
 
     async def open_bulk(self, peer: str) -> socket.socket:
         sock = await self._connector.dial(peer, Purpose.BULK)
@@ -283,4 +283,4 @@ class LinkTable:
     def _on_refused(self, link: Link, message: Refused) -> None:
         link.stopped |= message.stopping
         if (request := link.requests.pop(message.id, None)) is not None:
-            request.fail(message.failure)
+            request.fail(message.failure.error())

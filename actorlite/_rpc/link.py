@@ -3,13 +3,15 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from actorlite._core.failure import Failure
 from actorlite._core.future import Future, settled
 from actorlite._core.threads import IoThread
+from actorlite._errors import (
+    ActorDiedError,
+)
 from actorlite._rpc.buffers import BUSY_FROM, ReceiveBuffer, SendBuffer
 from actorlite._rpc.busy_poll import BusyPoll, Pace, Take
 from actorlite._rpc.frames import frame
-from actorlite._rpc.messages import Cancel, Cause, Message, Ok, Refused
+from actorlite._rpc.messages import Cancel, Cause, Failure, Message, Ok, Refused
 
 T = TypeVar("T")
 
@@ -21,7 +23,7 @@ class Request(Future[T]):
 
     def lose(self, cause: Cause) -> None:
         """The peer will never answer."""
-        self.fail(Failure("ActorDiedError", f"{cause.event}.{cause.details}"))
+        self.fail(ActorDiedError(f"{cause.event}.{cause.details}"))
 
     def cancel(self) -> None:
         """The answer is no longer wanted."""
@@ -96,9 +98,9 @@ class Link:
     def refuse(self, number: int, error: BaseException) -> None:
         self.send(Refused(number, Failure.of(error)))
 
-    def confirm(self, number: int, pending: Future[Any]) -> None:
-        """Answer with `Ok` once `pending` is settled."""
-        pending.subscribe(lambda: self.send(Ok(number)))
+    def confirm(self, number: int, future: Future[Any]) -> None:
+        """Answer with `Ok` once `future` is settled."""
+        future.subscribe(lambda: self.send(Ok(number)))
 
     def fail_requests(self, cause: Cause) -> None:
         self.cause = cause

@@ -7,8 +7,10 @@ not on the wait, but on the answer to a ping.
 from collections.abc import Callable
 from typing import Any
 
-from actorlite._core.failure import Failure
 from actorlite._core.future import Future
+from actorlite._errors import (
+    TransferError,
+)
 from actorlite._rpc.dispatch import LinkTable
 from actorlite._rpc.link import Link, Request
 from actorlite._rpc.messages import Ok, Ping
@@ -16,9 +18,8 @@ from actorlite._rpc.messages import Ok, Ping
 _TICKS = 30  # counted, and not timed, so that our own stall is not blamed on the peer
 
 
-def silence(peer: str, seconds: float) -> Failure:
-    return Failure(
-        "TransferError",
+def silence(peer: str, seconds: float) -> BaseException:
+    return TransferError(
         f"Process {peer} has not answered a read for {seconds:.3g} s. It may be stopped, or "
         "holding its GIL. The ref is still good: read it again, or raise "
         "al.start(read_timeout=...).",
@@ -31,14 +32,16 @@ class LivenessCheck:
     def __init__(self, links: LinkTable, seconds: float) -> None:
         self.seconds = seconds
         self._links = links
-        self._waits: dict[Callable[[Failure], None], Link] = {}  # whoever pops one ends it
+        self._waits: dict[Callable[[BaseException], None], Link] = {}  # whoever pops one ends it
         self._pings: dict[Link, tuple[Request[Ok], int]] = {}  # and the ticks since each
         self._ticking = False
 
-    def watch(self, link: Link, pending: Future[Any], give_up: Callable[[Failure], None]) -> None:
-        """Call `give_up` if the peer falls silent before `pending` is settled."""
+    def watch(
+        self, link: Link, future: Future[Any], give_up: Callable[[BaseException], None]
+    ) -> None:
+        """Call `give_up` if the peer falls silent before `future` is settled."""
         self._waits[give_up] = link
-        pending.subscribe(lambda: self._waits.pop(give_up, None))
+        future.subscribe(lambda: self._waits.pop(give_up, None))
         if not self._ticking:
             self._ticking = True
             self._links.io.call(self._schedule)

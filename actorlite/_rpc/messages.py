@@ -10,7 +10,8 @@ import enum
 
 import msgspec
 
-from actorlite._core.failure import Failure
+from actorlite import _errors
+from actorlite._core.text import clean_text
 from actorlite._core.timeline import Span
 from actorlite._rpc.records import Gpu as Gpu
 from actorlite._rpc.records import Host as Host
@@ -25,7 +26,12 @@ RELEASE = "0.1.0"
 RefId = tuple[str, int]  # the owner, and a number unique in it: negative for a put
 
 PICKLE = -1  # the index of a stored pickle, which comes after the object's tensors
-ROUTE_REFUSED = "route"  # a `Failure.kind` that asks for another route: "<route>: <reason>"
+
+
+_BUILT_IN: dict[str, type[Exception]] = {
+    kind.__name__: kind
+    for kind in (ConnectionError, KeyError, LookupError, TimeoutError, TypeError, ValueError)
+}
 
 
 class _Part(msgspec.Struct, array_like=True, gc=False):
@@ -34,6 +40,30 @@ class _Part(msgspec.Struct, array_like=True, gc=False):
 
 class _Message(_Part, tag=True):
     pass
+
+
+class Failure(_Part):
+    """An exception as it travels in a message."""
+
+    kind: str
+    message: str
+    traceback: str = ""  # set when the user's code raised it
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Failure":
+        if isinstance(error, _errors.MethodRaised):
+            return cls(error.kind, "", error.traceback)
+        kind = ConnectionError if isinstance(error, ConnectionError) else type(error)
+        if kind in (*_errors.BY_NAME.values(), *_BUILT_IN.values()):
+            text = error.args[0] if len(error.args) == 1 else error  # str() would quote a key
+            return cls(kind.__name__, clean_text(str(text)))
+        return cls("ActorliteError", clean_text(f"{type(error).__name__}: {error}"))
+
+    def error(self) -> Exception:
+        if self.traceback:
+            return _errors.MethodRaised(self.kind, self.traceback)
+        kind: type[Exception] = _BUILT_IN.get(self.kind) or _errors.BY_NAME[self.kind]
+        return kind(self.message)
 
 
 class Refused(_Message):

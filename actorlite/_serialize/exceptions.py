@@ -2,9 +2,10 @@
 
 import traceback
 
-from actorlite._core.failure import Failure
 from actorlite._core.text import clean_text
-from actorlite._errors import RemoteError
+from actorlite._core.tracebacks import copy_of
+from actorlite._errors import MethodRaised, RemoteError
+from actorlite._rpc.messages import Failure
 
 
 class RemoteTraceback(Exception):
@@ -27,15 +28,14 @@ def can_travel(error: BaseException) -> bool:
     return isinstance(error, Exception) and not isinstance(error, StopIteration)
 
 
-def revive(failure: Failure, rebuilt: object) -> BaseException:
+def revive(error: BaseException, rebuilt: object) -> BaseException:
     """The exception to raise. `rebuilt` is the unpickled one, if there is one."""
-    if not failure.traceback:
-        return failure.error()
+    if not isinstance(error, MethodRaised):
+        return copy_of(error)
     if isinstance(rebuilt, Exception):
-        cause = RemoteTraceback(failure.traceback)
+        cause = RemoteTraceback(error.traceback)
         BaseException.__cause__.__set__(rebuilt, cause)  # type: ignore[union-attr]
         return rebuilt
     return RemoteError(
-        f"An actor raised {failure.kind}, which cannot be raised in this process. "
-        f"{failure.traceback}"
+        f"An actor raised {error.kind}, which cannot be raised in this process. {error.traceback}"
     )

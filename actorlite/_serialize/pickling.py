@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 import cloudpickle
 import msgspec
 
+from actorlite._core.tracebacks import builtin_base, construct, take_apart
 from actorlite._refs.ref import ByRef, Ref
 from actorlite._rpc.messages import PICKLE
 from actorlite._serialize import script_code
@@ -165,18 +166,15 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 def _reduce_exception(error: Any) -> Any:
     """By default pickle calls `cls(*error.args)`, which is wrong for most custom constructors."""
     kind: Any = type(error)
-    base = next(cls for cls in kind.__mro__ if cls.__module__ == "builtins")
+    base = builtin_base(kind)
     if (
         not isinstance(kind.__init__, types.FunctionType)
         or kind.__reduce__ is not base.__reduce__
         or kind.__reduce_ex__ is not base.__reduce_ex__
     ):
         return NotImplemented
-    _, args, *rest = error.__reduce__()
-    state = object.__getstate__(error)
-    slots = state[1] if isinstance(state, tuple) else {}
-    attributes = {**(rest[0] if rest else {}), **slots}
-    return _exception, (kind, base, args), attributes, None, None, _set_attributes
+    args, attributes = take_apart(error)
+    return construct, (kind, args), attributes, None, None, _set_attributes
 
 
 # What the unpickler calls.
@@ -220,12 +218,6 @@ def _subclass(kind: type[torch.Tensor], data: Any, requires_grad: bool) -> Any:
         if type(data) is Placeholder
         else torch.Tensor._make_subclass(kind, data, requires_grad)
     )
-
-
-def _exception(kind: type[BaseException], base: type[BaseException], args: Any) -> BaseException:
-    error = base.__new__(kind, *args)
-    base.__init__(error, *args)
-    return error
 
 
 def _set_attributes(obj: object, attributes: dict[str, Any]) -> None:

@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 
 from actorlite._api import checks
 from actorlite._calls.process import Process, current
-from actorlite._core.failure import Failure
 from actorlite._core.future import settled
 from actorlite._core.operation import Operation, nothing
-from actorlite._errors import ObjectLostError
+from actorlite._errors import (
+    ObjectLostError,
+)
 from actorlite._refs.ref import Ref, ResultSlot
 from actorlite._rpc.link import BestEffortRequest
 from actorlite._rpc.messages import Close, RefId
@@ -93,7 +94,7 @@ class WeightChannel:
         mapping = manifest.as_mapping(source)
         lazy = _lazy(source) if mapping is None else _gathering(mapping)
         if not checks.flag("send", send):
-            return publish_operation.Draining(lazy or iter(()))
+            return publish_operation.draining(lazy or iter(()))
         named = manifest.Named(mapping) if mapping is not None and lazy is None else None
         service, channel = self._bind()
         publisher = service.publisher(channel)
@@ -204,7 +205,7 @@ def _gathering(mapping: Mapping[str, Any]) -> Iterator[Any] | None:
 def _set_timer(service: Service, version: Version, timeout: float) -> None:
     def expire() -> None:
         state = f": {version.describe_wait()}" if version.readers else ""
-        version.fail(Failure("TimeoutError", f"publish() did not end in {timeout:g} s{state}."))
+        version.fail(TimeoutError(f"publish() did not end in {timeout:g} s{state}."))
 
     io = service.objects.links.io
     timer = io.loop.call_later(timeout, expire)

@@ -4,7 +4,12 @@ import contextlib
 from collections.abc import Iterator
 
 from actorlite._data.objects import Objects
-from actorlite._errors import ActorliteError, StoreFullError, TransferError, is_out_of_memory
+from actorlite._errors import (
+    ActorliteError,
+    StoreFullError,
+    TransferError,
+    is_out_of_memory,
+)
 from actorlite._rpc.messages import Part
 from actorlite._weights.fetching import Fetcher
 from actorlite._weights.reader_state import ReaderState

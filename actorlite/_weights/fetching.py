@@ -9,7 +9,9 @@ import msgspec
 from actorlite._data import transfer
 from actorlite._data.reader import Attempts, Reader
 from actorlite._data.transfer import Move, Transfer
-from actorlite._errors import TransferError
+from actorlite._errors import (
+    TransferError,
+)
 from actorlite._rpc.liveness import silence
 from actorlite._rpc.messages import RefId
 from actorlite._weights.reader_state import Known
@@ -89,7 +91,7 @@ class Fetcher:
         try:
             return attempts.run(attempts.lease(stored, None), map_or_move, self._wanted)
         except Stalled as stalled:
-            raise silence(stored[0], stalled.args[0]).error() from None
+            raise silence(stored[0], stalled.args[0]) from None
         except Unavailable as error:
             raise TransferError(f"Weights cannot be copied to a GPU: {error}.") from None
 

@@ -1,18 +1,23 @@
-"""What `publish` returns: it drives a publisher's steps, on the thread that they need."""
+"""What `publish` returns: it drives a publisher's packing, on the thread that they need."""
 
 import collections
-import time
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 from typing import Any
 
-from actorlite._core.failure import Failure
-from actorlite._core.future import Future
-from actorlite._core.operation import Operation
+from actorlite._core.future import Future, settled
+from actorlite._core.operation import (
+    Expired,
+    Operation,
+    Steps,
+)
 from actorlite._core.threads import ThreadPool
-from actorlite._weights.publisher import Steps
+from actorlite._errors import (
+    TransferError,
+)
+from actorlite._weights.publisher import Packing
 from actorlite._weights.version import Version
 
-_ABANDONED = Failure("TransferError", "Its publish() was cancelled, or dropped.")
+_ABANDONED = TransferError("Its publish() was cancelled, or dropped.")
 
 
 class PublishOperation(Operation[int]):
@@ -21,26 +26,29 @@ class PublishOperation(Operation[int]):
     """
 
     def __init__(
-        self, version: Version, steps: Steps, lazy: Iterator[Any] | None, helpers: ThreadPool
+        self, version: Version, packing: Packing, lazy: Iterator[Any] | None, helpers: ThreadPool
     ) -> None:
         super().__init__("publish()", version.outcome)
         self._version = version
         self._lazy = lazy
         self._waited = False
-        self._steps = _Stepper(version, steps)
-        if lazy is None and self._steps.advance() is not None:  # a snapshot is taken by now
-            helpers.submit(self._steps.run)
+        self._packer = _Packer(version, packing)
+        if lazy is None and self._packer.advance() is not None:  # a snapshot is taken by now
+            helpers.submit(self._packer.run)
 
-    def __await__(self) -> Generator[Any, None, int]:
+    def _steps(self) -> Steps[int]:
+        self._waited = True  # so if it is dropped unfinished, its caller has given up
         try:
-            while self._lazy is not None and (wait := self._steps.advance()) is not None:
-                yield from wait.__await__()
+            while self._lazy is not None and (wait := self._packer.advance()) is not None:
+                yield wait
             self._drain()
-            return (yield from super().__await__())
+            return (yield from super()._steps())
+        except Expired:
+            raise
         except BaseException as error:
             if self._lazy is not None or self._version.readers is not None:
                 self._version.fail(_ABANDONED)  # the caller may now change its tensors
-            if not isinstance(error, GeneratorExit):
+            if not isinstance(error, GeneratorExit | KeyboardInterrupt):
                 self._drain()
             raise
 
@@ -48,50 +56,18 @@ class PublishOperation(Operation[int]):
         if self._lazy is not None or (self._waited and self._version.readers is not None):
             self._version.fail(_ABANDONED)
 
-    def _block(self, timeout: float | None) -> bool:
-        self._waited = True  # so if it is dropped unfinished, its caller has given up
-        try:
-            return self._drive(timeout)
-        except KeyboardInterrupt:
-            self._version.fail(_ABANDONED)
-            raise
-
-    def _drive(self, timeout: float | None) -> bool:
-        deadline = None if timeout is None else time.monotonic() + timeout
-        try:
-            while self._lazy is not None and (wait := self._steps.advance()) is not None:
-                if not wait.block(deadline and deadline - time.monotonic()):
-                    return False
-        except Exception:
-            self._drain()
-            raise
-        self._drain()
-        return super()._block(deadline and deadline - time.monotonic())
-
     def _drain(self) -> None:
         lazy, self._lazy = self._lazy, None
         if lazy is not None:
-            self._steps.close()
-            collections.deque(lazy, maxlen=0)
+            self._packer.close()
+            _drain(lazy)
 
 
-class Draining(Operation[None]):
-    """`publish(send=False)`."""
-
-    def __init__(self, lazy: Iterator[Any]) -> None:
-        super().__init__("publish()", Future())
-        self._pending.settle(None)
-        self._lazy = lazy
-
-    def _finish(self) -> None:
-        collections.deque(self._lazy, maxlen=0)
-
-
-class _Stepper:
-    def __init__(self, version: Version, steps: Steps) -> None:
-        self.close = steps.close
+class _Packer:
+    def __init__(self, version: Version, packing: Packing) -> None:
+        self.close = packing.close
         self._version = version
-        self._steps = steps
+        self._packing = packing
         self._wait: Future[Any] | None = None
 
     def advance(self) -> Future[Any] | None:
@@ -100,11 +76,11 @@ class _Stepper:
             while not self._version.outcome.done:
                 if self._wait is not None and not self._wait.done:
                     return self._wait
-                if (wait := next(self._steps, None)) is None:
+                if (wait := next(self._packing, None)) is None:
                     break
                 self._wait = wait
         except BaseException as error:
-            self._version.fail(Failure.of(error))
+            self._version.fail(error)
             raise
         return None
 
@@ -116,3 +92,12 @@ class _Stepper:
             pass  # it is the version's failure
         finally:
             self.close()
+
+
+def draining(lazy: Iterator[Any]) -> Operation[None]:
+    """Return the operation of `publish(send=False)`, whose waiter runs the source to its end."""
+    return Operation("publish()", settled(lazy), _drain)
+
+
+def _drain(lazy: Iterator[Any]) -> None:
+    collections.deque(lazy, maxlen=0)

@@ -5,10 +5,12 @@ from collections.abc import Generator, Iterable, Iterator
 from functools import partial
 from typing import Any
 
-from actorlite._core.failure import Failure
 from actorlite._core.future import Future, has_failed, until
 from actorlite._core.threads import ThreadPool
 from actorlite._data.objects import Objects
+from actorlite._errors import (
+    TransferError,
+)
 from actorlite._rpc.link import Link, Request
 from actorlite._rpc.messages import Announce, Ok, RefId, Subscribe, VersionInfo
 from actorlite._weights import manifest, version_table
@@ -21,7 +23,9 @@ from actorlite_transports.arrays.streams import current_streams
 from actorlite_transports.memory import cuda, layout
 from actorlite_transports.memory.batch import Batch
 
-Steps = Generator[Future[Any], None, None]  # whoever drives it waits for each thing that it yields
+Packing = Generator[
+    Future[Any], None, None
+]  # whoever drives it waits for each thing that it yields
 
 _FIRST_BLOCK = 1 << 20  # of a snapshot of a lazy source, whose size is not known; they double
 
@@ -52,7 +56,7 @@ class Publisher:
         version.outcome.subscribe(partial(self._on_outcome, version))
         return version
 
-    def from_mapping(self, version: Version, named: Named, bucket_bytes: int) -> Steps:
+    def from_mapping(self, version: Version, named: Named, bucket_bytes: int) -> Packing:
         streams, live = current_streams(), version.readers is not None
         plan, limit = self._plan, bucket_bytes if live else None
         if live:
@@ -84,7 +88,7 @@ class Publisher:
             last = load is plan.loads[-1]
             self._send(version, [queue], plan.key, plan.manifest, bucket.number, last, named)
 
-    def from_iterator(self, version: Version, source: Iterator[Any], bucket_bytes: int) -> Steps:
+    def from_iterator(self, version: Version, source: Iterator[Any], bucket_bytes: int) -> Packing:
         """Each tensor is copied before the next is asked for, as the source may reuse it."""
         queues: set[tuple[str | None, int]] = set()
         memory = version.keep, version.buckets
@@ -100,7 +104,7 @@ class Publisher:
         source: Iterator[Any],
         bucket_bytes: int,
         queues: set[tuple[str | None, int]],
-    ) -> Steps:
+    ) -> Packing:
         live, whole, part = version.readers is not None, Manifest(), Manifest(parts=[[]])
         names: set[str] = set()
         bucket, gpu, used, turn, stored = None, None, 0, 0, []
@@ -179,7 +183,7 @@ class Publisher:
     def _sweep_one(self, version: Version, before: int) -> None:
         if version.readers and version.is_open and 0 < version.number < before:
             text = f"Another process published version {before} before this had its readers."
-            version.fail(Failure("TransferError", text))
+            version.fail(TransferError(text))
         kept = version is self._newest and version.is_open
         if version.outcome.done and not version.subscribers and not kept:
             del self.versions[version.id]
@@ -195,13 +199,13 @@ class Publisher:
                 self._buckets = {}
                 self.drop_plan()
 
-    def close(self, failure: Failure | None = None) -> Future[Any]:
-        failure = failure or Failure.of(version_table.closed())
+    def close(self, error: BaseException | None = None) -> Future[Any]:
+        error = error or version_table.closed()
         with self._lock:
             versions, self.versions, self._newest, self._buckets = self.versions, {}, None, {}
         for version in versions.values():
-            version.fail(failure)
-            version.dismiss(failure)
+            version.fail(error)
+            version.dismiss(error)
         return until(filter(None, [self.drop_plan()]), has_failed)
 
     def _bucket(self, version: Version, gpu: str | None, size: int, turn: int) -> Bucket:
@@ -234,7 +238,7 @@ class Publisher:
                 if last and version.readers is None and not version.outcome.done:
                     self._announce(version)
             except Exception as error:
-                version.fail(Failure.of(error))
+                version.fail(error)
 
         self._sender.submit(send, held)
 
@@ -253,8 +257,8 @@ class Publisher:
         request.subscribe(partial(self._on_announced, version, request))
 
     def _on_announced(self, version: Version, request: Request[VersionInfo]) -> None:
-        if request.failure is not None:
-            version.fail(request.failure)
+        if request.error is not None:
+            version.fail(request.error)
             return
         with self._lock:
             version.number = request.value.version
@@ -266,7 +270,7 @@ class Publisher:
 
     def _on_outcome(self, version: Version) -> None:
         buckets, version.buckets = version.buckets, {}
-        if buckets and version.outcome.failure is None and version.id in self.versions:
+        if buckets and version.outcome.error is None and version.id in self.versions:
             self._buckets = buckets
         self._objects.links.io.call(self.sweep)
 

@@ -1,11 +1,13 @@
 """`pull`. It runs on a helper thread, and its waiter only waits."""
 
-import asyncio
-from collections.abc import Generator
 from typing import Any
 
 from actorlite._core.future import Future, settled
-from actorlite._core.operation import Operation
+from actorlite._core.operation import (
+    Operation,
+    Steps,
+    stopping,
+)
 from actorlite._core.threads import ThreadPool
 from actorlite._data.objects import Objects
 from actorlite._rpc.link import Request
@@ -46,25 +48,12 @@ class Pull(Operation[int]):
         super().__init__("pull()", helpers.run(job.run))
         named.hold()
 
-    def __await__(self) -> Generator[Any, None, int]:
-        try:
-            return (yield from super().__await__())
-        except asyncio.CancelledError:
-            self._stop.settle(None)
-            yield from self._pending.await_stubbornly()
-            raise
+    def _steps(self) -> Steps[int]:
+        return stopping("pull()", super()._steps(), self._stop_writing)
 
-    def _block(self, timeout: float | None) -> bool:
-        done = False
-        try:
-            done = super()._block(timeout)
-        finally:
-            if not done:
-                self._stop.settle(None)
-                self._pending.block()
-        if not done:
-            raise TimeoutError(f"pull() did not finish in {timeout} s, and was stopped.")
-        return True
+    def _stop_writing(self) -> Future[Any]:
+        self._stop.settle(None)
+        return self._future
 
 
 class _Filling:
@@ -142,5 +131,5 @@ class _Filling:
     ) -> Request[Any]:
         wait_past(mark)
         earlier.block()
-        earlier.take()
+        earlier.result()
         return self._reader_state.acknowledge(parts)

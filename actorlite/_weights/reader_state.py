@@ -4,10 +4,12 @@ import time
 from collections import deque
 from typing import Any
 
-from actorlite._core.failure import Failure
 from actorlite._core.future import Future, settled, until
 from actorlite._data.objects import Objects
-from actorlite._errors import TransferError
+from actorlite._errors import (
+    ObjectLostError,
+    TransferError,
+)
 from actorlite._rpc.link import Link, Request
 from actorlite._rpc.messages import Cause, Part, PartsRead, Quit, RefId, Seek, Subscribe
 from actorlite._weights import manifest
@@ -26,7 +28,7 @@ class Inbox(Request[Any]):
 
     def lose(self, cause: Cause) -> None:
         text = f"The weights are lost with their publisher. {cause.event}.{cause.details}"
-        self.fail(Failure("ObjectLostError", text))
+        self.fail(ObjectLostError(text))
 
 
 def on_part(link: Link, part: Part) -> None:
@@ -68,7 +70,7 @@ class ReaderState:
         while self.version is None:
             self._subscribe()
         if not self._await_part():
-            self._inbox.take()
+            self._inbox.result()
         part = self._inbox.parts.popleft()
         if not part.key:
             self.manifest.extend(manifest.decode(part.manifest))
@@ -85,7 +87,7 @@ class ReaderState:
     def confirm(self, answer: Request[Any]) -> None:
         """Raise unless all that was copied before the `acknowledge` is good."""
         self.wait(answer, self._inbox)
-        (self._inbox if self._inbox.failure or not answer.done else answer).take()
+        (self._inbox if self._inbox.error or not answer.done else answer).result()
 
     def end(self, reason: str | None) -> None:
         """With a reason if it has not had the whole version."""
@@ -114,7 +116,7 @@ class ReaderState:
         self.link, self._request, self._inbox = links.to(home), links.next_id(), Inbox()
         answer = self.link.ask(Seek(self._request, number, self._newer_than))
         self.wait(answer)
-        found = answer.take()
+        found = answer.result()
         link = self.link = links.to(found.publisher)
         publisher, key, self.manifest = self.known.manifest
         inbox, request = self._inbox, links.next_id()
@@ -125,7 +127,7 @@ class ReaderState:
             self.version, self.whole = inbox.parts[0].version, bool(inbox.parts[0].key)
             self.manifest = self.manifest if self.whole else Manifest()
         else:
-            inbox.take()
+            inbox.result()
             self._newer_than = found.version  # it is over, or has all its readers
 
     def _await_part(self) -> bool:
@@ -135,4 +137,4 @@ class ReaderState:
             if not inbox.parts:
                 self.wait(inbox.signal, inbox)
         self.wait(settled(None))
-        return bool(inbox.parts) and inbox.failure is None
+        return bool(inbox.parts) and inbox.error is None

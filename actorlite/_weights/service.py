@@ -4,9 +4,12 @@ import threading
 from typing import Any
 
 from actorlite._calls.process import Process
-from actorlite._core.failure import Failure
 from actorlite._core.future import Future, settled
 from actorlite._core.threads import ThreadPool
+from actorlite._errors import (
+    ActorDiedError,
+    TransferError,
+)
 from actorlite._rpc import messages
 from actorlite._rpc.link import Link
 from actorlite._rpc.messages import RefId
@@ -72,14 +75,12 @@ class Service:
                 version.acknowledge(link, acknowledge)
                 publisher.sweep()
                 return
-        link.send(
-            messages.Refused(acknowledge.id, Failure("TransferError", "The version was withdrawn."))
-        )
+        link.refuse(acknowledge.id, TransferError("The version was withdrawn."))
 
     def _on_quit(self, link: Link, quit: messages.Quit) -> None:
         self.table.forget(link, quit.request)
         for publisher, version in self._versions():
-            version.quit((link, quit.request), Failure("TransferError", quit.reason))
+            version.quit((link, quit.request), TransferError(quit.reason))
             publisher.sweep()
 
     def _on_retire(self, link: Link, retire: messages.Retire) -> None:
@@ -97,9 +98,9 @@ class Service:
         text = f"A reader that had joined has died: {peer}. Publish again when it is replaced."
         for publisher, version in self._versions():
             for key in [key for key in list(version.subscribers) if key[0] is link]:
-                version.quit(key, Failure("ActorDiedError", text))
+                version.quit(key, ActorDiedError(text))
             publisher.sweep()
-        ended = Failure("ActorDiedError", "The process that made this WeightChannel has ended.")
+        ended = ActorDiedError("The process that made this WeightChannel has ended.")
         for channel in {*self._publishers, *self._known}:
             if channel[0] == peer:
                 self._forget(channel, ended)
@@ -108,10 +109,10 @@ class Service:
         for publisher in list(self._publishers.values()):
             publisher.trim()
 
-    def _forget(self, channel: RefId, failure: Failure | None) -> Future[Any]:
+    def _forget(self, channel: RefId, error: BaseException | None) -> Future[Any]:
         self._known.pop(channel, None)
         publisher = self._publishers.pop(channel, None)
-        freed = settled(None) if publisher is None else publisher.close(failure)
+        freed = settled(None) if publisher is None else publisher.close(error)
         self.objects.table.collect()
         return freed
 

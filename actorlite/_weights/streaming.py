@@ -6,10 +6,18 @@ from collections.abc import Generator
 from typing import Any, Self
 
 from actorlite._core.future import Future, settled
-from actorlite._core.operation import Operation, nothing
+from actorlite._core.operation import (
+    Awaited,
+    Operation,
+    Steps,
+    blocking,
+    nothing,
+)
 from actorlite._core.threads import ThreadPool
 from actorlite._data.objects import Objects
-from actorlite._errors import TransferError
+from actorlite._errors import (
+    TransferError,
+)
 from actorlite._weights.copier import Copier, reading_version
 from actorlite._weights.manifest import Row
 from actorlite._weights.reader_state import ReaderState
@@ -43,25 +51,26 @@ class WeightStream:
         return self
 
     def __next__(self) -> tuple[str, Any]:
-        while (wait := self._advance()) is not None:
-            wait.block()
-        if not self._ready:
+        if (item := blocking(self._next_item())) is None:
             raise StopIteration
-        return self._ready.popleft()
+        return item
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> tuple[str, Any]:
+        if (item := await Awaited(self._next_item())) is None:
+            raise StopAsyncIteration
+        return item
+
+    def _next_item(self) -> Steps[tuple[str, Any] | None]:
         try:
             while (wait := self._advance()) is not None:
-                await wait
+                yield wait
         except asyncio.CancelledError:
             self.close()
             raise
-        if not self._ready:
-            raise StopAsyncIteration
-        return self._ready.popleft()
+        return self._ready.popleft() if self._ready else None
 
     def close(self) -> Operation[None]:
         """Give up the rest. A publisher that is waiting for this reader fails."""
@@ -84,9 +93,9 @@ class WeightStream:
             if not self._next.done:
                 return self._next
             fetched, self._next = self._next, None
-            if fetched.failure is not None or fetched.value is None:
-                self._closed, self._complete = settled(None), fetched.failure is None
-                fetched.take()
+            if fetched.error is not None or fetched.value is None:
+                self._closed, self._complete = settled(None), fetched.error is None
+                fetched.result()
             else:
                 self._ready += fetched.value
                 fetched.value.clear()

@@ -3,11 +3,12 @@
 import threading
 from collections.abc import Callable
 
-from actorlite._core.failure import Failure
 from actorlite._core.future import Future
-from actorlite._errors import TransferError
+from actorlite._errors import (
+    TransferError,
+)
 from actorlite._rpc.link import Link
-from actorlite._rpc.messages import Ok, Part, PartsRead, Refused, Subscribe
+from actorlite._rpc.messages import Failure, Ok, Part, PartsRead, Refused, Subscribe
 from actorlite._weights.buckets import Bucket
 
 
@@ -47,7 +48,7 @@ class Version:
     @property
     def is_open(self) -> bool:
         if self.readers is None:
-            return self.outcome.failure is None
+            return self.outcome.error is None
         return not self.outcome.done and self._joined < self.readers
 
     def add(self, key: int, manifest: bytes, stored: int, last: bool) -> None:
@@ -86,9 +87,9 @@ class Version:
                 done or acknowledge.parts == self.subscribers[key].acknowledged
             )  # a stream asks for each batch
             if checks and (name := self._changed()) is not None:
-                self.fail(Failure.of(was_changed(name)))
-            if self.outcome.failure is not None:
-                link.send(Refused(acknowledge.id, self._for_readers()))
+                self.fail(was_changed(name))
+            if self.outcome.error is not None:
+                link.send(Refused(acknowledge.id, Failure.of(self._for_readers())))
                 return
             link.send(Ok(acknowledge.id))
             self.subscribers[key].acknowledged = acknowledge.parts
@@ -100,23 +101,23 @@ class Version:
                     self.outcome.settle(self.number)
             self._wake()
 
-    def quit(self, key: tuple[Link, int], failure: Failure) -> None:
+    def quit(self, key: tuple[Link, int], error: BaseException) -> None:
         with self._lock:
             if self.subscribers.pop(key, None) is not None and self.readers is not None:
-                self.fail(failure)
+                self.fail(error)
 
-    def fail(self, failure: Failure) -> None:
+    def fail(self, error: BaseException) -> None:
         with self._lock:
             if not self.outcome.done:
-                self.outcome.fail(failure)
+                self.outcome.fail(error)
                 self.dismiss(self._for_readers())
 
-    def dismiss(self, failure: Failure) -> None:
+    def dismiss(self, error: BaseException) -> None:
         """Refuse all who are still reading."""
         with self._lock:
             subscribers, self.subscribers = self.subscribers, {}
             for link, number in subscribers:
-                link.send(Refused(number, failure))
+                link.refuse(number, error)
             self._let_go()
             self._wake()
 
@@ -126,10 +127,10 @@ class Version:
     def _let_go(self) -> None:
         self.keep, self._changed = [], lambda: None
 
-    def _for_readers(self) -> Failure:
-        assert self.outcome.failure is not None
-        text = f"Version {self.number} was withdrawn: {self.outcome.failure.message}"
-        return Failure("TransferError", f"{text} The target is undefined until a pull succeeds.")
+    def _for_readers(self) -> BaseException:
+        assert self.outcome.error is not None
+        text = f"Version {self.number} was withdrawn: {Failure.of(self.outcome.error).message}"
+        return TransferError(f"{text} The target is undefined until a pull succeeds.")
 
     def _send(
         self, link: Link, number: int, subscriber: _Subscriber, part: tuple[int, bytes, int, bool]

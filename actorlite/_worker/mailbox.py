@@ -15,11 +15,14 @@ from typing import Any
 from actorlite._calls import routing
 from actorlite._calls.process import Process
 from actorlite._core import timeline
-from actorlite._core.failure import Failure
 from actorlite._core.future import Future, post
+from actorlite._errors import (
+    ActorDiedError,
+    QueueFullError,
+)
 from actorlite._rpc import messages
 from actorlite._rpc.link import Link
-from actorlite._rpc.messages import Call, Drain, Ping, RefId, Refused, Target
+from actorlite._rpc.messages import Call, Drain, Failure, Ping, RefId, Refused, Target
 from actorlite._worker.idle_poll import IdlePoller
 from actorlite._worker.job import Job
 from actorlite._worker.runner import Runner
@@ -84,14 +87,14 @@ class Mailbox:
         pending, nbytes = len(self._jobs), self._bytes_in - self._bytes_out
         if self._refusing or link.peer in self._stoppers:
             text = f"{self._name} has been stopped, and refused {call.name}(). Spawn a new actor."
-            self._refuse(job, Failure("ActorDiedError", text), stopping=True)
+            self._refuse(job, ActorDiedError(text), stopping=True)
         elif (pending >= self._max_pending or nbytes >= routing.MOST_BYTES) and not call.urgent:
             text = (
                 f"{self._name} refused {call.name}(): it has {pending:,} unfinished calls with "
                 f"{nbytes:,} bytes of arguments, and takes {self._max_pending:,} (max_pending) and "
                 f"{routing.MOST_BYTES:,}. Call again when some have ended, or add actors."
             )
-            self._refuse(job, Failure("QueueFullError", text))
+            self._refuse(job, QueueFullError(text))
         else:
             self._jobs[job.id] = job
             self._bytes_in += job.nbytes
@@ -99,9 +102,9 @@ class Mailbox:
             return job
         return None
 
-    def _refuse(self, job: Job, failure: Failure, stopping: bool = False) -> None:
+    def _refuse(self, job: Job, error: Exception, stopping: bool = False) -> None:
         self._objects.self_waits.calls.pop(job.id, None)
-        job.link.send(Refused(job.call.id, failure, stopping))
+        job.link.send(Refused(job.call.id, Failure.of(error), stopping))
 
     def _on_credit(self, link: Link, credit: messages.Credit) -> None:
         if (job := self._jobs.get((link.peer, credit.call))) and (give := job.credit):

@@ -13,12 +13,11 @@ from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any, NoReturn
 
 from actorlite._calls.process import Process
-from actorlite._core.failure import Failure
 from actorlite._data.objects import pack_scalars
 from actorlite._errors import ActorliteError, SerializationError
 from actorlite._refs.ref import Packed
 from actorlite._rpc.link import Link
-from actorlite._rpc.messages import Target
+from actorlite._rpc.messages import Failure, Target
 from actorlite._serialize import exceptions
 from actorlite._worker.job import Job
 from actorlite._worker.stream_sender import TURN, StreamSender

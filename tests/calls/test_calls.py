@@ -218,7 +218,7 @@ async def test_blocking_in_a_finalizer_on_the_io_thread_is_an_error():
 
     outcome = Process.current.links.io.run(finalize)
     await outcome
-    assert "In __del__, make the call and do not wait" in outcome.failure.message
+    assert "In __del__, make the call and do not wait" in str(outcome.error)
 
 
 async def test_refs_work_with_every_way_of_waiting():

@@ -195,7 +195,7 @@ async def test_a_read_completes_while_another_region_is_deregistered_and_refresh
         reading = al.get(large, into=buffer)
         while not buffer[0]:
             await asyncio.sleep(0)
-        in_flight = not reading._pending.done
+        in_flight = not reading._future.done
         del other
         nixl_agent.MOST_REGIONS_A_PEER = 2  # so the next region means loading the peer afresh
         sums.append((await (await al.call(producer, publish, 2, 5000))).sum())  # the same address

@@ -8,13 +8,12 @@ import socket
 from actorlite._cluster import exit_report, joining
 from actorlite._cluster.control.supervisor import Supervisor
 from actorlite._cluster.node.output import Sink
-from actorlite._core.failure import Failure
 from actorlite._core.future import Future, has_failed, until
 from actorlite._core.text import printable
 from actorlite._rpc import handshake, messages
 from actorlite._rpc.frames import ProtocolError, frame
 from actorlite._rpc.link import Link
-from actorlite._rpc.messages import Cause, Join, Settings
+from actorlite._rpc.messages import Cause, Failure, Join, Settings
 from actorlite._rpc.peers import endpoint_of, peer_name, runtime_of
 
 _UNANSWERED_TICKS = 5  # each is half of `host_timeout`

@@ -65,7 +65,7 @@ class Scheduler:
             self._surveys[name] = self._links.io.run(self._survey, name, self.agents[name])
         for survey in list(self._surveys.values()):
             await survey
-            survey.take()
+            survey.result()
 
     async def place(
         self, claim: Claim, timeout: float | None, called_off: Future[str]
@@ -110,7 +110,7 @@ class Scheduler:
         request = agent.ask(Survey(self._links.next_id()))
         await request
         if self.agents.get(name) is agent:
-            found = request.take()
+            found = request.result()
             # Two nodes on one machine may both see a GPU, and only one can hand it out.
             known = {gpu.uuid for pool in self._planner.hosts.values() for gpu in pool.gpus}
             gpus = [gpu for gpu in found.gpus if gpu.uuid not in known]

@@ -17,9 +17,13 @@ from actorlite._cluster.control.scheduler import CalledOff, Scheduler
 from actorlite._cluster.placement import packing
 from actorlite._cluster.placement.planner import Claim
 from actorlite._cluster.placement.resources import Need, ResourcePool, Share
-from actorlite._core.failure import Failure
 from actorlite._core.future import Future, settled, wait_first
-from actorlite._errors import ActorDiedError, ActorliteError, PlacementError
+from actorlite._errors import (
+    ActorDiedError,
+    ActorliteError,
+    MethodRaised,
+    PlacementError,
+)
 from actorlite._rpc import messages
 from actorlite._rpc.dispatch import LinkTable
 from actorlite._rpc.link import BestEffortRequest, Link
@@ -30,6 +34,7 @@ from actorlite._rpc.messages import (
     Call,
     Cause,
     Exited,
+    Failure,
     Launched,
     Message,
     Rank,
@@ -88,7 +93,7 @@ class ActorRecord:
         number, spec = self._supervisor.next_number(), self.gang.spawn.spec
         request = agent.ask(messages.Launch(links.next_id(), number, spec, assignment))
         await request
-        launched: Launched = request.take()
+        launched: Launched = request.result()
         self.run = Incarnation(
             agent, launched, f"{assignment.name} (pid {launched.pid} on {assignment.host})"
         )
@@ -160,7 +165,7 @@ class ActorRecord:
         exit = run.agent.ask(messages.AwaitExit(links.next_id(), run.peer))
         await exit
         run.exited = True
-        if exit.failure is not None:
+        if exit.error is not None:
             facts = Cause(f"was lost with its host: {run.agent.reason}")
         else:
             facts = run.fault or exit.value.cause
@@ -204,11 +209,11 @@ class ActorRecord:
             )
         inits, rank = self.gang.inits, self.assignment.rank
         outcome = inits[rank.rank if rank and len(inits) > 1 else 0](run.peer)
-        outcome.subscribe(lambda: self._check_init(run, outcome.failure))
+        outcome.subscribe(lambda: self._check_init(run, outcome.error))
         return None
 
-    def _check_init(self, run: Incarnation, failure: Failure | None) -> None:
-        if failure is not None and failure.traceback:
+    def _check_init(self, run: Incarnation, failure: BaseException | None) -> None:
+        if isinstance(failure, MethodRaised):
             self.doomed = failure.kind == "ObjectLostError"  # its arguments will not come back
             self.fault(run, "failed in __init__ after a restart", f"\n{failure.traceback}")
 
@@ -411,7 +416,7 @@ class Gang(Order):
             raise ActorDiedError(f"A group cannot be started: host {hosts[0]} has been lost.")
         request = agent.ask(messages.HoldPort(self._supervisor.links.next_id()))
         await request
-        held: messages.PortHeld = request.take()
+        held: messages.PortHeld = request.result()
         self._port = agent, held.id
         sizes, seen, ranks = Counter(hosts), Counter[str](), []
         for rank, host in enumerate(hosts):

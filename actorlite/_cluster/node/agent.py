@@ -17,7 +17,9 @@ from actorlite._cluster.node.processes import Child, OrphanReaper
 from actorlite._core import forks
 from actorlite._core.future import Future
 from actorlite._core.threads import ThreadPool
-from actorlite._errors import ActorDiedError
+from actorlite._errors import (
+    ActorDiedError,
+)
 from actorlite._rpc import addresses, connections, messages
 from actorlite._rpc.dispatch import LinkTable
 from actorlite._rpc.link import Link
@@ -159,7 +161,7 @@ class NodeAgent:
     def _on_await_exit(self, link: Link, ask: messages.AwaitExit) -> None:
         if ask.peer in self._children:  # or else this host is leaving, which answers it too
             exit = self._children[ask.peer][1]
-            exit.subscribe(lambda: link.send(messages.Ended(ask.id, exit.take())))
+            exit.subscribe(lambda: link.send(messages.Ended(ask.id, exit.result())))
 
     def _kill(self, peer: str) -> None:
         if peer in self._children:
