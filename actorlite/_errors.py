@@ -59,7 +59,12 @@ class MethodRaised(Exception):
 
 
 class RouteRefused(Exception):
-    """A producer cannot serve a read by some route. The message is "<route>: <reason>"."""
+    """A route cannot serve this read, and another may. If that is `lasting`, it never will."""
+
+    def __init__(self, route: str, reason: str, lasting: bool) -> None:
+        super().__init__(f"{route}: {reason}")
+        self.route = route
+        self.lasting = lasting
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -68,7 +73,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 _PUBLIC: list[type[ActorliteError]] = [ActorliteError, *ActorliteError.__subclasses__()]
-BY_NAME = {kind.__name__: kind for kind in (*_PUBLIC, PlacementTimeoutError, RouteRefused)}
+BY_NAME = {kind.__name__: kind for kind in (*_PUBLIC, PlacementTimeoutError)}
 
 for _kind in _PUBLIC:
     _kind.__module__ = "actorlite"  # as users spell it, in tracebacks and in pickles

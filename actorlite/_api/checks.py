@@ -9,10 +9,10 @@ from collections.abc import Collection, Iterable, Mapping
 
 from actorlite._core.operation import check_seconds
 from actorlite._core.text import clean_text, suggest
-from actorlite_transports import routes
+from actorlite._data.destinations import CPU
+from actorlite_transports import registry
 from actorlite_transports.memory import cuda
 
-ALWAYS_ON = ("inline", "local")
 LONGEST_NAME = 256
 JOIN_TIMEOUT = 300  # seconds that a driver and its nodes wait for each other
 
@@ -131,7 +131,7 @@ def env(name: str, value: object) -> dict[str, str]:
 
 def transport(value: object) -> str:
     name = str(value).strip().lower()
-    if name not in (known := (*routes.ROUTES, *ALWAYS_ON)):
+    if name not in (known := registry.TRANSPORTS):
         raise ValueError(f"There is no transport {value!r}. {suggest(name, known)}")
     return name
 
@@ -143,15 +143,15 @@ def transports(value: object) -> tuple[str, ...]:
         raise TypeError(f"transports must be a list of names, such as ['shm'], not {value!r}.")
     chosen = set(map(transport, names))
     if not chosen:
-        raise ValueError(f"transports is empty. Name some of {', '.join(routes.ROUTES)}.")
-    return tuple(route for route in routes.ROUTES if route in chosen)
+        raise ValueError(f"transports is empty. Name some of {', '.join(registry.OPTIONAL)}.")
+    return tuple(route for route in registry.OPTIONAL if route in chosen)
 
 
 def device(value: object) -> str:
     """CPU, or the UUID of the GPU that a device name means in this process."""
     text = f"cuda:{value}" if type(value) is int else str(value).strip().lower()
     if text in ("cpu", "cpu:0"):
-        return routes.CPU
+        return CPU
     match = re.fullmatch(r"cuda(?:\s*:\s*([0-9]{1,4}))?", text)
     if match is None:
         raise ValueError(f"device must be 'cpu', 'cuda' or 'cuda:<index>', not {value!r}.")

@@ -5,6 +5,8 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Generic, NoReturn, TypeVar, overload
 
+import msgspec
+
 from actorlite._calls import submit
 from actorlite._calls.handles import Handle, actor_of, calling_process, signature_of
 from actorlite._calls.process import Process
@@ -12,7 +14,7 @@ from actorlite._calls.results import GroupResults
 from actorlite._calls.submit import Arguments, Signature
 from actorlite._data.objects import Objects
 from actorlite._errors import Unsendable
-from actorlite._refs.ref import Packed, Ref
+from actorlite._refs.ref import Ref
 from actorlite._rpc.messages import Actor
 
 A_co = TypeVar("A_co", covariant=True)
@@ -194,7 +196,7 @@ def pack_for_ranks(
 
     def for_rank(rank: int) -> Arguments:
         own = (_ref_to(objects, signature, items, rank) for items in scattered.values())
-        with_own = Packed(packed.pickle, (*packed.refs, *own), packed.stored, packed.storage)
+        with_own = msgspec.structs.replace(packed, refs=(*packed.refs, *own))
         return Arguments(with_own, awaited, in_order=True)
 
     return [for_rank(rank) for rank in range(size)]

@@ -22,6 +22,7 @@ from actorlite._rpc.link import BestEffortRequest
 from actorlite._rpc.messages import AskStatus, Cause, Depart, Dismiss, Settings
 from actorlite._rpc.peers import peer_name
 from actorlite._worker.introspection import Inspector
+from actorlite_transports.memory.limits import usable_cpus
 
 _LINGER = 1.0  # seconds for nodes and clients to read their dismissal and hang up
 
@@ -65,9 +66,7 @@ class Driver(Role):
         )
         self._relay = TraceRelay(self.supervisor)
         self._discovery_file = discovery.publish(endpoint.address, endpoint.secret)
-        self.supervisor.scheduler.add_host(
-            socket.gethostname(), links.to(me), len(os.sched_getaffinity(0))
-        )
+        self.supervisor.scheduler.add_host(socket.gethostname(), links.to(me), usable_cpus())
         self.process.open()
         self.ready = settled(None)
         if endpoint.hosts > 1:

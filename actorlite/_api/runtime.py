@@ -23,12 +23,12 @@ from actorlite._core.operation import (
 from actorlite._rpc import addresses
 from actorlite._rpc.messages import Settings
 from actorlite._rpc.peers import endpoint_of
-from actorlite_transports.routes import ROUTES
+from actorlite_transports import registry
 
 if TYPE_CHECKING:
     from actorlite._api.roles import Role
 
-_DEFAULTS = Settings(ROUTES, store_limit=None, read_timeout=30.0, host_timeout=10.0)
+_DEFAULTS = Settings(registry.OPTIONAL, store_limit=None, read_timeout=30.0, host_timeout=10.0)
 _SHORTEST_HOST_TIMEOUT = 3  # the kernel's keep-alive probes are a second apart at least
 
 

@@ -13,18 +13,22 @@ from actorlite._calls.handles import Handle, actor_of
 from actorlite._calls.process import Process, current
 from actorlite._core.future import Future, settled
 from actorlite._core.operation import Operation, check_seconds, nothing
-from actorlite._data.reader import Order, Reader
+from actorlite._data.reader import Reader
+from actorlite._data.value_destinations import ReadOptions
 from actorlite._errors import (
     TransferError,
 )
 from actorlite._refs.ref import ByRef, Ref, check_ref
 from actorlite._rpc.messages import AskStats, StatsReport, Trim
+from actorlite_transports import registry
 from actorlite_transports.arrays.streams import current_streams
 
 if TYPE_CHECKING:
     import torch
 
 T = TypeVar("T")
+
+_FLUSH_TIMEOUT = 1.0  # seconds
 
 
 class Stats(msgspec.Struct, frozen=True):
@@ -72,17 +76,16 @@ def get(
         if isinstance(select, str | bytes) or not isinstance(select, Iterable):
             raise TypeError(f"select= takes a list of keys, such as [{select!r}].")
         select = list(dict.fromkeys(select))
-    capabilities = reader.capabilities
+    devices, allowed = reader.devices, reader.engine.reader.routes
     if device is not None:
-        capabilities = msgspec.structs.replace(capabilities, device=checks.device(device))
-    if transport is not None:
-        capabilities = msgspec.structs.replace(capabilities, forced=checks.transport(transport))
-        if capabilities.forced not in (*capabilities.routes, *checks.ALWAYS_ON):
-            raise TransferError(
-                f"This read cannot go by {capabilities.forced}: al.start(transports=...) allows "
-                f"only {', '.join(capabilities.routes) or 'local and inline'}."
-            )
-    return reader.read(ref, Order(capabilities, current_streams(), view, select, into))
+        devices = devices._replace(asked=checks.device(device))
+    forced = None if transport is None else checks.transport(transport)
+    if forced is not None and forced not in allowed:
+        raise TransferError(
+            f"This read cannot go by {forced}: al.start(transports=...) allows only "
+            f"{', '.join(name for name in allowed if name in registry.OPTIONAL)}."
+        )
+    return reader.read(ref, ReadOptions(current_streams(), devices, forced, view, select, into))
 
 
 def revoke(ref: Ref[Any], timeout: float | None = None) -> Operation[None]:
@@ -140,7 +143,9 @@ def _ask(verb: str, actor: Handle[Any] | None, kind: type[AskStats | Trim]) -> F
     known = None if actor is None else actor_of(verb, actor)
     process = current()
     links = process.links
-    process.objects.table.collect()  # so that it allows for refs that we have just dropped
+    process.objects.table.flush(
+        _FLUSH_TIMEOUT
+    )  # so that it allows for refs that we have just dropped
     message = kind(links.next_id())
     if known is None:
         return links.to(links.me).ask(message)
@@ -148,5 +153,5 @@ def _ask(verb: str, actor: Handle[Any] | None, kind: type[AskStats | Trim]) -> F
 
 
 def _to_stats(report: StatsReport) -> Stats:
-    _, objects, nbytes, reserved, received, *nixl = msgspec.structs.astuple(report)
-    return Stats(objects, nbytes, reserved, Counter(received), *nixl)
+    received = Counter(report.received)
+    return Stats(report.objects, report.nbytes, report.reserved, received, **report.counters)

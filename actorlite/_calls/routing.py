@@ -55,11 +55,15 @@ class ActorRoute:
             refusal = check_room(len(self.held), self._held_bytes)
             if self.end is None and refusal is None:
                 nbytes = 0 if packed is None else len(packed.pickle)
-                self.held[number] = request, job, nbytes
-                self._held_bytes += nbytes
                 if isinstance(request, ResultSlot):
                     request.carrier = self
-                self.locate()
+                try:
+                    self.held[number] = request, job, nbytes
+                    self._held_bytes += nbytes
+                    self.locate()
+                except BaseException:
+                    self._links.io.call(self.locate)
+                    raise
                 return
         if self.end is not None:
             request.lose(self.end)
@@ -70,10 +74,17 @@ class ActorRoute:
         links = self._links
         with self._lock:
             if not self._locating and self.end is None:
-                self._locating = True
                 lost = self.link.peer if self.link is not None else None
-                answer = links.to(links.driver).ask(Locate(links.next_id(), self._actor, lost))
+                answer, unsent = Request[Any](), [None]
                 answer.subscribe(partial(self._on_located, answer))
+                try:
+                    self._locating = True
+                    links.to(links.driver).ask(
+                        Locate(links.next_id(), self._actor, lost), answer, unsent
+                    )
+                except BaseException:
+                    self._locating = self._locating and not unsent
+                    raise
 
     def cancel(self, number: int) -> Future[Any]:
         with self._lock:

@@ -11,6 +11,7 @@ from actorlite._calls.routing import check_room
 from actorlite._calls.streams import Stream, StreamBuffer
 from actorlite._core import timeline
 from actorlite._data.objects import Objects, pack_scalars
+from actorlite._refs.counting import Journal
 from actorlite._refs.ref import Packed, Ref, ResultSlot
 from actorlite._rpc.buffers import BUSY_FROM
 from actorlite._rpc.link import Link
@@ -86,14 +87,16 @@ def send(process: Process, actor: Actor, signature: Signature, arguments: Argume
     links, objects = process.links, process.objects
     number = links.next_id()
     slot = StreamBuffer(signature.label) if signature.streams else ResultSlot(signature.label)
+    ref: Ref[Any] = Ref(objects.reader, (links.me, number), slot)
+    # A stream exists before its call does, so that an interrupt drops it and closes the generator.
+    outcome: object = Stream(objects, ref) if signature.streams else ref
     if actor.restartable:
         job = partial(transmit, objects, number, slot, signature, arguments)
         packed = None if arguments is None else arguments.packed
         process.router.route(actor.peer).submit(number, slot, job, packed)
     else:
         transmit(objects, number, slot, signature, arguments, links.to(actor.peer))
-    ref: Ref[Any] = Ref(objects.reader, (links.me, number), slot)
-    return Stream(objects, ref) if signature.streams else ref
+    return outcome
 
 
 def transmit(
@@ -114,10 +117,17 @@ def transmit(
         return
     if link.peer == objects.links.me:
         objects.self_waits.calls[link.peer, number] = signature.urgent
-    if arguments is not None and arguments.awaited and len(link.requests) < BUSY_FROM:
-        _ask_with_promises(objects, number, slot, signature, arguments, link)
-    else:
-        link.ask(to_message(objects, number, signature, arguments, link.peer), slot)
+    unsent: Journal = [None]
+    try:
+        if arguments is not None and arguments.awaited and len(link.requests) < BUSY_FROM:
+            _ask_with_promises(objects, number, slot, signature, arguments, link, unsent)
+        else:
+            link.ask(
+                to_message(objects, number, signature, arguments, link.peer, unsent), slot, unsent
+            )
+    except BaseException:
+        objects.table.take_back(link.peer, unsent)
+        raise
 
 
 def _ask_with_promises(
@@ -127,11 +137,12 @@ def _ask_with_promises(
     signature: Signature,
     arguments: Arguments,
     link: Link,
+    unsent: Journal,
 ) -> None:
     """Saves the actor a round trip. Not behind a queue, where the values would only pile up."""
     table, refs = objects.table, arguments.packed.refs
     indices = [i for _, i in arguments.awaited if table.should_promise(refs[i], link.peer)]
-    call = to_message(objects, number, signature, arguments, link.peer)
+    call = to_message(objects, number, signature, arguments, link.peer, unsent)
     call.promised = tuple((index, -link.next_id()) for index in indices)
 
     def keep_promises() -> None:
@@ -139,15 +150,21 @@ def _ask_with_promises(
             table.answer_once_settled(link, answer, refs[index]._slot)
 
     try:
-        link.ask(call, slot)
+        link.ask(call, slot, unsent)
         keep_promises()
     except BaseException:
-        keep_promises()  # after Ctrl-C: an answer too many is ignored, and one too few is a hang
+        if not unsent:  # after Ctrl-C: an answer too many is ignored, and one too few is a hang
+            objects.links.io.call(keep_promises)
         raise
 
 
 def to_message(
-    objects: Objects, number: int, signature: Signature, arguments: Arguments | None, peer: str
+    objects: Objects,
+    number: int,
+    signature: Signature,
+    arguments: Arguments | None,
+    peer: str,
+    unsent: Journal | None = None,
 ) -> Call:
     """Keep the arguments until it has been sent."""
     target, name = signature.target, signature.name
@@ -157,7 +174,7 @@ def to_message(
     packed, awaited, unfinished = arguments.packed, arguments.awaited, False
     if awaited and not arguments.in_order:
         unfinished = not all(packed.refs[index]._slot.done for _, index in awaited)
-    payload = objects.table.export(packed, peer)
+    payload = objects.table.export(packed, peer, unsent)
     return Call(number, name, payload, target, awaited, unfinished, urgent, streams)
 
 

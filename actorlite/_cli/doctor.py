@@ -16,7 +16,7 @@ from actorlite._cluster.node import gpus
 from actorlite._errors import PlacementError
 from actorlite._rpc.messages import RELEASE
 from actorlite_transports.backends.nixl_setup import has_rdma
-from actorlite_transports.memory.host import available_memory
+from actorlite_transports.memory.limits import available_memory, usable_cpus
 
 SLOWEST = 1 / 50  # of a plain copy; a route that has fallen back to a slow path is far below it
 
@@ -70,7 +70,7 @@ def _machine() -> str:
         "host": f"{socket.gethostname()}, Linux {platform.release()}, {platform.machine()}",
         "versions": f"actorlite {RELEASE}, Python {platform.python_version()}"
         + "".join(f", {name} {installed[name]}" for name in wanted if name in installed),
-        "CPUs": f"{len(os.sched_getaffinity(0))} allowed, of {os.cpu_count()}",
+        "CPUs": f"{usable_cpus()} allowed, of {os.cpu_count()}",
         "shared memory": f"{size(available_memory())} available; it comes out of ordinary memory",
         "/dev/shm": f"{shm} free; NCCL and torch's DataLoader use it, and actorlite does not",
         "open files": f"{files:,} (ulimit -n), of which the driver takes 5 for each actor",

@@ -6,7 +6,9 @@ import logging
 import queue
 import threading
 import time
+import weakref
 from collections.abc import Callable, Coroutine
+from functools import partial
 from typing import Any, TypeVar
 
 import uvloop
@@ -17,6 +19,8 @@ from actorlite._errors import (
 )
 
 T = TypeVar("T")
+
+_IDLE_SECONDS = 10.0
 
 log = logging.getLogger("actorlite")
 
@@ -30,10 +34,13 @@ class IoThread:
         self.loop = uvloop.new_event_loop()
         self.closed = False
         self.ended = Future[None]()  # settled as the thread's last act
+        self.before_close: list[Callable[[], None]] = []  # run as the loop is about to close
         self._tasks: set[asyncio.Task[Any]] = set()  # owned by the thread
         self._promises: dict[Future[Any], bool] = {}  # whoever pops one settles it
         self._context = contextvars.Context()  # callbacks must not keep a caller's variables alive
         self._last_job: Callable[[], None] = lambda: None
+        self._on_drops: dict[weakref.ref[Any], tuple[Any, ...]] = {}
+        self._dropped = self.waker(self._run_on_drop)
         self._thread = threading.Thread(target=self._run, name="actorlite-io", daemon=True)
         self._thread.start()
 
@@ -44,6 +51,24 @@ class IoThread:
                 self.loop.call_soon_threadsafe(callback, *args, context=self._context)
             except RuntimeError:
                 pass
+
+    def waker(self, callback: Callable[[Any], object]) -> Callable[[Any], object]:
+        """Return a callback for a weak reference, which has `callback` run on this thread.
+
+        It is all C code, so Ctrl-C cannot skip it, as it can skip a `__del__`. The weak reference
+        must be dropped before this thread ends.
+        """
+        return partial(self.loop.call_soon_threadsafe, callback, context=self._context)
+
+    def on_drop(self, target: object, callback: Callable[..., object], *args: object) -> None:
+        """Run `callback(*args)` on this thread once `target` has been freed."""
+        self._on_drops[weakref.ref(target, self._dropped)] = callback, *args
+        if self.closed:
+            self._on_drops.clear()
+
+    def _run_on_drop(self, watch: weakref.ref[Any]) -> None:
+        if (job := self._on_drops.pop(watch, None)) is not None:
+            job[0](*job[1:])
 
     def start(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         """On this thread: a task that is cancelled, at the latest, when the thread stops."""
@@ -89,6 +114,10 @@ class IoThread:
                 for task in tasks:
                     task.cancel()
                 self.loop.run_until_complete(asyncio.wait(tasks))
+            self.closed = True
+            self._on_drops.clear()
+            for callback in self.before_close:
+                callback()
             self.loop.close()
         finally:
             self.closed = True
@@ -102,31 +131,49 @@ class IoThread:
 
 
 class ThreadPool:
-    """Threads that start on demand. `_lock` guards the list and the count of spare ones.
+    """Runs jobs on threads that start on demand, and end when idle.
 
     ThreadPoolExecutor does not serve: it refuses work while the interpreter exits, which is when
     the runtime shuts down, and it joins its threads there with no time limit.
+
+    `_lock` guards the threads and the count of spare ones. Each change to those is one step with no
+    call in it, so Ctrl-C leaves a job either queued or not.
     """
 
     def __init__(self, name: str, most: int = 16) -> None:
         self._name = name
         self._most = most
         self._lock = threading.RLock()  # a finalizer may submit a job
-        self._threads: list[threading.Thread] = []
-        self._ending: list[threading.Thread] = []  # so that `close` can be repeated, to wait
-        self._spare = 0  # idle threads less queued jobs
+        self._threads: set[threading.Thread] = set()
+        self._workers = 0
+        self._spare = 0  # idle workers less queued jobs
         self._closed = False
         self._jobs = queue.SimpleQueue[tuple[Callable[..., object], tuple[object, ...]] | None]()
 
-    def submit(self, job: Callable[..., object], *args: object) -> None:
+    @property
+    def is_running(self) -> bool:
+        return any(thread.is_alive() for thread in list(self._threads))
+
+    @property
+    def has_idle_thread(self) -> bool:
+        return self._spare > 0
+
+    def enqueue(self, job: Callable[..., object], *args: object) -> None:
+        """Have a thread run the job, or raise RuntimeError if there is none to be had."""
         with self._lock:
-            if self._spare <= 0 and len(self._threads) < self._most and not self._closed:
+            if self._closed:
+                raise RuntimeError("the runtime has been shut down")
+            if self._spare <= 0 and self._workers < self._most:
                 self._grow()
-            if queued := bool(self._threads):
-                self._spare -= 1
-                self._jobs.put((job, args))
-        if not queued:
-            job(*args)  # there is no thread to be had, and a job that is dropped is a hang
+            self._spare -= 1
+            self._jobs.put((job, args))
+
+    def submit(self, job: Callable[..., object], *args: object) -> None:
+        """Enqueue the job, or else run it here, since a job that is dropped is a hang."""
+        try:
+            self.enqueue(job, *args)
+        except RuntimeError:
+            job(*args)
 
     def run(self, job: Callable[..., T], *args: object) -> Future[T]:
         outcome = Future[T]()
@@ -146,25 +193,39 @@ class ThreadPool:
         """Finish the queued jobs. A thread that is stuck for longer is left to end by itself."""
         with self._lock:
             self._closed = True
-            threads, self._threads = self._threads, []
-            self._ending += threads
-        for _ in threads:
             self._jobs.put(None)
         deadline = time.monotonic() + timeout
-        for thread in self._ending:
-            thread.join(max(deadline - time.monotonic(), 0))
+        for thread in list(self._threads):
+            if thread is not threading.current_thread():
+                thread.join(max(deadline - time.monotonic(), 0))
 
     def _grow(self) -> None:
         thread = threading.Thread(target=self._work, name=f"actorlite-{self._name}", daemon=True)
+        self._threads -= {each for each in list(self._threads) if not each.is_alive()}
         try:
             thread.start()
-        except RuntimeError:
-            return  # the interpreter is exiting, or the process has all the threads it may
-        self._threads.append(thread)
-        self._spare += 1
+        except BaseException as error:
+            # After Ctrl-C the thread may be running. It looks for itself below, and ends.
+            if not (isinstance(error, RuntimeError) and self._workers):
+                raise
+        else:
+            self._threads |= {thread}
+            self._workers += 1
+            self._spare += 1
 
     def _work(self) -> None:
-        while (item := self._jobs.get()) is not None:
+        with self._lock:
+            if threading.current_thread() not in self._threads:
+                return
+        while True:
+            try:
+                if (item := self._jobs.get(timeout=_IDLE_SECONDS)) is None:
+                    self._jobs.put(None)  # for the next worker
+                    return
+            except queue.Empty:
+                if self._retire():
+                    return
+                continue
             try:
                 item[0](*item[1])
             except Exception:
@@ -172,3 +233,10 @@ class ThreadPool:
             del item  # an idle thread keeps no tensor alive
             with self._lock:
                 self._spare += 1
+
+    def _retire(self) -> bool:
+        with self._lock:
+            if retires := self._spare > 0:
+                self._spare -= 1
+                self._workers -= 1
+            return retires

@@ -1,18 +1,25 @@
 """One process's side of the object system, put together."""
 
 import asyncio
+import contextlib
 import os
 import pickle
 import socket
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 from actorlite._core.future import Future, settled
 from actorlite._core.threads import ThreadPool
+from actorlite._data.descriptors import LARGEST_IN_A_MESSAGE
+from actorlite._data.engine import TransferEngine
+from actorlite._data.live import Live
 from actorlite._data.pool import MemoryPool
+from actorlite._data.producer import ReaderCapabilities
 from actorlite._data.reader import Reader
 from actorlite._data.server import ObjectServer
-from actorlite._data.store import Store, Stored
+from actorlite._data.snapshot import Snapshot, flatten_bytes
+from actorlite._data.store import Store, StoredObject
 from actorlite._errors import (
     ActorliteError,
     ObjectLostError,
@@ -28,22 +35,17 @@ from actorlite._rpc.messages import AskStats, Settings, StatsReport, Trim
 from actorlite._rpc.peers import address_of
 from actorlite._serialize import blame
 from actorlite._serialize.pickling import Pickler
-from actorlite_transports.backends.cuda_ipc import CudaIpc
-from actorlite_transports.backends.local import Local
-from actorlite_transports.backends.nixl import Nixl
+from actorlite_transports import registry
 from actorlite_transports.backends.nixl_setup import has_rdma
-from actorlite_transports.backends.shm import Shm
-from actorlite_transports.backends.tcp import Tcp
-from actorlite_transports.interface import Transport
+from actorlite_transports.interface import Context, Place
 from actorlite_transports.memory.host import host_id
-from actorlite_transports.routes import ReaderCapabilities
-from actorlite_transports.snapshot import flatten_bytes
 
 LARGEST_PICKLE = 1 << 20  # a larger one is stored like a tensor, and so delays no call
 MOST_PARTS = 250_000  # refs, or tensors, in one value: their descriptions must fit a frame
 
 _SCALARS = frozenset({type(None), bool, int, float})
 _TEXT, _SHORT_TEXT = (str, bytes), 4096
+_FLUSH_TIMEOUT = 0.05  # seconds that an allocation waits for dropped objects to be freed
 _ROWS, _FEW = frozenset({tuple, list}), 16
 
 # Called only on failure. Gives what was being done ("send ..."), and the value's named parts.
@@ -67,26 +69,32 @@ class Objects:
         self.on_trim: list[Callable[[], None]] = []
         self.on_close: list[Callable[[], None]] = []
 
-        liveness = LivenessCheck(links, settings.read_timeout)
         address = address_of(links.me)[0]
-        tcp = Tcp(self._connect, liveness.seconds)
-        self._nixl = Nixl(liveness.seconds, lambda: addresses.interface_of(address))
-        transports: dict[str, Transport] = {"local": Local(), "shm": Shm(), "cuda_ipc": CudaIpc()}
-        transports.update(nixl=self._nixl, tcp=tcp)
+        interface = partial(addresses.interface_of, address)
+        self._transports = {
+            name: kind(Context(settings.read_timeout, interface, partial(self._connect, name)))
+            for name, kind in registry.TRANSPORTS.items()
+        }
+        transports, place = self._transports, Place(host_id(), has_rdma())
+        self.name = f"{name} (pid {os.getpid()})"
         self._helpers = ThreadPool("store")
-        self.pool = MemoryPool(links, transports, self._helpers)
-
-        title = f"{name} (pid {os.getpid()})"
-        capabilities = ReaderCapabilities(
-            title, host_id(), gpus, settings.transports, rdma=has_rdma()
+        self.pool = MemoryPool(
+            links, transports, self._helpers, lambda: self.table.flush(_FLUSH_TIMEOUT)
         )
-
-        self.reader = Reader(links, self.pool, transports, liveness, capabilities)
+        routes = (*registry.ALWAYS_ON, *settings.transports)
+        capabilities = ReaderCapabilities(self.name, links.me, place, routes)
+        liveness = LivenessCheck(links, settings.read_timeout)
+        self.engine = TransferEngine(
+            links, capabilities, transports, self.pool.arenas.landing, liveness
+        )
+        self.reader = Reader(links, self.engine, liveness, gpus)
         self.table = self.reader.table
-        self.store = Store(self.table, self.pool, self._helpers, settings.store_limit)
-        self.server = ObjectServer(links, self.store, transports, self._helpers, capabilities)
-        self.self_waits = self.reader.self_waits
-        links.on_bulk = lambda sock: tcp.serve(self._with_time_limit(sock))
+        self.self_waits = self.table.self_waits
+        self.store = Store(
+            links.io, self.table, self.pool, self._helpers, place, settings.store_limit
+        )
+        self.server = ObjectServer(links, self.store, self.pool, transports, self._helpers)
+        links.on_bulk = lambda sock: links.io.start(self._hand_to_transport(sock))
         links.handlers.update({AskStats: self._on_ask_stats, Trim: self._on_trim})
 
     def pack(
@@ -128,9 +136,14 @@ class Objects:
         if not (buffers or put):
             return Packed(data, tuple(refs))
         inline_bytes = pickler.inline_bytes if put and data else 0
-        storage = self.store.add(buffers, inline_bytes, copy, put or describe()[0])
-        nbytes = sum(buffer.layout.nbytes for buffer in buffers)
-        return Packed(data, tuple(refs), storage._id, storage, nbytes)
+        nbytes, arenas = sum(buffer.layout.nbytes for buffer in buffers), self.pool.arenas
+        if copy:
+            contents = Snapshot(arenas, buffers)
+        else:
+            contents = Live(arenas, self.store.allocations, buffers)
+        storage, descriptor = self.store.add(contents, nbytes + inline_bytes, put or describe()[0])
+        descriptor = descriptor if len(descriptor) <= LARGEST_IN_A_MESSAGE else b""
+        return Packed(data, tuple(refs), storage._id, storage, descriptor, nbytes)
 
     def put(self, value: object, copy: bool, where: str) -> Ref[Any]:
         def describe() -> tuple[str, list[tuple[str, object]]]:
@@ -163,12 +176,12 @@ class Objects:
             return stored.unused.value
         return self.links.io.run(self._await_readers, name, stored, timeout)
 
-    async def _await_readers(self, name: str, stored: Stored, timeout: float | None) -> None:
+    async def _await_readers(self, name: str, stored: StoredObject, timeout: float | None) -> None:
         try:
             async with asyncio.timeout(timeout):
                 await stored.unused
         except TimeoutError:
-            readers = ", ".join(self.server.readers_of(stored))
+            readers = ", ".join(self.server.readers_of(stored)) or "a process on this host"
             raise TimeoutError(
                 f"{name} was still being read or viewed after {timeout} s, by {readers}. It stays "
                 "revoked, and is freed when they let go. Do not change its tensors yet."
@@ -180,6 +193,7 @@ class Objects:
         while self.on_close:
             self.on_close.pop()()
         self.reader.close()
+        self.engine.close()
         self._helpers.close()
         self.table.close()
         self.store.close()
@@ -198,28 +212,34 @@ class Objects:
                     "down. Make the value again in this one."
                 )
 
-    def _connect(self, peer: str) -> socket.socket:
+    def _connect(self, route: str, peer: str) -> socket.socket:
+        """Dial a peer for a transport. The first byte says which one."""
         opening = self.links.io.run(self.links.open_bulk, peer)
         if not opening.block(self.settings.read_timeout):
             opening.subscribe(lambda: None if opening.error else opening.value.close())
             raise TimeoutError
         if opening.error is not None:
             raise ConnectionError(str(opening.error))
+        opening.value.send(bytes([list(self._transports).index(route)]))
         return opening.value
 
-    def _with_time_limit(self, sock: socket.socket) -> socket.socket:
-        """Or a reader on a host that is cut off would hold a thread, and a region, for minutes."""
-        if not addresses.is_loopback(sock.getsockname()[0]):
-            watchdog.give_up_after(
-                sock, max(self.settings.read_timeout, self.settings.host_timeout)
-            )
-        return sock
+    async def _hand_to_transport(self, sock: socket.socket) -> None:
+        with contextlib.ExitStack() as closing, contextlib.suppress(OSError):
+            closing.enter_context(sock)
+            # Or a reader on a host that is cut off would hold a thread, and a region, for minutes.
+            if not addresses.is_loopback(sock.getsockname()[0]):
+                limit = max(self.settings.read_timeout, self.settings.host_timeout)
+                watchdog.give_up_after(sock, limit)
+            if chosen := await self.links.io.loop.sock_recv(sock, 1):
+                sock.setblocking(True)
+                closing.pop_all()
+                list(self._transports.values())[chosen[0]].serve(sock)
 
     def _on_ask_stats(self, link: Link, ask: AskStats) -> None:
         self.table.collect()
         stored = self.store.objects, self.store.nbytes, self.pool.reserved
-        nixl = self._nixl.agent.regions, self._nixl.agent.registrations
-        link.send(StatsReport(ask.id, *stored, self.reader.received(), *nixl))
+        counters = {k: n for each in self._transports.values() for k, n in each.counters().items()}
+        link.send(StatsReport(ask.id, *stored, self.engine.received(), counters))
 
     def _on_trim(self, link: Link, trim: Trim) -> None:
         for drop_cache in self.on_trim:

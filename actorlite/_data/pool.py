@@ -2,15 +2,16 @@
 
 import asyncio
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
+from typing import Any
 
-from actorlite._core.future import Future, settled
+from actorlite._core.future import Future, settled, this_thread
 from actorlite._core.threads import ThreadPool
 from actorlite._rpc.dispatch import LinkTable
 from actorlite._rpc.link import Link
 from actorlite._rpc.messages import Unmap
 from actorlite_transports.interface import Transport
-from actorlite_transports.memory.arena import ArenaSet
+from actorlite_transports.memory.arena import Arena, ArenaSet, Block
 from actorlite_transports.memory.region import Region
 
 IDLE_SECONDS = 5.0  # how long an empty slab is kept for the next object
@@ -23,9 +24,16 @@ class MemoryPool:
     """Its state belongs to the I/O thread, where it ticks only while there are slabs."""
 
     def __init__(
-        self, links: LinkTable, transports: Mapping[str, Transport], helpers: ThreadPool
+        self,
+        links: LinkTable,
+        transports: Mapping[str, Transport],
+        helpers: ThreadPool,
+        flush: Callable[[], None],
     ) -> None:
+        """`flush` frees the objects whose refs have just been dropped."""
+        self.regions_in_use: Callable[[], Iterable[Region]] = set
         self.arenas = ArenaSet(
+            before_growth=flush,
             on_growth=lambda: links.io.call(self._start_ticking),
             on_shortage=self._make_room,
         )
@@ -60,13 +68,14 @@ class MemoryPool:
         for transport in self._transports.values():
             transport.close()
         for arena in self.arenas.all():
-            for region in arena.abandon():
+            for region in arena.close():
                 if readers_gone or region.gpu is None:
                     with contextlib.suppress(Exception):  # CUDA may already have been torn down
                         region.close()
 
     def _make_room(self) -> None:
-        self._links.io.run(self.trim).block()
+        if this_thread.may_block:
+            self._links.io.run(self.trim).block(2 * UNMAP_TIMEOUT)
 
     def _start_ticking(self) -> None:
         if not self._ticking:
@@ -76,18 +85,33 @@ class MemoryPool:
     def _tick(self) -> None:
         self._ticking = False
         self._retire(IDLE_SECONDS)
-        if any(arena.reserved for arena in self.arenas.all()):
+        if any(map(len, self.arenas.all())):
             self._start_ticking()
 
     def _retire(self, idle_for: float) -> None:
         if idle := [region for arena in self.arenas.all() for region in arena.retire(idle_for)]:
-            self._start_release(idle)
+            self._start(self._release(idle))
+        # A transport that has registered a slab has to let go of it, so none may be reading it.
+        spare = set(filter(self._must_withdraw, self.regions_in_use()))
+        for arena in self.arenas.all():
+            if holes := arena.take_holes(idle_for, spare):
+                self._start(self._decommit(arena, holes))
+
+    async def _decommit(self, arena: Arena, holes: list[Block]) -> None:
+        def decommit() -> None:
+            for hole in holes:
+                arena.decommit(hole)
+            # A network card would go on reading the old pages, so that comes before any reuse.
+            self._withdraw(list(filter(self._must_withdraw, {hole.region for hole in holes})))
+            holes.clear()
+
+        await self._helpers.run(decommit)
 
     async def _give_up(self, regions: Sequence[Region]) -> None:
-        await _wait_briefly({self._start_release(regions)})
+        await _wait_briefly({self._start(self._release(regions))})
 
-    def _start_release(self, regions: Sequence[Region]) -> asyncio.Task[None]:
-        task = self._links.io.start(self._release(regions))
+    def _start(self, release: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        task = self._links.io.start(release)
         self._releases.add(task)
         task.add_done_callback(self._releases.discard)
         return task
@@ -110,12 +134,12 @@ class MemoryPool:
             await self._helpers.run(_close, regions)
 
     def _must_withdraw(self, region: Region) -> bool:
-        return any(transport.must_withdraw(region) for transport in self._transports.values())
+        return any(transport.must_release(region) for transport in self._transports.values())
 
     def _withdraw(self, regions: Sequence[Region]) -> None:
         for region in regions:
             for transport in self._transports.values():
-                transport.withdraw(region)
+                transport.release(region)
 
     def _on_unmap(self, link: Link, unmap: Unmap) -> None:
         def forget_all() -> None:

@@ -1,99 +1,109 @@
-"""The store: the tensors that this process keeps for readers, and the count of them."""
+"""The store: the objects that this process keeps for readers, and the count of their bytes."""
 
 import threading
 import time
-from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from actorlite._core.future import Future, settled
-from actorlite._core.threads import ThreadPool
+from actorlite._core.threads import IoThread, ThreadPool
+from actorlite._core.tracebacks import copy_of
+from actorlite._data.contents import Contents
+from actorlite._data.live import AllocationTable
+from actorlite._data.pins import PinTable
 from actorlite._data.pool import MemoryPool
-from actorlite._errors import (
-    ObjectLostError,
-    StoreFullError,
-)
+from actorlite._errors import ObjectLostError, StoreFullError
 from actorlite._refs.ref import Ref, ResultSlot
 from actorlite._refs.table import FREED, RefTable
-from actorlite_transports.arrays.libraries import Buffer
-from actorlite_transports.contents import Contents
-from actorlite_transports.live import AllocationTable, Live
-from actorlite_transports.snapshot import Snapshot
+from actorlite_transports.interface import Place
+from actorlite_transports.memory import cuda
 
 _READY = settled(None)
 _REVOKED = ObjectLostError(
     "A value has been withdrawn by al.revoke(). Ask its owner for a new ref."
 )
+_FLUSH_TIMEOUT = 2.0  # seconds that a full store waits for dropped objects to be freed
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.001, 0.1  # between looks at a pin, which sends no word as it ends
 
 
-class Stored:
-    def __init__(self, contents: Contents, nbytes: int, ready: Future[None], origin: str) -> None:
+class StoredObject:
+    def __init__(self, contents: Contents, nbytes: int, origin: str) -> None:
         self.contents = contents
         self.nbytes = nbytes
-        self.ready = ready  # the GPU has finished writing it
         self.origin = origin  # what this process was doing, such as "return from Sampler.sample()"
+        self.descriptor = b""
+        self.ready: Future[None] = _READY  # the GPU has finished writing it
+        self.pinnable = False  # it may be in the pin table
         self.since = time.monotonic()
         self.users = 1  # its ref until that is revoked, and each lease
         self.unused = Future[Future[None]]()  # and then: its memory has been given up
 
 
 class Store:
-    """Safe on any thread: `_lock` guards the objects and their counts."""
+    """Is safe on any thread: `_lock` guards the objects, their counts and the pin table."""
 
     def __init__(
-        self, table: RefTable, pool: MemoryPool, helpers: ThreadPool, limit: int | None
+        self,
+        io: IoThread,
+        table: RefTable,
+        pool: MemoryPool,
+        helpers: ThreadPool,
+        place: Place,
+        limit: int | None,
     ) -> None:
         self.objects = 0
         self.nbytes = 0
+        self.allocations = AllocationTable()
+        self._io = io
         self._table = table
         self._pool = pool
         self._helpers = helpers
+        self._place = place
         self._limit = limit
         self._nothing = Contents(pool.arenas)
-        self.allocations = AllocationTable()
+        self._pins = PinTable()
         self._lock = threading.RLock()
-        self._stored: dict[int, Stored] = {}
-        self._revoked: dict[int, Stored] = {}  # until their refs go
+        self._stored: dict[int, StoredObject] = {}
+        self._revoked: dict[int, StoredObject] = {}  # until their refs go
         table.on_free = self._free
 
-    def add(
-        self, buffers: Sequence[Buffer], inline_bytes: int, copy: bool, origin: str
-    ) -> Ref[Any]:
-        """Store the tensors, on the calling thread. They stay for as long as the ref does."""
-        nbytes = inline_bytes + sum(buffer.layout.nbytes for buffer in buffers)
-        arenas = self._pool.arenas
-        if not buffers:
-            return self.keep(nbytes, lambda: self._nothing, origin)
-        if copy:
-            return self.keep(nbytes, lambda: Snapshot(arenas, buffers), origin)
-        return self.keep(nbytes, lambda: Live(arenas, self.allocations, buffers), origin)
+    def add(self, contents: Contents, nbytes: int, origin: str) -> tuple[Ref[Any], bytes]:
+        """Fill and store some contents, on the calling thread. Returns a ref and the descriptor.
 
-    def keep(
-        self, nbytes: int, make: Callable[[], Contents], origin: str = "publish weights"
-    ) -> Ref[Any]:
-        """Store what `make` gives, if there is room for `nbytes` more."""
-        self._table.collect()  # what the caller has just dropped makes room for this
-        with self._lock:
-            if self._limit is not None and self.nbytes + nbytes > self._limit:
-                raise self._full(nbytes, f"its store_limit is {self._limit:,}")
-            self.nbytes += nbytes
+        The object belongs to its ref from the first step. So whatever interrupts this, dropping the
+        ref undoes it.
+        """
+        if self._limit is not None and self.nbytes + nbytes > self._limit:
+            self._table.flush(_FLUSH_TIMEOUT)  # what the caller has just dropped may make room
+        ref, stored = self._table.create(ResultSlot()), StoredObject(contents, nbytes, origin)
+        number = ref._id[1]
         try:
-            contents = make()
-        except BaseException as error:
             with self._lock:
-                self.nbytes -= nbytes
-            if isinstance(error, MemoryError):
-                raise self._full(nbytes, str(error)) from None
+                if self._limit is not None and self.nbytes + nbytes > self._limit:
+                    raise self._full(nbytes, f"its store_limit is {self._limit:,}", counted=False)
+                self._stored[number] = stored
+                self.nbytes += nbytes
+                self.objects += 1
+            contents.fill()
+            stored.descriptor = contents.describe(self._place, self._pins.handle)
+            stored.pinnable = contents.table is not None and not contents.live
+            self._await_gpu(stored)
+            if stored.pinnable:
+                stored.ready.subscribe(partial(self._list, number))
+        except BaseException as error:
+            self._await_gpu(stored)
+            full = self._full(nbytes, str(error), True) if isinstance(error, MemoryError) else None
+            del ref, stored, contents  # the traceback would keep them
+            if full is not None:
+                raise copy_of(full) from None
             raise
-        # The job holds the contents, so their blocks are not reused under a copy still queued.
-        ready = self._helpers.run(contents.settle) if contents.fences else _READY
-        ref = self._table.create(ResultSlot())
-        with self._lock:
-            self._stored[ref._id[1]] = Stored(contents, nbytes, ready, origin)
-            self.objects += 1
-        return ref
+        return ref, stored.descriptor
 
-    def enter(self, number: int) -> Stored | BaseException:
-        """Keep an object until `leave`, or say why it cannot be read."""
+    def descriptor_of(self, number: int) -> bytes:
+        return b"" if (stored := self._stored.get(number)) is None else stored.descriptor
+
+    def enter(self, number: int) -> StoredObject | ObjectLostError:
+        """Keep an object until `leave`, or return the reason why it cannot be read."""
         with self._lock:
             stored = self._stored.get(number)
             if stored is None:
@@ -101,13 +111,13 @@ class Store:
             stored.users += 1
             return stored
 
-    def share(self, stored: Stored) -> bool:
-        """Like `enter`, for an object that has already been entered, unless all have left it."""
+    def share(self, stored: StoredObject) -> bool:
+        """Enter an object once more, unless all have left it."""
         with self._lock:
             stored.users += bool(stored.users)
             return bool(stored.users)
 
-    def leave(self, stored: Stored) -> None:
+    def leave(self, stored: StoredObject) -> None:
         with self._lock:
             stored.users -= 1
             if stored.users:
@@ -117,16 +127,16 @@ class Store:
             contents, stored.contents = stored.contents, self._nothing
         stored.unused.settle(self._pool.give_up(contents.release()))
 
-    def revoke(self, number: int) -> Stored | None:
+    def revoke(self, number: int) -> StoredObject | None:
         """Refuse new reads. Returns the object, to wait for its readers."""
         with self._lock:
             if (stored := self._stored.pop(number, None)) is not None:
                 self._revoked[number] = stored
-                self.leave(stored)
+                self._withdraw(number, stored)
             return self._revoked.get(number)
 
-    def listing(self) -> dict[int, Stored]:
-        """Those whose refs are still held, by number."""
+    def listing(self) -> dict[int, StoredObject]:
+        """Return the objects whose refs are still held, by number."""
         with self._lock:
             return self._stored | {n: each for n, each in self._revoked.items() if each.users}
 
@@ -137,16 +147,41 @@ class Store:
         with self._lock:
             self._stored.clear()
             self._revoked.clear()
+            self._pins.close()
 
-    def _full(self, nbytes: int, reason: str) -> StoreFullError:
+    def _await_gpu(self, stored: StoredObject) -> None:
+        """The job holds the contents, so their blocks are not reused under a queued copy."""
+        if stored.contents.streams:
+            fences = [cuda.Fence(*stream) for stream in stored.contents.streams]
+            stored.ready = self._helpers.run(stored.contents.settle, fences)
+
+    def _list(self, number: int) -> None:
+        with self._lock:
+            if (stored := self._stored.get(number)) is not None and stored.ready.error is None:
+                self._pins.add(number)
+
+    def _withdraw(self, number: int, stored: StoredObject) -> None:
+        if stored.pinnable:
+            self._pins.remove(number)
+        self._leave_once_unpinned(number, stored, _FIRST_PAUSE)
+
+    def _leave_once_unpinned(self, number: int, stored: StoredObject, pause: float) -> None:
+        with self._lock:
+            if stored.pinnable and self._pins.is_pinned(number):
+                again = self._leave_once_unpinned, number, stored, min(2 * pause, _LONGEST_PAUSE)
+                self._io.call(self._io.loop.call_later, pause, *again)
+            else:
+                self.leave(stored)
+
+    def _full(self, nbytes: int, reason: str, counted: bool) -> StoreFullError:
+        held, objects = self.nbytes - nbytes * counted, self.objects - counted
         return StoreFullError(
-            f"Cannot store {nbytes:,} more bytes: this process holds {self.nbytes:,} in "
-            f"{self.objects:,} objects, and {reason}. Drop refs that are no longer needed, "
-            "or give it more room."
+            f"Cannot store {nbytes:,} more bytes: this process holds {held:,} in {objects:,} "
+            f"objects, and {reason}. Drop refs that are no longer needed, or give it more room."
         )
 
     def _free(self, number: int) -> None:
         with self._lock:
             self._revoked.pop(number, None)
             if (stored := self._stored.pop(number, None)) is not None:
-                self.leave(stored)
+                self._withdraw(number, stored)

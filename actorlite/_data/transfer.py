@@ -1,173 +1,382 @@
-"""One transfer: brings a granted object's tensors into the reader. Runs on a helper thread."""
+"""One transfer, which brings a stored object to a destination by carrying out its state machine."""
 
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+import threading
+from collections import Counter, deque
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, NamedTuple, Protocol
 
-from actorlite._core import timeline
-from actorlite._data.lease import Lease, RouteFailed, Views
+from actorlite import _errors
+from actorlite._core.future import Future
+from actorlite._core.threads import IoThread, ThreadPool
+from actorlite._core.tracebacks import without_frames
+from actorlite._data import descriptors
+from actorlite._data.copier import Copier, Leg, Step
+from actorlite._data.descriptors import Descriptor
+from actorlite._data.destinations import Destination, Wanted
+from actorlite._data.pins import PeerPins
+from actorlite._data.plans import CopyPlan
+from actorlite._data.producer import Producer, ReaderCapabilities, lost_with
+from actorlite._data.transfer_state import Do, Instruction, NoRouteLeft, State, TransferState
+from actorlite._data.views import ViewLease
+from actorlite._errors import RouteRefused, TransferError
+from actorlite._rpc import messages
 from actorlite._rpc.link import Request
-from actorlite._rpc.messages import PICKLE, Grant, Piece, Stage
-from actorlite_transports.arrays import libraries, tensors
+from actorlite._rpc.liveness import silence
 from actorlite_transports.arrays.libraries import Buffer
-from actorlite_transports.arrays.streams import Streams
-from actorlite_transports.errors import Unavailable
-from actorlite_transports.interface import BufferDescriptor, Copy, Transport
-from actorlite_transports.memory import cuda, layout
+from actorlite_transports.errors import Stalled
+from actorlite_transports.interface import Transport
 from actorlite_transports.memory.arena import Arena
-from actorlite_transports.memory.region import Region
+from actorlite_transports.memory.layout import Lane
 
-# A staged read takes two pieces of this size from the producer. Those on a GPU are larger, because
-# two processes take turns on it, and each turn costs a fraction of a millisecond.
-STAGED_ON_HOST = 64 << 20
-STAGED_ON_GPU = 128 << 20
+CANCELLED = TransferError("This read was cancelled. Call al.get() again.")
 
-
-class Move(NamedTuple):
-    """Some of a piece's bytes, and where they go."""
-
-    piece: Piece
-    start: int
-    target: int
-    nbytes: int
+_Event = Callable[[], list[Instruction]]
+_JOBS = frozenset({Do.PREPARE, Do.PLAN, Do.COPY, Do.DRAIN, Do.SHARE})
 
 
-class Abandoned(Exception):
-    """Nobody wants the read any more."""
+class Source(NamedTuple):
+    """Names what a transfer reads."""
+
+    stored: messages.RefId
+    descriptor: bytes  # empty if it has to be asked for
+    forced: str | None = None  # the one route to take
+    keep: object = None  # keeps the object stored meanwhile, such as a ref
+    vouched: bool = False  # the caller has its own way to know that the bytes were good
+
+
+class Services(Protocol):
+    """What a transfer needs of its engine."""
+
+    io: IoThread
+    reader: ReaderCapabilities
+    transports: Mapping[str, Transport]
+    arena: Arena
+    background: ThreadPool
+
+    def record(
+        self, producer: Producer, moved: Mapping[str, int], failed: list[RouteRefused]
+    ) -> None: ...
+
+    def take_followers(self, leader: "Transfer") -> list["Transfer"]: ...
+
+    def dispatch(self, transfer: "Transfer") -> None: ...
+
+    def on_stalled(self, producer: Producer, error: BaseException) -> None: ...
 
 
 class Transfer:
-    """Call `finish` whatever happens."""
+    """Feeds events to a `TransferState`, and does what that says.
+
+    `_lock` guards the state. Only actorlite's own threads take it, so Ctrl-C cannot cut a change
+    short. A user's thread only puts the transfer in a queue, or asks the I/O thread to cancel it.
+    """
 
     def __init__(
-        self,
-        lease: Lease,
-        grant: Grant,
-        transports: Mapping[str, Transport],
-        streams: Streams,
-        wanted: Callable[[], bool],
-    ) -> None:
-        self.moved = Counter[str]()  # tensor bytes by route
-        self.views: Views | None = None
-        self.lease = lease
-        self.grant = grant
-        self._transports = transports
-        self._streams = streams
-        self._wanted = wanted
-        self._fences: list[cuda.Fence] = []
-        self._keep: list[object] = []
+        self, engine: Services, producer: Producer, source: Source, destination: Destination
+    ):
+        self.landed = Future[None]()  # the tensors are ready for use on the destination's streams
+        self.finished = Future[None]()  # nothing more will be written, even by a GPU
+        self.producer_failed = False  # a request was refused, or was never answered
+        self.producer = producer
+        self.source = source
+        self.descriptor = descriptors.decode(source.descriptor) if source.descriptor else None
+        self._engine = engine
+        self._destination = destination
+        self._state = TransferState()
+        self._lock = threading.RLock()
+        self._events = deque[_Event]()
+        self._job: list[Instruction] = []  # whoever pops it runs it, or reports it as failed
+        self._copier = Copier(producer.link.peer, engine.transports, destination, engine.arena)
+        self._wanted: Wanted | None = None
+        self._legs: list[Leg] = []
+        self._plan: CopyPlan | None = None
+        self._steps: list[Step] = []
+        self._lease = 0  # its id, once it has been asked for
+        self._pin: tuple[PeerPins, int] | None = None
+        self._exports: list[tuple[int, str]] = []  # (buffer, route)
+        self._windows: dict[int, messages.Staged] = {}  # by step
+        self._spent: list[int] = []  # windows that the producer may reuse
+        self._views: ViewLease | None = None
+        self._viewed = Counter[str]()
 
-    @property
-    def queued(self) -> bool:
-        """Whether copies on a GPU are still reading the producer's memory."""
-        return bool(self._fences)
+    def start(self, leads: bool = False, on_queue: bool = False) -> None:
+        self._post(partial(self._state.start, self.descriptor is not None, leads), on_queue)
 
-    def view(self, piece: Piece, make_views: Callable[[], Views]) -> Buffer | None:
-        """The stored memory itself, if the route allows."""
-        offer = self.grant.offers[piece.offer]
-        if not piece.layout.nbytes or piece.index == PICKLE or (region := self.map(offer)) is None:
-            return None
-        self.views = self.views or make_views()
-        self.views.regions[region.id] = region
-        here, address = tensors.moved(piece.layout, region.gpu), region.address + piece.offset
-        tensor = libraries.BY_NAME[here.library].wrap(here, address, here.gpu, self.views)
-        if here.library == "numpy":
-            tensor.flags.writeable = False
-        self.moved[offer.route] += here.nbytes
-        return Buffer(here, address, tensor)
+    def follow(self) -> None:
+        self._post(self._state.follow)
 
-    def allocate(self, piece: Piece, pool: Arena, library: str | None = None) -> Buffer:
-        lands_on = self.grant.offers[piece.offer].lands_on
-        return tensors.allocate(tensors.moved(piece.layout, lands_on, library), self._streams, pool)
+    def stop(self, error: BaseException) -> None:
+        self._post(partial(self._state.stop, error))
 
-    def copy(self, landings: Sequence[tuple[Piece, Buffer]]) -> None:
-        """Afterwards each tensor is ready for use on the reader's stream."""
-        by_stream: dict[int, list[Move]] = {}
-        for piece, buffer in landings:
-            if nbytes := piece.layout.nbytes:
-                stream = tensors.stream_handle(buffer.layout, self._streams)
-                by_stream.setdefault(stream, []).append(Move(piece, 0, buffer.address, nbytes))
-        for stream, moves in by_stream.items():
-            self.move(moves, stream)
+    def cancel(self) -> Future[None]:
+        """Stop it, from any thread. Returns `finished`."""
+        if not self.landed.done:
+            self._engine.io.call(self.stop, CANCELLED)
+        return self.finished
 
-    def move(self, moves: Sequence[Move], stream: int) -> None:
-        """Each target is on the device that its piece's offer lands on."""
-        by_offer: dict[int, list[Move]] = {}
-        for move in moves:
-            by_offer.setdefault(move.piece.offer, []).append(move)
-        for number, group in by_offer.items():
-            offer, began = self.grant.offers[number], timeline.on and timeline.now()
-            if offer.region:
-                copies = [Copy(piece.offset + start, at, n) for piece, start, at, n in group]
-                self._read(offer, copies, stream)
-            else:
-                self._read_staged(offer, group, stream)
-            self.moved[offer.route] += sum(m.nbytes for m in group if m.piece.index != PICKLE)
-            if began:
-                nbytes, source = sum(move.nbytes for move in group), self.lease.link.peer
-                timeline.add("transfer", offer.route, began, bytes=nbytes, source=source)
+    # Driving the state machine
 
-    def map(self, offer: BufferDescriptor) -> Region | None:
-        """The producer's memory itself, if the route allows."""
-        return self._attempt(offer, self._transports[offer.route].map) if offer.region else None
+    def _post(self, event: _Event, on_queue: bool = False) -> None:
+        """Handle an event. A thread of the producer's queue goes on to any job that results."""
+        while self._handle(event):
+            if not on_queue or self._state.delivered:
+                self._enqueue()
+                return
+            if (outcome := self._work()) is None:
+                return
+            event = outcome
 
-    def finish(self) -> None:
-        """Wait until every copy has run."""
-        while self._fences:
-            self._fences.pop().wait()
-        self._keep.clear()
+    def _handle(self, event: _Event) -> bool:
+        """Returns whether there is a new job. An instruction may itself post a further event."""
+        with self._lock:
+            self._events.append(event)
+            if len(self._events) > 1:
+                return False
+            has_job = False
+            while self._events:
+                for instruction in self._events[0]():
+                    if instruction.do in _JOBS:
+                        self._job.append(instruction)
+                        has_job = True
+                    else:
+                        self._carry_out(instruction)
+                self._events.popleft()
+            return has_job
 
-    def _attempt(self, offer: BufferDescriptor, action: Callable[..., Any], *args: object) -> Any:
-        if not self._wanted():
-            raise Abandoned
+    def _enqueue(self) -> None:
+        # Once it is delivered, only a wait for the GPU is left, which should hold up no other read.
+        pool = self._engine.background if self._state.delivered else self.producer.queue
         try:
-            return action(self.lease.link.peer, offer, *args)
-        except (Unavailable, OSError) as error:
-            raise RouteFailed(offer.route, str(error), isinstance(error, Unavailable)) from None
+            pool.enqueue(self._resume)
+        except RuntimeError as error:
+            if self._state.state is State.DRAINING:
+                self._resume()
+            else:
+                self.stop(error)
 
-    def _read(self, offer: BufferDescriptor, copies: list[Copy], stream: int) -> None:
-        keep = self._attempt(offer, self._transports[offer.route].read, copies, stream)
-        if keep is not None and offer.lands_on is not None:
-            self._keep.append(keep)
-            self._fences.append(cuda.Fence(offer.lands_on, stream))
+    def _resume(self) -> None:
+        if (outcome := self._work()) is not None:
+            self._post(outcome, on_queue=True)
 
-    def _read_staged(self, offer: BufferDescriptor, moves: list[Move], stream: int) -> None:
-        """The producer fills one window while we copy the other."""
-        lease, previous = self.lease, None
-        size = STAGED_ON_HOST if offer.lands_on is None else STAGED_ON_GPU
-        for turn, window in enumerate(windows(moves, size)):
-            ranges = [(move.piece.index, move.start, move.nbytes) for move in window]
-            stage = Stage(lease.next_id(), lease.id, turn % 2, offer.route, offer.lands_on, ranges)
-            current = window, lease.ask(stage)
-            if previous is not None:
-                self._read_window(*previous, stream)
-            previous = current
-        if previous is not None:
-            self._read_window(*previous, stream)
+    def _work(self) -> _Event | None:
+        """Run the job, unless it has been recalled, and return the event that ends it."""
+        try:
+            do, step = self._job.pop()
+        except IndexError:
+            return None
+        try:
+            if do is Do.PREPARE:
+                return self._prepare()
+            if do is Do.PLAN:
+                return self._make_steps()
+            if do is Do.COPY:
+                self._copy(step)
+            elif do is Do.DRAIN:
+                self._copier.drain()
+            else:
+                self._share()
+        except BaseException as error:  # it may be the user's code that has raised it
+            return partial(self._state.job_failed, without_frames(error), self._copier.queued)
+        return partial(self._state.job_done, self._copier.queued)
 
-    def _read_window(self, window: list[Move], request: Request[Any], stream: int) -> None:
-        staged = self.lease.answer(request)
-        offsets, _ = layout.pack(move.nbytes for move in window)
-        copies = [
-            Copy(staged.offset + offset, move.target, move.nbytes)
-            for move, offset in zip(window, offsets, strict=True)
-        ]
-        self._read(staged.offer, copies, stream)
-        self.finish()  # the next request lets the producer overwrite this window
+    def _carry_out(self, instruction: Instruction) -> None:
+        do, link = instruction.do, self.producer.link
+        if do is Do.DESCRIBE or do is Do.LEASE:
+            self._lease = self._lease or link.next_id()
+            number, views = self.source.stored[1], self._destination.views
+            name, describe = self._engine.reader.name, do is Do.DESCRIBE
+            self._ask(
+                messages.Lease(
+                    link.next_id(), self._lease, number, name, views, describe, self._exports
+                )
+            )
+        elif do is Do.STAGE:
+            leg, _, window, *_ = self._steps[instruction.step]
+            ranges = [(buffer, offset, nbytes) for buffer, offset, _, nbytes in window]
+            spent, self._spent, (route, lands_on, _) = self._spent, [], leg.route
+            stage = messages.Stage(link.next_id(), self._lease, spent, route, lands_on, ranges)
+            self._ask(stage, instruction.step)
+        elif do is Do.VERIFY:
+            self._ask(messages.Verify(link.next_id(), self._lease))
+        elif do is Do.PING:
+            self._ask(messages.Ping(link.next_id()))
+        elif do is Do.RECALL_JOB:
+            self._recall_job()
+        elif do is Do.RELEASE:
+            self._release()
+        elif do is Do.DELIVER:
+            moved = self._copier.moved(self._legs) + self._viewed
+            self._engine.record(self.producer, moved, self._state.failed_routes)
+            self.landed.settle(None)
+        elif do is Do.FAIL:
+            self._fail()
+        else:
+            self.finished.settle(None)
 
+    # Requests
 
-def windows(moves: Sequence[Move], size: int) -> Iterator[list[Move]]:
-    """Cut moves into lists that each pack into `size` bytes."""
-    window: list[Move] = []
-    room = size
-    for piece, start, target, left in moves:
-        while left:
-            nbytes = min(left, room)
-            window.append(Move(piece, start, target, nbytes))
-            start, target, left = start + nbytes, target + nbytes, left - nbytes
-            room -= layout.round_up(nbytes)
-            if not room:
-                yield window
-                window, room = [], size
-    if window:
-        yield window
+    def _ask(self, message: Any, step: int = 0) -> None:
+        request, attempt = self.producer.ask(message), self._state.attempt
+        request.subscribe(partial(self._post, partial(self._answered, request, attempt, step)))
+
+    def _answered(self, request: Request[Any], attempt: int, step: int) -> list[Instruction]:
+        state = self._state
+        if request.error is not None:
+            self.producer_failed = True
+            return state.refused(attempt, request.error)
+        answer = request.value
+        if attempt != state.attempt:
+            return []
+        if isinstance(answer, messages.Declined):
+            return state.refused(attempt, RouteRefused(answer.route, answer.reason, answer.lasting))
+        if isinstance(answer, messages.Staged):
+            self._windows[step] = answer
+            return state.staged(attempt, step)
+        if isinstance(answer, messages.Grant):
+            self._copier.handles.update(zip(self._exports, answer.handles, strict=True))
+            self.descriptor = self.descriptor or descriptors.decode(answer.descriptor)
+        return state.answered(attempt)
+
+    # Jobs
+
+    def _prepare(self) -> _Event:
+        (descriptor, wanted), source, copier = self._describe(), self.source, self._copier
+        failed = [refusal.route for refusal in self._state.failed_routes]
+        legs = self._legs = self.producer.legs(descriptor, wanted, source.forced, failed)
+        direct = [leg for leg in legs if not leg.route.staged]
+        self._exports = [(n, leg.route.name) for leg in direct for n in copier.unmapped(leg)]
+        at_hand = len(direct) == len(legs) and not self._exports
+        needs_lease = not (at_hand and (source.vouched or (bool(legs) and self._try_pin())))
+        return partial(self._state.prepared, needs_lease, descriptor.live)
+
+    def _describe(self) -> tuple[Descriptor, Wanted]:
+        assert self.descriptor is not None
+        if self._wanted is None:
+            self._copier.buffers = self.descriptor.buffers
+            self._wanted = self._destination.prepare(self.descriptor)
+        return self.descriptor, self._wanted
+
+    def _try_pin(self) -> bool:
+        """Whether the snapshot can be read without asking its producer."""
+        assert self.descriptor is not None
+        link = self.producer.link
+        if self.descriptor.live or self._destination.views or link.lost or link.exit is not None:
+            return False
+        if self._pin is None and (pins := self.producer.pins(self.descriptor)) is not None:
+            position = pins.pin(self.source.stored[1])
+            self._pin = None if position is None else (pins, position)
+        return self._pin is not None
+
+    def _make_steps(self) -> _Event:
+        if self._plan is None:
+            self._viewed.clear()
+            self._plan = self._destination.plan(self._view)
+        self._steps = self._copier.steps(self._plan, self._legs)
+        staged = [step.leg.route.staged for step in self._steps]
+        return partial(self._state.planned, staged or [False])
+
+    def _view(self, lane: Lane, buffer: int, nbytes: int) -> tuple[int, object] | None:
+        leg = next(leg for leg in self._legs if leg.lane == lane and buffer in leg.buffers)
+        route, engine = leg.route, self._engine
+        if route.staged or route.lands_on != lane.gpu or not engine.transports[route.name].maps:
+            return None
+        region = self._copier.region(leg, buffer)
+        if self._views is None:
+            self._views = ViewLease(self.producer.link, self._lease, engine.io, engine.background)
+        self._views.keep(region)
+        self._viewed[route.name] += nbytes
+        return region.address + self._copier.buffers[buffer].offset, self._views
+
+    def _copy(self, number: int) -> None:
+        if self._steps:
+            staged = self._windows.pop(number) if self._steps[number].window else None
+            self._copier.run(self._steps[number], staged)
+            self._spent += [] if staged is None else [staged.id]
+        link = self.producer.link
+        if self._lease and link.send_buffer.closed and link.exit is None:
+            # The producer takes a client that has disconnected for gone, and reuses the memory.
+            raise lost_with(link.cause or messages.Cause(f"The link to {link.peer} has closed"))
+        if number + 1 >= len(self._steps):
+            self._destination.finish()
+
+    def _share(self) -> None:
+        followers = self._engine.take_followers(self)
+        whole = self._destination.whole_tensors() if followers else {}
+        for follower in followers:
+            follower._clone(self.descriptor, whole)
+
+    def _clone(self, descriptor: Descriptor | None, whole: Mapping[int, Buffer]) -> None:
+        """Copy a leader's tensors, on its thread. If they do not serve, start afresh."""
+        self._post(self._state.offered)
+        if self._state.state is not State.CLONING:
+            return
+        destination, copier, self.descriptor = self._destination, self._copier, descriptor
+        try:
+            self._describe()
+            if not destination.can_clone(whole):
+                self.follow()
+                self._engine.io.call(self._engine.dispatch, self)
+                return
+            copier.clone(destination.plan(lambda *_: None), destination.chunks(), whole)
+            destination.finish()
+            copier.drain()
+        except BaseException as error:
+            self._post(partial(self._state.job_failed, without_frames(error), copier.queued))
+        else:
+            self._post(self._state.job_done)
+
+    # Endings
+
+    def _recall_job(self) -> None:
+        try:
+            self._job.pop()
+        except IndexError:
+            return
+        self._events.append(partial(self._state.job_failed, CANCELLED, self._copier.queued))
+
+    def _release(self) -> None:
+        link, self._views, has_views = self.producer.link, None, self._views is not None
+        if self._pin is not None:
+            self._pin[0].unpin(self._pin[1])
+        if self._lease and not has_views:
+            link.send(messages.Done(self._lease))
+        if link.lost:  # the clean-up for that may have run before we mapped anything
+            for transport in self._engine.transports.values():
+                self._engine.background.submit(transport.forget, link.peer)
+        self._copier.close()
+        self.source, self._pin = self.source._replace(keep=None), None
+        del self._destination
+
+    def _fail(self) -> None:
+        assert self._state.error is not None
+        error = self._explain(self._state.error)
+        self.landed.fail(error)
+        if isinstance(self._state.error, Stalled):
+            self._engine.io.call(self._engine.on_stalled, self.producer, error)
+
+    def _explain(self, error: BaseException) -> BaseException:
+        link, failed = self.producer.link, "; ".join(map(str, self._state.failed_routes))
+        if isinstance(error, Stalled | RuntimeError) and link.cause is not None:
+            return lost_with(link.cause)
+        if isinstance(error, Stalled):
+            return silence(link.peer, error.args[0])
+        if isinstance(error, NoRouteLeft) and failed and self.source.forced:
+            return TransferError(f"This read cannot go by {failed}.")
+        if isinstance(error, NoRouteLeft):
+            return TransferError(
+                f"No route can serve this read: {error}.{f' Tried {failed}.' * bool(failed)} Allow "
+                "another route, in transport= or al.start(transports=...)."
+            )
+        explained: BaseException
+        if isinstance(error, ImportError):
+            text = f"This value holds tensors, and {error.name} cannot be imported here."
+            explained = _errors.SerializationError(f"{text} Install it.")
+        elif _errors.is_out_of_memory(error):
+            explained = _errors.StoreFullError(f"The reader has no room for this value: {error}")
+        elif isinstance(error, _errors.ActorliteError | ValueError | TypeError | KeyError):
+            return error
+        else:
+            explained = TransferError(f"A read failed: {type(error).__name__}: {error}")
+        explained.__cause__ = error
+        return explained

@@ -12,6 +12,9 @@ It assumes one ordered link to each peer, and that a lost link stays lost. The r
 5. The last local drop releases all the holds that the process has been told of. Holds are counted,
    not merely listed, so a release that crosses a new hold from the owner does not cancel it.
 6. A lost peer has no holds and no pins, and the refs that it owned are lost.
+
+Users' threads run `create` and `send`, where Ctrl-C or a signal handler can come at any call or
+loop. So each of their changes is one step with neither in it, and `send` keeps a journal.
 """
 
 from collections.abc import Sequence
@@ -39,6 +42,7 @@ class Forget(NamedTuple):
 
 
 Action = Send | Deliver | Forget
+Journal = list[RefId | int | None]  # the holds and the hand-off that a `send` has counted so far
 
 
 class _Arrival:
@@ -70,27 +74,45 @@ class RefCounter:
         self._handoffs = 0
 
     def create(self, ref: RefId) -> None:
-        """A new ref, owned here, with one handle."""
-        entry = self.entries[ref] = _Entry()
-        entry.handles, entry.holders = 1, {}
+        """Add a handle to a ref that is owned here, and may be new."""
+        entry = _Entry()
+        entry.holders = {}
+        if ref not in self.entries:
+            self.entries[ref] = entry
+        self.entries[ref].handles += 1
 
     def drop(self, ref: RefId) -> list[Action]:
         """One handle is gone."""
         self.entries[ref].handles -= 1
         return self._retire_if_unused(ref)
 
-    def send(self, peer: str, refs: Sequence[RefId]) -> int:
-        """A message with these refs is about to go. Returns the hand-off number for it to carry."""
+    def send(self, peer: str, refs: Sequence[RefId], journal: Journal | None = None) -> int:
+        """Count a message with these refs as sent. Returns the hand-off number for it to carry."""
         if peer in self._lost:
             return 0
-        pinned = []
+        journal, pinned = [] if journal is None else journal, list[RefId]()
+        handoff = 0
         for ref in refs:
-            holders = self.entries[ref].holders
+            entry = self.entries[ref]
             if peer == self.me or ref[0] not in (self.me, peer):
-                pinned.append(ref)
-            elif holders is not None:
-                holders[peer] = holders.get(peer, 0) + 1
-        return self._pin(peer, pinned) if pinned else 0
+                if not handoff:
+                    handoff = self._handoffs = self._handoffs + 1
+                    self.pins[peer, handoff] = pinned
+                    journal += (handoff,)
+                entry.handles += 1
+                pinned += (ref,)
+            elif (holders := entry.holders) is not None:
+                holders[peer] = holders[peer] + 1 if peer in holders else 1
+                journal += (ref,)
+        return handoff
+
+    def take_back(self, peer: str, journal: Journal) -> list[Action]:
+        """Undo a `send`, or as much of one as was done, for a message that was never sent."""
+        actions: list[Action] = []
+        for entry in () if peer in self._lost else filter(None, journal):
+            undo = Acknowledge(entry) if isinstance(entry, int) else Release(entry, 1)
+            actions += self.handle(peer, undo)
+        return actions
 
     def receive(
         self, peer: str, refs: Sequence[RefId], handoff: int, message: object
@@ -150,13 +172,6 @@ class RefCounter:
             if receiver == peer:
                 actions += self._unpin(peer, handoff)
         return actions
-
-    def _pin(self, peer: str, refs: Sequence[RefId]) -> int:
-        for ref in refs:
-            self.entries[ref].handles += 1
-        self._handoffs += 1
-        self.pins[peer, self._handoffs] = refs
-        return self._handoffs
 
     def _unpin(self, peer: str, handoff: int) -> list[Action]:
         return [action for ref in self.pins.pop((peer, handoff), ()) for action in self.drop(ref)]

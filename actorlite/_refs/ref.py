@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 from typing import TYPE_CHECKING, Any, Generic, NoReturn, Protocol, Self, TypeVar
 
 import msgspec
@@ -36,6 +36,7 @@ class Packed(msgspec.Struct, eq=False):
     refs: tuple[Ref[Any], ...] = ()
     stored: RefId | None = None  # where its tensors are
     storage: Ref[Any] | None = None  # keeps them there, unless the owner of our ref does that
+    descriptor: bytes = b""  # of the stored object, unless it is large
     nbytes: int = 0  # of those tensors, in the process that stores them
 
 
@@ -103,16 +104,9 @@ class _Unseen:
 
 
 class Hold:
-    """One handle in the reference counter's eyes. Its end is the drop."""
+    """Is one handle in the reference counter's eyes. The table watches for its end."""
 
-    __slots__ = ("_ref", "_dropped")
-
-    def __init__(self, ref: RefId, dropped: Callable[[RefId], None]) -> None:
-        self._ref = ref
-        self._dropped = dropped
-
-    def __del__(self) -> None:
-        self._dropped(self._ref)
+    __slots__ = ("__weakref__",)
 
 
 class Resolver(Protocol):

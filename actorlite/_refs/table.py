@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from actorlite._core.future import Future, settled
+from actorlite._core.future import Future, settled, this_thread
 from actorlite._errors import (
     ObjectLostError,
 )
-from actorlite._refs.counting import Action, Deliver, RefCounter, Send
+from actorlite._refs.counting import Action, Deliver, Journal, RefCounter, Send
 from actorlite._refs.ref import Hold, Packed, Ref, Resolver, ResultSlot
 from actorlite._refs.self_waits import SelfWaits
 from actorlite._rpc import messages
@@ -29,7 +30,10 @@ FREED = ObjectLostError(
 
 
 class RefTable:
-    """Safe on any thread: `_lock` guards the counter and the slots, and orders their messages."""
+    """Is safe on any thread: `_lock` guards the counter and the slots, and orders their messages.
+
+    Only the I/O thread acts on dropped refs, since an interrupt could not safely cut that short.
+    """
 
     def __init__(self, resolver: Resolver, links: LinkTable) -> None:
         self.forked = False  # this is a copy in a forked child
@@ -39,9 +43,12 @@ class RefTable:
         self._lock = threading.RLock()
         self._counter = RefCounter(links.me)
         self._slots: dict[RefId, ResultSlot] = {}
-        self._dropped: deque[RefId] = deque()
-        self._collect_due = False
-        self._on_drop = self._enqueue_drop  # bound once, and not for each handle
+        # Two weak references watch each hold: one queues its drop, and one wakes the I/O thread.
+        self._holds: dict[weakref.ref[Hold], tuple[RefId, weakref.ref[Hold]]] = {}
+        self._dropped = deque[weakref.ref[Hold]]()
+        self._wake = links.io.waker(lambda _: self.collect())
+        self._collecting = False
+        links.io.before_close.append(self._holds.clear)
         self.on_free: Callable[[int], None] = lambda number: None
         for kind in (
             messages.Register,
@@ -70,27 +77,39 @@ class RefTable:
             self._count(ref)
         return ref
 
-    def export(self, packed: Packed, peer: str) -> Payload:
-        """The caller keeps `packed` until it has sent the result, so no release can overtake it."""
-        refs = packed.refs
-        if not refs and packed.stored is None:
+    def export(self, packed: Packed, peer: str, unsent: Journal | None = None) -> Payload:
+        """Count a value's refs as sent to `peer`, and return the payload that carries it.
+
+        The caller keeps `packed` until it has sent that, so no release can overtake it. If it is
+        interrupted before then, it passes `unsent` to `take_back`.
+        """
+        refs, stored = packed.refs, packed.stored
+        if not refs and stored is None:
             return Payload(packed.pickle)
         # Only the process that stores the tensors hands out refs to them. Other readers rely on
         # the owner of the value to hold them, which saves each read a registration.
-        if packed.storage is not None and packed.stored and packed.stored[0] == self._links.me:
+        if packed.storage is not None and stored and stored[0] == self._links.me:
             refs = (*refs, packed.storage)
-        if not refs:
-            return Payload(packed.pickle, (), packed.stored)
-        ids = tuple(ref._id for ref in refs)
-        with self._lock:
-            for ref in refs:
-                self._count(ref)
-            return Payload(packed.pickle, ids, packed.stored, self._counter.send(peer, ids))
+        ids, handoff = tuple(ref._id for ref in refs), 0
+        if refs and not self._links.io.closed:
+            with self._lock:
+                for ref in refs:
+                    self._count(ref)
+                handoff = self._counter.send(peer, ids, unsent)
+        return Payload(packed.pickle, ids, stored, handoff, packed.descriptor)
+
+    def take_back(self, peer: str, unsent: Journal) -> None:
+        def undo() -> None:
+            with self._lock:
+                self._act(self._counter.take_back(peer, unsent))
+
+        if any(unsent):
+            self._links.io.call(undo)
 
     def accept(self, peer: str, payload: Payload) -> tuple[Packed, Future[None] | None]:
         """On the I/O thread. Returns the value, and anything to wait for before it is used."""
         if not payload.refs:
-            return Packed(payload.pickle, (), payload.stored), None
+            return Packed(payload.pickle, (), payload.stored, None, payload.descriptor), None
         admitted = Future[None]()
         with self._lock:
             actions = self._counter.receive(peer, payload.refs, payload.handoff, admitted)
@@ -99,9 +118,9 @@ class RefTable:
             admitted.subscribe(lambda: refs)
             self._act(actions)
         if payload.refs[-1] == payload.stored:
-            packed = Packed(payload.pickle, refs[:-1], payload.stored, refs[-1])
+            packed = Packed(payload.pickle, refs[:-1], payload.stored, refs[-1], payload.descriptor)
         else:
-            packed = Packed(payload.pickle, refs, payload.stored)
+            packed = Packed(payload.pickle, refs, payload.stored, None, payload.descriptor)
         return packed, None if admitted.done else admitted
 
     def request(self, ref: Ref[Any]) -> None:
@@ -111,9 +130,20 @@ class RefTable:
                 "A Ref cannot be read in a forked process, which has no link to its owner. "
                 "Await it before forking."
             )
-        if not ref._slot.requested and self._is_first_request(ref._slot):
-            owner, number = ref._id
-            self._links.to(owner).ask(Fetch(self._links.next_id(), number), ref._slot)
+        slot, (owner, number) = ref._slot, ref._id
+        if not slot.requested:
+            link, fetch, unsent = (
+                self._links.to(owner),
+                Fetch(self._links.next_id(), number),
+                [None],
+            )
+            with self._lock:
+                if not slot.requested:
+                    try:
+                        slot.requested = True
+                        link.ask(fetch, slot, unsent)
+                    finally:
+                        slot.requested = not unsent or link.send_buffer.closed
 
     def expect(self, ref: Ref[Any], link: Link, number: int) -> None:
         """Its owner will send the outcome unasked, as the `Result` with this id."""
@@ -133,8 +163,13 @@ class RefTable:
     def answer(
         self, link: Link, number: int, packed: Packed | None, failure: Failure | None
     ) -> None:
-        payload = None if packed is None else self.export(packed, link.peer)
-        link.send(Result(number, payload, failure), len(self.self_waits.calls))
+        unsent: Journal = []
+        try:
+            payload = None if packed is None else self.export(packed, link.peer, unsent)
+            link.send(Result(number, payload, failure), len(self.self_waits.calls), unsent)
+        except BaseException:
+            self.take_back(link.peer, unsent)
+            raise
 
     def should_promise(self, ref: Ref[Any], peer: str) -> bool:
         """Before it is exported. A holder may have the outcome, and promises must not pile up."""
@@ -147,19 +182,36 @@ class RefTable:
     def answer_once_settled(self, link: Link, number: int, slot: ResultSlot) -> None:
         slot.subscribe(partial(self._answer_fetch, link, number, slot))
 
-    def drop(self, refs: list[Ref[Any]]) -> None:
-        """Empty the list, and act on that here, which saves waking the I/O thread."""
-        try:
-            self._collect_due = True
-            refs.clear()
-        finally:
+    def flush(self, timeout: float) -> None:
+        """Wait, from any thread, until the refs that have been dropped so far are acted on.
+
+        The wait is bounded, as a signal handler may have interrupted the holder of a lock.
+        """
+        if not this_thread.may_block:
             self.collect()
+        elif self._dropped and not self._links.io.closed:
+            done = Future[None]()
+            self._links.io.call(self.collect)
+            self._links.io.call(done.settle, None)
+            done.block(timeout)
 
     def collect(self) -> None:
-        """Act on the handles dropped so far."""
-        with self._lock:
-            self._collect_due = False
-            self._drop_queued()
+        """Act on the refs that have been dropped so far. It runs on the I/O thread."""
+        if self._dropped and not self._collecting:
+            with self._lock:
+                self._collecting = True  # a finalizer may call this again
+                try:
+                    self._drop_queued()
+                finally:
+                    self._collecting = False
+
+    def _drop_queued(self) -> None:
+        while self._dropped:
+            try:
+                if (held := self._holds.pop(self._dropped[0], None)) is not None:
+                    self._act(self._counter.drop(held[0]))
+            finally:
+                self._dropped.popleft()  # only now, so that `flush` waits for it
 
     def holders(self, stored: list[RefId]) -> list[list[str]]:
         """For each stored object, the peers that are known here to hold a ref to its value."""
@@ -179,6 +231,7 @@ class RefTable:
     def close(self) -> None:
         with self._lock:
             self._slots.clear()
+            self._holds.clear()
 
     def _is_first_request(self, slot: ResultSlot) -> bool:
         with self._lock:
@@ -186,14 +239,18 @@ class RefTable:
         return first
 
     def _count(self, ref: Ref[Any]) -> None:
-        if ref._hold is None:
+        if ref._hold is None and not self._links.io.closed:
+            hold = Hold()
+            watch, alarm = self._watch(hold)
             self._counter.create(ref._id)
+            # No interrupt can come between its last step and these.
             self._slots[ref._id] = ref._slot
-            ref._hold = Hold(ref._id, self._on_drop)
+            self._holds[watch] = ref._id, alarm
+            ref._hold = hold
 
-    def _drop_queued(self) -> None:
-        while self._dropped:
-            self._act(self._counter.drop(self._dropped.popleft()))
+    def _watch(self, hold: Hold) -> tuple[weakref.ref[Hold], weakref.ref[Hold]]:
+        alarm = weakref.ref(hold, self._wake)  # first, since the newest is called back first
+        return weakref.ref(hold, self._dropped.append), alarm
 
     def _adopt(self, id: RefId) -> Ref[Any]:
         slot = self._slots.get(id)
@@ -202,14 +259,10 @@ class RefTable:
             if id[0] == self._links.me:
                 slot.requested = True
                 slot.fail(FREED)
-        return Ref(self._resolver, id, slot, Hold(id, self._on_drop))
-
-    def _enqueue_drop(self, id: RefId) -> None:
-        """Runs in `__del__`: on any thread, inside any lock."""
-        self._dropped.append(id)
-        if not self._collect_due:
-            self._collect_due = True
-            self._links.io.call(self.collect)
+        hold = Hold()
+        watch, alarm = self._watch(hold)
+        self._holds[watch] = id, alarm
+        return Ref(self._resolver, id, slot, hold)
 
     def _act(self, actions: list[Action]) -> None:
         for action in actions:

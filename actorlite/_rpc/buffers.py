@@ -5,6 +5,7 @@ import socket
 import threading
 from collections.abc import Callable
 from time import monotonic
+from typing import Any
 
 from actorlite._core.future import batched, reraise_if_interrupt
 from actorlite._core.threads import IoThread
@@ -109,7 +110,7 @@ class SendBuffer:
         self._buffer = bytearray()
         self._sent: list[int] = []  # how much of that the kernel has just taken
         self._blocked = True  # no socket yet, or a full one: only the I/O thread writes
-        self._closed = False
+        self.closed = False
         self._flush_due = False
         self._burst = 0
         self._last_send = 0.0
@@ -119,24 +120,31 @@ class SendBuffer:
         """The bytes that the kernel has not taken yet."""
         return len(self._buffer)
 
-    def send(self, frame: bytes, busy: bool = False) -> None:
-        with self._lock:
-            if self._closed:
-                return
-            self._buffer += frame
-            if self._blocked:
-                return
-            now = monotonic()
-            gap = _BUSY_GAP if busy else _BURST_GAP
-            self._burst = self._burst + 1 if now - self._last_send < gap else 0
-            if self._burst < _BURST_LENGTH or len(self._buffer) >= _MERGED_BYTES:
-                self._write()
-                self._last_send = monotonic()
-            else:
-                self._last_send = now
-                if not self._flush_due:
-                    self._io.call(self._flush_merged)
-                    self._flush_due = True
+    def send(self, frame: bytes, busy: bool = False, unsent: list[Any] | None = None) -> None:
+        """Queue a frame. `unsent` is emptied in the same step, for a caller that is interrupted."""
+        try:
+            with self._lock:
+                if self.closed:
+                    return
+                self._buffer += frame
+                if unsent:
+                    del unsent[:]
+                if self._blocked:
+                    return
+                now = monotonic()
+                gap = _BUSY_GAP if busy else _BURST_GAP
+                self._burst = self._burst + 1 if now - self._last_send < gap else 0
+                if self._burst < _BURST_LENGTH or len(self._buffer) >= _MERGED_BYTES:
+                    self._write()
+                    self._last_send = monotonic()
+                else:
+                    self._last_send = now
+                    if not self._flush_due:
+                        self._flush_due = True
+                        self._io.call(self._flush_merged)
+        except BaseException:
+            self._io.call(self._resume)
+            raise
 
     def flush(self) -> None:
         with self._lock:
@@ -152,7 +160,7 @@ class SendBuffer:
     def attach(self, sock: socket.socket) -> None:
         """On the I/O thread. The first socket is kept for good, which keeps messages in order."""
         with self._lock:
-            if self._socket is None and not self._closed:
+            if self._socket is None and not self.closed:
                 self._socket = sock
                 self._blocked = False
                 self.flush()
@@ -163,13 +171,20 @@ class SendBuffer:
             if self._socket is not None:
                 self._io.loop.remove_writer(self._socket.fileno())
             self._socket = None
-            self._closed = self._blocked = True
+            self.closed = self._blocked = True
             self._buffer = bytearray()
 
     def _flush_merged(self) -> None:
         with self._lock:
             self._flush_due = False
             self.flush()
+
+    def _resume(self) -> None:
+        """Send what an interrupted `send` has left, or it would wait for the next message."""
+        with self._lock:
+            self._flush_due = False
+            if self._buffer and self._socket is not None:
+                self._write()
 
     def _write(self) -> None:
         """A signal handler that has interrupted it may run it again."""
@@ -185,7 +200,7 @@ class SendBuffer:
         except OSError as error:
             reraise_if_interrupt(error)
             # The reading half ends the link, after it has read the peer's last replies.
-            self._closed = True
+            self.closed = True
             self._buffer.clear()
         finally:
             if self._sent:

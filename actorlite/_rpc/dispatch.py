@@ -7,12 +7,14 @@ import logging
 import math
 import socket
 import threading
+from collections import deque
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
 from actorlite._core.future import wait_until
 from actorlite._core.threads import IoThread
+from actorlite._errors import ActorliteError
 from actorlite._rpc import messages, watchdog
 from actorlite._rpc.buffers import Poller, ReceiveBuffer
 from actorlite._rpc.connections import Connector, Listener
@@ -21,11 +23,13 @@ from actorlite._rpc.handshake import Purpose
 from actorlite._rpc.link import Link, Request
 from actorlite._rpc.messages import Cause, Exited, Leaving, Message, Ok, Ping, Refused, Watch
 from actorlite._rpc.peers import runtime_of
+from actorlite_transports.errors import is_shortage
 
 # A death is two events: the socket closes, and the driver reports the exit. Each waits this long
 # for the other, the first so that errors can say why, the second so that last replies are read.
 _TIMEOUT = 0.4
 _READ_SIZE = 256 << 10
+_REDIAL_PAUSE, _DIALS_BEFORE_FAILING = 0.05, 20  # while this process is short of descriptors
 
 SHUT_DOWN = Cause("The runtime was shut down", "\nCall al.start() and spawn again.", shutdown=True)
 
@@ -36,9 +40,21 @@ class _LinkToSelf(Link):
     def __init__(self, links: "LinkTable") -> None:
         super().__init__(links.me, links.io, links.next_id)
         self._links = links
+        self._queue = deque[Message]()
 
-    def send(self, message: Message, in_flight: int = 0) -> None:
-        self._links.io.call(self._links.dispatch, self, message)
+    def send(self, message: Message, in_flight: int = 0, unsent: list[Any] | None = None) -> None:
+        try:
+            if unsent:
+                del unsent[:]
+            self._queue.append(message)
+            self._links.io.call(self._deliver)
+        except BaseException:
+            self._links.io.call(self._deliver)
+            raise
+
+    def _deliver(self) -> None:
+        if self._queue:
+            self._links.dispatch(self, self._queue.popleft())
 
 
 class LinkTable:
@@ -68,7 +84,7 @@ class LinkTable:
             self.handlers[kind] = self._on_answer
         self.on_lost: list[Callable[[str], None]] = []
         self.on_exit: list[Callable[[str], None]] = []
-        self.on_bulk: Callable[[socket.socket], None] = socket.socket.close
+        self.on_bulk: Callable[[socket.socket], object] = socket.socket.close
         self.on_join: Callable[[socket.socket], None] = socket.socket.close
         self.listener = Listener(io, me, secret, listener, self._on_accepted)
         self._connector = Connector(me, secret, timeout)
@@ -149,24 +165,36 @@ class LinkTable:
             link.send_buffer.close()
         else:
             if dial:
-                self.io.call(lambda: self.io.start(self._dial(link)))
+                self.io.call(self._start_dialing, link)
             if self.driver not in (self.me, peer):
                 self.to(self.driver).send(Watch(peer))
         self._links[peer] = link
         return link
 
+    def _start_dialing(self, link: Link) -> None:
+        with self._lock:
+            if self._links.get(link.peer) is link:  # or else `_add` was interrupted
+                self.io.start(self._dial(link))
+
     async def _dial(self, link: Link) -> None:
-        try:
-            sock = await self._connector.dial(link.peer, Purpose.MESSAGES)
-        except (OSError, ProtocolError) as error:
-            if not link.receive_buffers:
-                self.lose(link, str(error))
-        else:
-            self._attach(link, sock)
+        """A lost link is final, so a shortage in this process must not lose one."""
+        for attempt in itertools.count(1):
+            try:
+                self._attach(link, await self._connector.dial(link.peer, Purpose.MESSAGES))
+                return
+            except (OSError, ProtocolError, MemoryError) as error:
+                if link.receive_buffers or link.lost:
+                    return
+                if not is_shortage(error):
+                    self.lose(link, str(error))
+                    return
+                if not attempt % _DIALS_BEFORE_FAILING:
+                    text = f"No connection to process {link.peer} can be made for now: {error}."
+                    link.give_up_requests(ActorliteError(f"{text} Try again when that has passed."))
+            await asyncio.sleep(_REDIAL_PAUSE)
 
     def _on_accepted(self, sock: socket.socket, peer: str, purpose: Purpose) -> None:
         if purpose is Purpose.BULK:
-            sock.setblocking(True)
             self.on_bulk(sock)
         elif purpose is Purpose.JOIN:
             self.on_join(sock)

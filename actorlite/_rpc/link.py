@@ -66,18 +66,29 @@ class Link:
         """Whether a new call would be in vain."""
         return self.lost or self.stopped or self.farewell is not None or self.exit is not None
 
-    def send(self, message: Message, in_flight: int = 0) -> None:
-        self.send_buffer.send(frame(message), in_flight >= BUSY_FROM)
+    def send(self, message: Message, in_flight: int = 0, unsent: list[Any] | None = None) -> None:
+        self.send_buffer.send(frame(message), in_flight >= BUSY_FROM, unsent)
 
     def expect(self, number: int, request: Request[Any]) -> None:
         self.requests[number] = request
         if self.cause is not None and self.requests.pop(number, None) is not None:
             request.lose(self.cause)
 
-    def ask(self, message: Any, request: Request[Any] | None = None) -> Request[Any]:
-        request = request or Request()
-        self.expect(message.id, request)
-        self.send(message, len(self.requests))
+    def ask(
+        self, message: Any, request: Request[Any] | None = None, unsent: list[Any] | None = None
+    ) -> Request[Any]:
+        """Send a request. An interrupt leaves it either sent and expected, or neither.
+
+        `unsent` must hold something, and is emptied in the step that sends the message.
+        """
+        request, unsent = request or Request(), unsent or [None]
+        try:
+            self.expect(message.id, request)
+            self.send(message, len(self.requests), unsent)
+        except BaseException:
+            if unsent:
+                self.requests.pop(message.id, None)
+            raise
         return request
 
     def cancel(self, number: int) -> Future[Any]:
@@ -107,3 +118,11 @@ class Link:
         for number in list(self.requests):
             if (request := self.requests.pop(number, None)) is not None:
                 request.lose(cause)
+
+    def give_up_requests(self, error: Exception) -> None:
+        """Fail the open requests, on a link that may yet work. Calls are cancelled as well."""
+        for number in list(self.requests):
+            if (request := self.requests.pop(number, None)) is not None:
+                if getattr(request, "call", None):
+                    self.send(Cancel(0, number))
+                request.fail(error)

@@ -40,14 +40,17 @@ class LivenessCheck:
         self, link: Link, future: Future[Any], give_up: Callable[[BaseException], None]
     ) -> None:
         """Call `give_up` if the peer falls silent before `future` is settled."""
-        self._waits[give_up] = link
         future.subscribe(lambda: self._waits.pop(give_up, None))
+        self._waits[give_up] = link
+        if future.done:
+            self._waits.pop(give_up, None)
         if not self._ticking:
-            self._ticking = True
             self._links.io.call(self._schedule)
 
     def _schedule(self) -> None:
-        self._links.io.loop.call_later(self.seconds / _TICKS, self._tick)
+        if not self._ticking:
+            self._ticking = True
+            self._links.io.loop.call_later(self.seconds / _TICKS, self._tick)
 
     def _tick(self) -> None:
         self._ticking = False
@@ -61,8 +64,7 @@ class LivenessCheck:
         for give_up, link in waits.items():
             if self._pings[link][1] > _TICKS and self._waits.pop(give_up, None) is not None:
                 give_up(silence(link.peer, self.seconds))
-        if self._waits and not self._ticking:
-            self._ticking = True
+        if self._waits:
             self._schedule()
-        elif not self._waits:
+        else:
             self._pings = {}

@@ -16,16 +16,11 @@ from actorlite._core.timeline import Span
 from actorlite._rpc.records import Gpu as Gpu
 from actorlite._rpc.records import Host as Host
 from actorlite._rpc.records import Load, ObjectRecord, StatusSnapshot
-from actorlite_transports.interface import BufferDescriptor
-from actorlite_transports.memory.layout import Layout
-from actorlite_transports.routes import ReaderCapabilities
 
-VERSION = 2
+VERSION = 3
 RELEASE = "0.1.0"
 
 RefId = tuple[str, int]  # the owner, and a number unique in it: negative for a put
-
-PICKLE = -1  # the index of a stored pickle, which comes after the object's tensors
 
 
 _BUILT_IN: dict[str, type[Exception]] = {
@@ -92,6 +87,7 @@ class Payload(_Part):
     refs: tuple[RefId, ...] = ()
     stored: RefId | None = None  # the object that holds its tensors
     handoff: int = 0  # if not 0, the sender has pinned the refs and awaits `Acknowledge`
+    descriptor: bytes = b""  # of the stored object, unless it is large; see _data/descriptors.py
 
 
 class Target(enum.IntEnum):
@@ -157,7 +153,7 @@ class Fetch(_Message):
     number: int
 
 
-# Reference counting: the rules are in _objects/counting.py.
+# Reference counting: the rules are in _refs/counting.py.
 
 
 class Register(_Message):
@@ -181,37 +177,42 @@ class Acknowledge(_Message):
 # Reading stored tensors
 
 
-class Read(_Message):
-    """Answered by `Grant`. The object is leased to the reader until `Done`, or its exit."""
+class Lease(_Message):
+    """Keeps an object for its reader, until `Done` or the reader's exit. Answered by `Grant`.
+
+    It is sent again with the same `lease` if the reader needs other exports.
+    """
 
     id: int
+    lease: int
     number: int
-    capabilities: ReaderCapabilities
-    pieces: (
-        dict[int, str] | None
-    )  # None for all; each with "cpu", a GPU, or "" to go by `capabilities`
-
-
-class Piece(_Part):
-    index: int
-    layout: Layout
-    offer: int  # index in `Grant.offers`
-    offset: int
+    reader: str  # its name, for errors
+    views: bool  # the reader may keep the memory itself
+    describe: bool
+    exports: list[tuple[int, str]]  # (buffer, route)
 
 
 class Grant(_Message):
     id: int
-    pieces: list[Piece]
-    offers: list[BufferDescriptor]
-    live: bool  # the user's own tensors: `Verify` after reading them
+    handles: list[bytes]  # for each export
+    descriptor: bytes  # if it was asked for
+
+
+class Declined(_Message):
+    """Answers a `Lease` or a `Stage` if the producer cannot serve it by this route."""
+
+    id: int
+    route: str
+    reason: str
+    lasting: bool
 
 
 class Stage(_Message):
-    """Asks for (piece, start, nbytes) ranges to be packed. Answered by `Staged`."""
+    """Asks for (buffer, offset, nbytes) ranges to be packed into a window. Answered by `Staged`."""
 
     id: int
-    lease: int  # the id of the `Read`
-    slot: int  # what was last staged in this slot has been read
+    lease: int
+    spent: list[int]  # the ids of earlier windows, which have been read
     route: str
     lands_on: str | None
     ranges: list[tuple[int, int, int]]
@@ -219,8 +220,10 @@ class Stage(_Message):
 
 class Staged(_Message):
     id: int
-    offer: BufferDescriptor
-    offset: int
+    region: int
+    size: int  # of the region
+    handle: bytes
+    offset: int  # of the window
 
 
 class Verify(_Message):
@@ -232,6 +235,7 @@ class Verify(_Message):
 
 class Done(_Message):
     lease: int
+    still_seen: bool = False  # by a forked child, so the memory must never be reused
 
 
 class Unmap(_Message):
@@ -259,8 +263,7 @@ class StatsReport(_Message):
     nbytes: int
     reserved: int
     received: dict[str, int]
-    nixl_regions: int
-    nixl_registrations: int
+    counters: dict[str, int]  # of the transports
 
 
 # Weight channels. The process that made one holds its version table.
@@ -305,6 +308,7 @@ class Part(_Message):
     key: int  # of the whole manifest; 0 if each part brings its own share of it
     manifest: bytes  # empty if the reader has it
     stored: int  # the object that holds the bytes, if there are any
+    descriptor: bytes  # of that object
     last: bool
 
 
@@ -779,7 +783,8 @@ class Dismiss(_Message):
 Message = (
     Refused | Ok | Ping | Call | Result | Item | Credit | Cancel | Recall | Fetch
     | Register | Registered | Release | Acknowledge
-    | Read | Grant | Stage | Staged | Verify | Done | Unmap | Trim | AskStats | StatsReport
+    | Lease | Grant | Declined | Stage | Staged | Verify | Done | Unmap | Trim
+    | AskStats | StatsReport
     | Announce | Seek | VersionInfo | Subscribe | Part | PartsRead | Quit | Retire | Close
     | Reserve | Reserved | AskHosts | Hosts
     | Spawn | Spawned | Ready | Lookup | Found | Locate | Undo | Stop | AwaitEnd | Ended
@@ -791,6 +796,6 @@ Message = (
 )  # fmt: skip
 
 PLAIN_ANSWERS = (  # those that carry no refs
-    Ok, Grant, Staged, StatsReport, Reserved, Hosts, Spawned, Found, Ended, Surveyed, PortHeld,
-    Launched, VersionInfo, StatusReport, Inspected, Holders, Stack,
+    Ok, Grant, Declined, Staged, StatsReport, Reserved, Hosts, Spawned, Found, Ended, Surveyed,
+    PortHeld, Launched, VersionInfo, StatusReport, Inspected, Holders, Stack,
 )  # fmt: skip

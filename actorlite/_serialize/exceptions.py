@@ -1,11 +1,16 @@
 """Users' exceptions: described where they are raised, and raised again where they are read."""
 
+import contextlib
 import traceback
+from types import TracebackType
 
 from actorlite._core.text import clean_text
 from actorlite._core.tracebacks import copy_of
 from actorlite._errors import MethodRaised, RemoteError
 from actorlite._rpc.messages import Failure
+
+# A user's exception may override how its attributes are got and set.
+_CAUSE, _TRACEBACK = vars(BaseException)["__cause__"], vars(BaseException)["__traceback__"]
 
 
 class RemoteTraceback(Exception):
@@ -14,18 +19,28 @@ class RemoteTraceback(Exception):
 
 def describe(error: BaseException, where: str, relayed: bool) -> Failure:
     """`relayed`: the error is that of a ref argument, and keeps the traceback of its origin."""
-    if relayed and isinstance(error.__cause__, RemoteTraceback):
-        text = str(error.__cause__)
+    if relayed and isinstance(cause := _CAUSE.__get__(error), RemoteTraceback):
+        text = str(cause)
     else:
-        ours = error.__traceback__  # the frame that called the user's code
-        lines = traceback.format_exception(type(error), error, ours and ours.tb_next)
-        text = f"In {where}:\n{''.join(lines).rstrip()}"
+        ours = _TRACEBACK.__get__(error)  # the frame that called the user's code
+        text = f"In {where}:\n{_format(error, ours and ours.tb_next).rstrip()}"
     return Failure(type(error).__name__, "", clean_text(text))
+
+
+def _format(error: BaseException, stack: TracebackType | None) -> str:
+    """Formatting runs the exception's own code, which may raise anything."""
+    with contextlib.suppress(BaseException):
+        return "".join(traceback.format_exception(type(error), error, stack))
+    lines, text = ["Traceback (most recent call last):\n"], "<it cannot be formatted>"
+    with contextlib.suppress(BaseException):
+        lines += traceback.format_tb(stack)
+        text = str(error)
+    return f"{''.join(lines)}{type(error).__name__}: {text}"
 
 
 def can_travel(error: BaseException) -> bool:
     """The rest would end the reader's process, task or generator, not just its wait."""
-    return isinstance(error, Exception) and not isinstance(error, StopIteration)
+    return issubclass(type(error), Exception) and not issubclass(type(error), StopIteration)
 
 
 def revive(error: BaseException, rebuilt: object) -> BaseException:
@@ -34,7 +49,7 @@ def revive(error: BaseException, rebuilt: object) -> BaseException:
         return copy_of(error)
     if isinstance(rebuilt, Exception):
         cause = RemoteTraceback(error.traceback)
-        BaseException.__cause__.__set__(rebuilt, cause)  # type: ignore[union-attr]
+        _CAUSE.__set__(rebuilt, cause)
         return rebuilt
     return RemoteError(
         f"An actor raised {error.kind}, which cannot be raised in this process. {error.traceback}"

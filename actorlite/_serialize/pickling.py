@@ -17,7 +17,6 @@ import msgspec
 
 from actorlite._core.tracebacks import builtin_base, construct, take_apart
 from actorlite._refs.ref import ByRef, Ref
-from actorlite._rpc.messages import PICKLE
 from actorlite._serialize import script_code
 from actorlite_transports.arrays import libraries, tensors
 from actorlite_transports.arrays.libraries import Buffer
@@ -29,6 +28,8 @@ if TYPE_CHECKING:
 
 INLINE_TENSOR = 8 << 10  # a host tensor up to this size travels inside the message,
 INLINE_TOTAL = 64 << 10  # until a value's inline tensors add up to this
+
+PICKLE = -1  # the key, among a value's tensors, of a pickle that is so large that it is stored
 
 _MARK = bytearray()
 _SIDEBAND = pickle.PickleBuffer(_MARK)
@@ -120,6 +121,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
         kind = type(tensor)
         if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+            if (plain := libraries.completed(tensor)) is not tensor:
+                return _alias, (plain,)
             return NotImplemented  # a wrapper such as DTensor: its inner tensors come by here
         is_parameter = isinstance(tensor, torch.nn.Parameter)
         if kind is not torch.Tensor or tensor.__dict__:

@@ -18,6 +18,7 @@ from actorlite._errors import (
 from actorlite._refs.ref import Ref, ResultSlot
 from actorlite._rpc.link import BestEffortRequest
 from actorlite._rpc.messages import Close, RefId
+from actorlite_transports.arrays import libraries
 from actorlite_transports.memory import layout
 
 if TYPE_CHECKING:
@@ -120,18 +121,14 @@ class WeightChannel:
         if (mapping := manifest.as_mapping(target)) is None:
             raise TypeError(f"pull() fills a module or a mapping, not a {type(target).__name__}.")
         service, reader_state = self._reader_state(newer_than, timeout)
-        return pulling.Pull(
-            service.objects, reader_state, target, manifest.Named(mapping), service.helpers
-        )
+        return pulling.Pull(service.objects, reader_state, target, manifest.Named(mapping))
 
     def stream(self, *, newer_than: int = 0, timeout: float | None = None) -> WeightStream:
         """Such a version as (name, tensor), for an engine that has a loader of its own."""
         from actorlite._weights import streaming
 
         service, reader_state = self._reader_state(newer_than, timeout)
-        return streaming.WeightStream(
-            service.objects, reader_state, self._bucket_bytes, service.helpers
-        )
+        return streaming.WeightStream(service.objects, reader_state, self._bucket_bytes)
 
     def close(self) -> Operation[None]:
         """Free its snapshots and buckets, in every process. Whatever is in progress fails."""
@@ -199,7 +196,14 @@ def _gathering(mapping: Mapping[str, Any]) -> Iterator[Any] | None:
     sharded: Any = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
     if sharded not in set(map(type, mapping.values())):
         return None
-    return ((n, t.detach().full_tensor() if type(t) is sharded else t) for n, t in mapping.items())
+    return ((n, _gather(n, t) if type(t) is sharded else t) for n, t in mapping.items())
+
+
+def _gather(name: str, tensor: Any) -> Any:
+    local = libraries.completed(tensor._local_tensor)
+    if reason := libraries.BY_NAME["torch"].why_unreadable(local):
+        raise ValueError(f"{name!r} cannot be published: {reason}.")
+    return tensor.detach().full_tensor()
 
 
 def _set_timer(service: Service, version: Version, timeout: float) -> None:

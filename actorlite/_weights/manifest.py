@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from actorlite._data.descriptors import Chunk
 from actorlite._serialize.modules import is_module, state_of
 from actorlite_transports.arrays import libraries
 from actorlite_transports.arrays.libraries import Buffer
@@ -15,15 +16,13 @@ from actorlite_transports.memory.layout import Layout
 MOST_TENSORS = 250_000  # their manifest must fit a frame
 RUN = 256  # tensors that are checked together, so that they stay in cache from one mark to the next
 
-Row = tuple[int, int, int, int, int]  # (tensor, start in it, nbytes, span, offset in that)
-
 
 class Manifest(msgspec.Struct, array_like=True, gc=False):
-    """A version travels in *parts*: stored objects whose spans hold C-contiguous tensors."""
+    """Lists a version's tensors, which are C-contiguous, and the chunks in each of its parts."""
 
     names: list[tuple[str, int]] = []  # each with its tensor; tied names have the same
     layouts: list[Layout] = []
-    parts: list[list[Row]] = []
+    parts: list[list[Chunk]] = []
 
     def extend(self, more: "Manifest") -> None:
         self.names += more.names
@@ -45,7 +44,8 @@ class Fingerprint(NamedTuple):
     names: list[Any]
     addresses: list[int]
     columns: list[list[Any]]
-    signs: dict[int, tuple[bool, bool]]  # by position, for those that can have a lazy one
+    quirks: dict[int, tuple[Any, ...]]  # by position: lazy signs and strides, where they can vary
+    storage_sizes: list[int]
 
 
 class Named:
@@ -65,21 +65,25 @@ class Named:
             kind, self._address = torch.Tensor, torch.Tensor.data_ptr
             self._marks = [operator.attrgetter("dtype"), kind.size, kind.is_contiguous]
         else:
+            self.tensors = list(map(libraries.completed, self.tensors))
             kinds = map(_library_of, self.names, self.tensors)
             self.torch = [t for t, kind in zip(self.tensors, kinds, strict=True) if kind == "torch"]
 
     def fingerprint(self) -> Fingerprint:
-        signs = {}
+        quirks = {}
         for position, (name, tensor) in enumerate(zip(self.names, self.tensors, strict=True)):
             if _library_of(name, tensor) == "torch" and (
-                tensor.is_complex() or tensor.numel() == 1
+                tensor.is_complex() or tensor.numel() == 1 or not tensor.is_contiguous()
             ):
-                signs[position] = _signs(tensor)  # any other with a lazy sign is not contiguous
+                quirks[position] = _quirks(
+                    tensor
+                )  # any other has no lazy sign, and the usual strides
         columns = [list(map(mark, self.tensors)) for mark in self._marks]
-        return Fingerprint(self.names, list(map(self._address, self.tensors)), columns, signs)
+        addresses = list(map(self._address, self.tensors))
+        return Fingerprint(self.names, addresses, columns, quirks, self._storage_sizes())
 
     def fits(self, fingerprint: Fingerprint) -> bool:
-        names, addresses, columns, signs = fingerprint
+        names, addresses, columns, quirks, _ = fingerprint
         if names != self.names or len(columns) != len(self._marks):
             return False
         pairs = [(self._address, addresses), *zip(self._marks, columns, strict=True)]
@@ -88,7 +92,7 @@ class Named:
                 tensors = self.tensors[run]
                 if any(list(map(mark, tensors)) != was[run] for mark, was in pairs):
                     return False
-            return all(_signs(self.tensors[position]) == was for position, was in signs.items())
+            return all(_quirks(self.tensors[position]) == was for position, was in quirks.items())
         except (TypeError, ValueError, RuntimeError):  # a new plan will say what is wrong
             return False
 
@@ -102,8 +106,24 @@ class Named:
 
     def hold(self) -> None:
         """Keep the memory that they have now, since we work with its addresses."""
-        if self.torch:
+        if self.torch and not self._storages:
             self._storages = list(map(sys.modules["torch"].Tensor.untyped_storage, self.torch))
+
+    def first_short(self, fingerprint: Fingerprint) -> str | None:
+        """Name a tensor whose storage no longer holds it. A resized one can keep its address."""
+        if self._storage_sizes() != fingerprint.storage_sizes:
+            for name, tensor in zip(self.names, self.tensors, strict=True):
+                if libraries.BY_NAME[_library_of(name, tensor)].why_unreadable(tensor):
+                    return str(name)
+        return None
+
+    def _storage_sizes(self) -> list[int]:
+        self.hold()
+        return (
+            list(map(sys.modules["torch"].UntypedStorage.nbytes, self._storages))
+            if self.torch
+            else []
+        )
 
     def changed(self, fingerprint: Fingerprint, versions: list[int]) -> str | None:
         for run in self._runs():
@@ -135,16 +155,18 @@ def _versions(tensors: list[Any]) -> list[int]:
 
 
 def _slow_mark(tensor: Any) -> object:
-    layout, address, _ = describe("", tensor)
-    return layout, address, layout.library == "numpy" and tensor.flags.writeable
+    library = libraries.BY_NAME[_library_of("", tensor)]
+    layout, address, _ = library.describe(tensor)
+    writeable = layout.library == "numpy" and tensor.flags.writeable
+    return layout, address, library.byte_strides(tensor), writeable
 
 
 def _address_if_torch(tensor: Any) -> int:
     return int(tensor.data_ptr()) if libraries.name_of(tensor) == "torch" else 0
 
 
-def _signs(tensor: Any) -> tuple[bool, bool]:
-    return tensor.is_conj(), tensor.is_neg()
+def _quirks(tensor: Any) -> tuple[Any, ...]:
+    return tensor.is_conj(), tensor.is_neg(), tensor.stride()
 
 
 def _first_difference(one: list[int], other: list[int]) -> int:
@@ -172,6 +194,8 @@ def _library_of(name: object, tensor: Any) -> str:
 def describe(name: object, tensor: Any) -> Buffer:
     """With the layout that it travels in. Its address is 0 unless it already lies like that."""
     library = _library_of(name, tensor)
+    if reason := libraries.BY_NAME[library].why_unreadable(tensor):
+        raise ValueError(f"{name!r} cannot be published: {reason}.")
     layout, address, _ = libraries.BY_NAME[library].describe(tensor)
     strides, step = [], 1
     for length in reversed(layout.shape):

@@ -18,7 +18,7 @@ from actorlite._weights.buckets import Bucket
 from actorlite._weights.manifest import Manifest, Named
 from actorlite._weights.sources import SourcePlan
 from actorlite._weights.version import Version, was_changed
-from actorlite_transports.arrays import tensors
+from actorlite_transports.arrays import libraries, tensors
 from actorlite_transports.arrays.streams import current_streams
 from actorlite_transports.memory import cuda, layout
 from actorlite_transports.memory.batch import Batch
@@ -49,7 +49,9 @@ class Publisher:
                 raise ValueError(
                     "This process is still publishing with readers=. Await that first."
                 )
-            version = Version(self._objects.links.next_id(), readers)
+            version = Version(
+                self._objects.links.next_id(), readers, self._objects.store.descriptor_of
+            )
             self.versions[version.id] = version
             if readers is not None:  # ours again only if it succeeds, so no stray fill reaches them
                 version.buckets, self._buckets = self._buckets, {}
@@ -74,7 +76,6 @@ class Publisher:
             else:
                 self._send(version, queues, plan.key, plan.manifest, stored, not plan.loads, None)
         if live:
-            named.hold()
             version.watch(partial(named.changed, plan.fingerprint, named.versions()))
         sizes = {load.like.gpu: load.size for load in sorted(plan.loads, key=lambda it: it.size)}
         for turn, load in enumerate(plan.loads):
@@ -140,7 +141,7 @@ class Publisher:
                     bucket, used = self._bucket(version, gpu, size, turn), 0
                 nbytes, via = min(left, bucket.size - used), buffer.layout.gpu or bucket.gpu
                 Batch([(used, start, nbytes)], via, False).run(
-                    bucket.address, buffer.address, stream
+                    bucket.address, buffer.address, stream, (bucket, buffer)
                 )
                 if buffer.layout.gpu is None and via is not None:
                     cuda.Fence(via, stream).wait()  # pinned memory is read only later
@@ -287,7 +288,7 @@ def _outlast(fences: list[cuda.Fence], memory: object) -> None:
 def _next_tensor(item: Any, names: set[str]) -> tuple[str, Any]:
     if not isinstance(item, tuple | list) or len(item) != 2:
         raise TypeError(f"A lazy source yields (name, tensor), not a {type(item).__name__}.")
-    name, buffer = item[0], manifest.describe(*item)
+    name, buffer = item[0], manifest.describe(item[0], libraries.completed(item[1]))
     if name in names:
         raise ValueError(f"The source has yielded {name!r} twice.")
     names.add(name)

@@ -1,41 +1,27 @@
-"""`pull`. It runs on a helper thread, and its waiter only waits."""
+"""`pull`, which fills the user's tensors with one version, a part at a time."""
 
+from functools import partial
 from typing import Any
 
-from actorlite._core.future import Future, settled
-from actorlite._core.operation import (
-    Operation,
-    Steps,
-    stopping,
-)
-from actorlite._core.threads import ThreadPool
+from actorlite._core.future import Future, has_failed, settled, until
+from actorlite._core.operation import Operation, Steps, stopping
+from actorlite._data.descriptors import Descriptor
+from actorlite._data.destinations import InPlace, Viewer, Wanted
 from actorlite._data.objects import Objects
-from actorlite._rpc.link import Request
-from actorlite._rpc.messages import Part
+from actorlite._data.plans import CopyPlan
 from actorlite._weights import manifest
-from actorlite._weights.copier import Copier, reading_version, wait_past
 from actorlite._weights.manifest import Named
 from actorlite._weights.reader_state import ReaderState
-from actorlite._weights.targets import ByQueue, TargetPlan, add_move
-from actorlite_transports.arrays import tensors
-from actorlite_transports.arrays.libraries import Buffer
-from actorlite_transports.memory import cuda
+from actorlite._weights.target_plan import TargetPlan
+from actorlite_transports.arrays.streams import current_streams
 
 
 class Pull(Operation[int]):
-    """If its wait is cancelled, or times out, the wait ends only once the writes have."""
+    """Runs on the I/O thread. If its waiter gives up, the wait ends only once the writes have."""
 
-    def __init__(
-        self,
-        objects: Objects,
-        reader_state: ReaderState,
-        target: object,
-        named: Named,
-        helpers: ThreadPool,
-    ) -> None:
-        known = reader_state.known
-        plan, known.plan = known.plan, None  # ours alone, until we give it back
-        if plan is None or not named.fits(plan.fingerprint):
+    def __init__(self, objects: Objects, state: ReaderState, target: object, named: Named) -> None:
+        plan, state.known.plan = state.known.plan, None  # ours alone, until we give it back
+        if plan is None or not named.fits(plan.fingerprint) or named.first_short(plan.fingerprint):
             plan = TargetPlan(named)
             again = Named(manifest.as_mapping(target) or {})
             if (name := again.moved(plan.fingerprint)) is not None:
@@ -43,10 +29,8 @@ class Pull(Operation[int]):
                     f"The target gives a new copy of {name!r} each time, so it cannot be filled in "
                     "place. Pass dict(module.named_parameters()), or use stream()."
                 )
-        self._stop = reader_state.stop
-        job = _Filling(reader_state, Copier(objects, reader_state), named, plan, helpers)
-        super().__init__("pull()", helpers.run(job.run))
-        named.hold()
+        self._stop = state.stop
+        super().__init__("pull()", objects.links.io.run(_pull, state, _Weights(state, named, plan)))
 
     def _steps(self) -> Steps[int]:
         return stopping("pull()", super()._steps(), self._stop_writing)
@@ -56,80 +40,75 @@ class Pull(Operation[int]):
         return self._future
 
 
-class _Filling:
-    def __init__(
-        self,
-        reader_state: ReaderState,
-        copier: Copier,
-        named: Named,
-        plan: TargetPlan,
-        helpers: ThreadPool,
-    ) -> None:
-        self._reader_state = reader_state
-        self._copier = copier
+class _Weights(InPlace):
+    """Is the destination of each part in turn."""
+
+    def __init__(self, state: ReaderState, named: Named, plan: TargetPlan) -> None:
+        super().__init__(current_streams())
+        self.target_plan = plan
+        self.index = 0  # of the part
+        self.is_last = False
+        self.tensors = named.tensors
+        self._state = state
         self._named = named
-        self._plan = plan
-        self._helpers = helpers
-        self._detours: dict[int, Buffer] = {}
-        self._passed: Future[Any] = settled(None)
+        self._unmarked = False  # torch has not yet been told that they have changed
 
-    def run(self) -> int:
-        reader_state, index, last = self._reader_state, 0, False
-        with reading_version(reader_state, self._copier):
-            try:
-                while not last:
-                    part = reader_state.next_part()
-                    self._write(part, index)
-                    if part.last:
-                        self._check_in_place()
-                    index, last, mark = index + 1, part.last, self._copier.mark()
-                    if last or not mark[0]:
-                        answer = self._confirm(self._passed, mark, index)
-                    else:  # the next part's copies can queue up behind these meanwhile
-                        self._passed = self._helpers.run(self._confirm, self._passed, mark, index)
-                reader_state.confirm(answer)
-            finally:
-                self._passed.block()
-                del self._named
-        reader_state.known.plan = self._plan
-        assert reader_state.version is not None
-        return reader_state.version
-
-    def _write(self, part: Part, index: int) -> None:
-        reader_state, named, copier = self._reader_state, self._named, self._copier
-        if not index:
+    def prepare(self, descriptor: Descriptor) -> Wanted:
+        state, plan = self._state, self.target_plan
+        if not self.index:
             self._check_in_place()
-        stale = self._plan.manifest is not None and self._plan.manifest is not reader_state.manifest
-        if stale:
-            self._plan = TargetPlan(named)
-        self._plan.match(
-            reader_state.manifest, reader_state.whole or part.last, untouched=not index
-        )
-        queues, awkward = self._plan.part(index)
-        try:
-            copier.copy(part, queues)
-        finally:
-            if not index:
-                named.mark_changed()
-        for position, row in awkward:  # one at a time, so the extra memory is one tensor's
-            target = manifest.describe("", named.tensors[position])
-            if position not in self._detours:
-                self._detours[position] = tensors.allocate(target.layout, copier.streams)
-            add_move(queues := ByQueue(), self._detours[position], row)
-            copier.copy(part, queues)
-            if row[1] + row[2] == target.layout.nbytes:
-                tensors.assign(target, self._detours.pop(position).tensor, copier.streams)
+        if plan.manifest is not None and plan.manifest is not state.manifest:
+            plan = self.target_plan = TargetPlan(self._named)
+        plan.match(state.manifest, state.whole or self.is_last, untouched=not self.index)
+        self.planner, self.names = plan.planner, plan.labels
+        return plan.part(self.index).nbytes
+
+    def plan(self, view: Viewer) -> CopyPlan:
+        self._unmarked = not self.index
+        return self.target_plan.part(self.index)
+
+    def finish(self) -> None:
+        self.mark_changed()  # only now, so that a GPU copies meanwhile
+        if self.is_last:
+            self._check_in_place()
+            self.check_shared_memory()
+
+    def mark_changed(self) -> None:
+        if self._unmarked:
+            self._unmarked = False
+            self._named.mark_changed()
+
+    def close(self) -> None:
+        """Let go of the user's tensors, before the user hears that the pull has ended."""
+        self.mark_changed()
+        del self._named, self.tensors
 
     def _check_in_place(self) -> None:
-        if (name := self._named.moved(self._plan.fingerprint)) is not None:
+        if (name := self._named.moved(self.target_plan.fingerprint)) is not None:
             raise ValueError(
                 f"{name!r} was given other memory during pull(). Await the pull first."
             )
 
-    def _confirm(
-        self, earlier: Future[Any], mark: tuple[list[cuda.Fence], list[object]], parts: int
-    ) -> Request[Any]:
-        wait_past(mark)
-        earlier.block()
-        earlier.result()
-        return self._reader_state.acknowledge(parts)
+
+async def _pull(state: ReaderState, weights: _Weights) -> int:
+    try:
+        async with state.reading():
+            earlier: Future[Any] = settled(None)
+            while True:
+                part = await state.next_part()
+                weights.is_last = part.last
+                copied = await state.transfer(part, weights)
+                weights.index += 1
+                # The next part's copies queue up on the GPU behind these. Parts are acknowledged in
+                # order, as each acknowledgement lets the publisher fill a bucket again.
+                earlier = until([earlier, copied], has_failed)
+                if part.last:
+                    break
+                earlier.subscribe(partial(state.acknowledge, weights.index))
+            await earlier
+            await state.confirm(state.acknowledge(weights.index))
+    finally:
+        weights.close()
+    state.known.plan = weights.target_plan
+    assert state.version is not None
+    return state.version

@@ -1,11 +1,16 @@
 """A reader's conversation about one version: finding it, receiving its parts, confirming them."""
 
+import asyncio
+import contextlib
 import time
 from collections import deque
+from collections.abc import AsyncIterator
 from typing import Any
 
-from actorlite._core.future import Future, settled, until
+from actorlite._core.future import Future, settled, wait_first
+from actorlite._data.destinations import Destination
 from actorlite._data.objects import Objects
+from actorlite._data.transfer import CANCELLED, Source, Transfer
 from actorlite._errors import (
     ObjectLostError,
     TransferError,
@@ -43,11 +48,10 @@ class Known:
     def __init__(self) -> None:
         self.manifest: tuple[str, int, Manifest] = ("", 0, Manifest())  # by publisher and key
         self.plan: Any = None
-        self.mappings: dict[Any, Any] = {}
 
 
 class ReaderState:
-    """Its methods block, and are for one helper thread at a time; `stop` is for any thread."""
+    """Follows one version for one reader, on the I/O thread. `stop` is for any thread."""
 
     def __init__(
         self, objects: Objects, channel: RefId, known: Known, newer_than: int, timeout: float | None
@@ -64,12 +68,13 @@ class ReaderState:
         self._timeout = timeout
         self._deadline = None if timeout is None else time.monotonic() + timeout
         self._request = 0
+        self._writes: list[Transfer] = []
         self._inbox = Inbox()
 
-    def next_part(self) -> Part:
+    async def next_part(self) -> Part:
         while self.version is None:
-            self._subscribe()
-        if not self._await_part():
+            await self._subscribe()
+        if not await self._await_part():
             self._inbox.result()
         part = self._inbox.parts.popleft()
         if not part.key:
@@ -84,9 +89,9 @@ class ReaderState:
             PartsRead(self._objects.links.next_id(), self._request, parts), Inbox()
         )
 
-    def confirm(self, answer: Request[Any]) -> None:
+    async def confirm(self, answer: Request[Any]) -> None:
         """Raise unless all that was copied before the `acknowledge` is good."""
-        self.wait(answer, self._inbox)
+        await self.wait(answer, self._inbox)
         (self._inbox if self._inbox.error or not answer.done else answer).result()
 
     def end(self, reason: str | None) -> None:
@@ -94,28 +99,63 @@ class ReaderState:
         if self.link.requests.pop(self._request, None) is not None:
             self._inbox.settle(None)  # which ends the watch on a silent publisher
             if reason is not None:
-                who = self._objects.reader.capabilities.name
+                who = self._objects.name
                 self.link.send(Quit(self._request, f"{who} gave up its read: {reason}"))
 
-    def wait(self, *outcomes: Future[Any]) -> None:
+    async def wait(self, *outcomes: Future[Any]) -> None:
+        """Wait for any of the outcomes. Raises if the read is stopped, or its time runs out."""
         if not any(outcome.done for outcome in outcomes) and not self.stop.done:
-            race = until([*outcomes, self.stop], lambda _: True)
-            if not race.block(self._deadline and self._deadline - time.monotonic()):
-                race.settle(None)
+            try:
+                async with asyncio.timeout(self._deadline and self._deadline - time.monotonic()):
+                    await wait_first(*outcomes, self.stop)
+            except TimeoutError:
                 what = f"The target is undefined: version {self.version} had not all come"
                 if self.version is None:
                     what = f"No version newer than {self._asked} could be had"
                 over = f" Version {self._newer_than} is over: it had readers=, or it failed."
                 over *= self.version is None and self._newer_than != self._asked
-                raise TimeoutError(f"{what} after {self._timeout:g} s.{over}")
+                raise TimeoutError(f"{what} after {self._timeout:g} s.{over}") from None
         if self.stop.done:
             raise TransferError("It was cancelled.")
 
-    def _subscribe(self) -> None:
+    async def transfer(self, part: Part, destination: Destination) -> Future[None]:
+        """Copy from a part. The future is settled once a GPU, if any, has run the copies.
+
+        The publisher vouches for the bytes in its answer to `acknowledge`. So memory that is
+        mapped already is read with no lease.
+        """
+        engine = self._objects.engine
+        descriptor = part.descriptor if part.stored else engine.nothing
+        source = Source((self.link.peer, part.stored), descriptor, vouched=True)
+        transfer = engine.create(source, destination)
+        self._writes = [*(each for each in self._writes if not each.finished.done), transfer]
+        engine.start(transfer)
+        await self.wait(transfer.landed)
+        if transfer.landed.error is not None and self._inbox.error is not None:
+            self._inbox.result()  # the end of the version is why its part could not be read
+        transfer.landed.result()
+        return transfer.finished
+
+    @contextlib.asynccontextmanager
+    async def reading(self) -> AsyncIterator[None]:
+        """Make sure that after an error no copy is still running, and the publisher knows why."""
+        try:
+            yield
+        except BaseException as error:
+            for transfer in self._writes:
+                transfer.stop(CANCELLED)
+                await transfer.finished
+            self.end(str(error) or "it was closed.")
+            raise
+        finally:
+            self._writes = []
+        self.end(None)
+
+    async def _subscribe(self) -> None:
         links, (home, number) = self._objects.links, self._channel
         self.link, self._request, self._inbox = links.to(home), links.next_id(), Inbox()
         answer = self.link.ask(Seek(self._request, number, self._newer_than))
-        self.wait(answer)
+        await self.wait(answer)
         found = answer.result()
         link = self.link = links.to(found.publisher)
         publisher, key, self.manifest = self.known.manifest
@@ -123,18 +163,18 @@ class ReaderState:
         self._request = request
         link.ask(Subscribe(request, self._channel, found, key * (publisher == link.peer)), inbox)
         self._objects.reader.liveness.watch(link, inbox, inbox.fail)
-        if self._await_part():
+        if await self._await_part():
             self.version, self.whole = inbox.parts[0].version, bool(inbox.parts[0].key)
             self.manifest = self.manifest if self.whole else Manifest()
         else:
             inbox.result()
             self._newer_than = found.version  # it is over, or has all its readers
 
-    def _await_part(self) -> bool:
+    async def _await_part(self) -> bool:
         inbox = self._inbox
         while not inbox.parts and not inbox.done:
             inbox.signal = Future()
             if not inbox.parts:
-                self.wait(inbox.signal, inbox)
-        self.wait(settled(None))
+                await self.wait(inbox.signal, inbox)
+        await self.wait(settled(None))
         return bool(inbox.parts) and inbox.error is None

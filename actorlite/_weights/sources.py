@@ -6,13 +6,14 @@ from collections.abc import Callable
 from typing import Any
 
 from actorlite._core.future import Future, settled
+from actorlite._data import live
+from actorlite._data.descriptors import Chunk
 from actorlite._data.objects import Objects
 from actorlite._data.pool import UNMAP_TIMEOUT
 from actorlite._refs.ref import Ref
 from actorlite._weights import manifest
-from actorlite._weights.buckets import Bucket, InPlace
-from actorlite._weights.manifest import Manifest, Named, Row
-from actorlite_transports import live
+from actorlite._weights.buckets import ORIGIN, Bucket, UserMemory
+from actorlite._weights.manifest import Manifest, Named
 from actorlite_transports.arrays import tensors
 from actorlite_transports.arrays.libraries import Buffer
 from actorlite_transports.arrays.streams import Streams
@@ -36,9 +37,11 @@ class Load:
         self.like = like  # all of it is of this library, on this device
         self.size = 0
         self.positions = (0, 0)  # the range of the source that its tensors are in
-        self.rows: list[Row] = []
+        self.chunks: list[Chunk] = []
         self.moves: list[Move] = []
-        self.awkward: list[tuple[int, Row]] = []  # (position in the source, row): to be laid out
+        self.awkward: list[
+            tuple[int, Chunk]
+        ] = []  # (position in the source, chunk): to be laid out
         self._batches: dict[str | None, Batch] = {}
 
     def fill(self, bucket: Bucket, named: Named, streams: Streams) -> int:
@@ -46,11 +49,13 @@ class Load:
         gpu, stream = self.like.gpu, tensors.stream_handle(self.like, streams)
         if bucket.gpu not in self._batches:
             self._batches[bucket.gpu] = Batch(self.moves, gpu, within=bucket.gpu == gpu)
-        self._batches[bucket.gpu].run(bucket.address, 0, stream)
+        self._batches[bucket.gpu].run(bucket.address, 0, stream, (bucket, named))
         for position, (_, start, nbytes, _, offset) in self.awkward:
             with tensors.on_stream(self.like, streams):
                 copy = manifest.laid_out(manifest.describe("", named.tensors[position]))
-            Batch([(offset, start, nbytes)], gpu, False).run(bucket.address, copy.address, stream)
+            Batch([(offset, start, nbytes)], gpu, False).run(
+                bucket.address, copy.address, stream, (bucket, copy)
+            )
         return stream
 
 
@@ -82,14 +87,16 @@ class SourcePlan:
             self._pack(group)
         if in_place:
             store, keys = objects.store, list(self._allocations)
-            self.in_place = store.keep(
-                0, lambda: InPlace(objects.pool.arenas, store.allocations, keys)
+            self.in_place, _ = store.add(
+                UserMemory(objects.pool.arenas, store.allocations, keys), 0, ORIGIN
             )
-        whole.parts = [in_place] * bool(in_place) + [load.rows for load in self.loads] or [[]]
+        whole.parts = [in_place] * bool(in_place) + [load.chunks for load in self.loads] or [[]]
         self.manifest = manifest.encode(whole)
 
     def serves(self, named: Named, bucket_bytes: int | None) -> bool:
         if self._ended or self.bucket_bytes != bucket_bytes or not named.fits(self.fingerprint):
+            return False
+        if named.first_short(self.fingerprint) is not None:
             return False
         # resize_() frees memory under a storage that lives on, and the address may come back.
         return all(serials.unchanged() for serials in self._serials)
@@ -105,8 +112,8 @@ class SourcePlan:
 
     def _sort(
         self, named: Named
-    ) -> tuple[Manifest, list[Row], dict[Any, list[tuple[int, int, Buffer]]]]:
-        whole, in_place, seen = Manifest(), list[Row](), dict[object, int]()
+    ) -> tuple[Manifest, list[Chunk], dict[Any, list[tuple[int, int, Buffer]]]]:
+        whole, in_place, seen = Manifest(), list[Chunk](), dict[object, int]()
         packed: dict[Any, list[tuple[int, int, Buffer]]] = {}
         key: live.Key = (0, 0, None, 0)
         on_freed = _weakly(self._on_freed)
@@ -142,11 +149,11 @@ class SourcePlan:
                     first = position
                 load.positions = first, position + 1
                 nbytes = min(left, limit - load.size)
-                load.rows.append((number, start, nbytes, 0, load.size))
+                load.chunks.append((number, start, nbytes, 0, load.size))
                 if buffer.address:
                     load.moves.append((load.size, buffer.address + start, nbytes))
                 else:
-                    load.awkward.append((position, load.rows[-1]))
+                    load.awkward.append((position, load.chunks[-1]))
                 start += nbytes
                 load.size += layout.round_up(nbytes)
 

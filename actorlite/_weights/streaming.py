@@ -1,11 +1,12 @@
-"""`stream`. A helper thread reads each batch, and its waiter only waits."""
+"""`stream`, which gives one version as new tensors, about a bucket at a time."""
 
 import asyncio
+import itertools
 from collections import deque
-from collections.abc import Generator
+from collections.abc import AsyncGenerator
 from typing import Any, Self
 
-from actorlite._core.future import Future, settled
+from actorlite._core.future import Future, settled, until
 from actorlite._core.operation import (
     Awaited,
     Operation,
@@ -13,18 +14,17 @@ from actorlite._core.operation import (
     blocking,
     nothing,
 )
-from actorlite._core.threads import ThreadPool
+from actorlite._data.descriptors import Chunk, Descriptor
+from actorlite._data.destinations import NewTensors, Wanted
 from actorlite._data.objects import Objects
 from actorlite._errors import (
     TransferError,
 )
-from actorlite._weights.copier import Copier, reading_version
-from actorlite._weights.manifest import Row
+from actorlite._weights.manifest import Manifest
 from actorlite._weights.reader_state import ReaderState
-from actorlite._weights.targets import ByQueue, add_move
-from actorlite_transports import routes
-from actorlite_transports.arrays import tensors
-from actorlite_transports.arrays.libraries import Buffer
+from actorlite_transports.arrays.streams import Streams, current_streams
+
+_Batches = AsyncGenerator[list[tuple[str, Any]], None]
 
 
 class WeightStream:
@@ -33,11 +33,10 @@ class WeightStream:
     They are read about a bucket at a time. `version` is None until the first has come.
     """
 
-    def __init__(self, objects: Objects, reader_state: ReaderState, size: int, helpers: ThreadPool):
-        self._reader_state = reader_state
-        self._helpers = helpers
+    def __init__(self, objects: Objects, state: ReaderState, size: int) -> None:
+        self._state = state
         self._io = objects.links.io
-        self._batches = _batches(objects, reader_state, Copier(objects, reader_state), size)
+        self._batches = _batches(objects, state, current_streams(), size)
         self._ready = deque[tuple[str, Any]]()
         self._next: Future[Any] | None = None
         self._closed: Future[Any] | None = None
@@ -45,7 +44,7 @@ class WeightStream:
 
     @property
     def version(self) -> int | None:
-        return self._reader_state.version
+        return self._state.version
 
     def __iter__(self) -> Self:
         return self
@@ -75,21 +74,21 @@ class WeightStream:
     def close(self) -> Operation[None]:
         """Give up the rest. A publisher that is waiting for this reader fails."""
         if self._closed is None:
-            self._reader_state.stop.settle(None)
+            self._state.stop.settle(None)
             self._ready.clear()
-            self._closed = self._helpers.run(_close, self._next, self._batches)
-        return Operation("Closing a stream", self._closed, nothing)
+            self._closed = self._io.run(_close, self._next, self._batches)
+        return Operation("Closing a stream", until([self._closed], lambda _: False), nothing)
 
     aclose = close
 
     def __del__(self) -> None:
         if self._closed is None:
-            self._reader_state.stop.settle(None)
-            self._io.call(self._helpers.submit, _close, self._next, self._batches)
+            self._state.stop.settle(None)
+            self._io.run(_close, self._next, self._batches)
 
     def _advance(self) -> Future[Any] | None:
         while not self._ready and self._closed is None:
-            self._next = self._next or self._helpers.run(next, self._batches, None)
+            self._next = self._next or self._io.run(_fetch, self._batches)
             if not self._next.done:
                 return self._next
             fetched, self._next = self._next, None
@@ -104,69 +103,70 @@ class WeightStream:
         return None
 
 
-def _close(running: Future[Any] | None, batches: Generator[Any, None, None]) -> None:
+async def _fetch(batches: _Batches) -> list[tuple[str, Any]] | None:
+    return await anext(batches, None)
+
+
+async def _close(running: Future[Any] | None, batches: _Batches) -> None:
     if running is not None:
-        running.block()
-    batches.close()
+        await running
+    await batches.aclose()
 
 
-def _batches(
-    objects: Objects, reader_state: ReaderState, copier: Copier, size: int
-) -> Generator[list[tuple[str, Any]], None, None]:
-    """Each is confirmed by the publisher before it is handed on."""
+class _Chunks(NewTensors):
+    """Is the destination of each group of chunks in turn. A tensor stays until it is whole."""
+
+    manifest: Manifest
+    group: list[Chunk]
+
+    def prepare(self, descriptor: Descriptor) -> Wanted:
+        return self.want(self.manifest.layouts, self.group)
+
+
+async def _batches(objects: Objects, state: ReaderState, streams: Streams, size: int) -> _Batches:
+    """Yield lists of (name, tensor), each once the publisher has confirmed it."""
     names: dict[int, list[str]] = {}
-    landing: dict[int, Buffer] = {}
     named = index = 0
-
-    def allocate(number: int) -> Buffer:
-        layout = reader_state.manifest.layouts[number]
-        gpu = routes.destination(
-            layout, objects.reader.capabilities, reader_state.link.peer == objects.links.me
-        )
-        return tensors.allocate(
-            tensors.moved(layout, gpu), copier.streams, objects.pool.arenas.landing
-        )
-
-    with reading_version(reader_state, copier):
+    async with state.reading():
+        part, engine = await state.next_part(), objects.engine
+        same_process = state.link.peer == objects.links.me
+        destination = _Chunks(objects.reader.devices, same_process, streams, engine.arena)
         while True:
-            part, whole, complete = reader_state.next_part(), reader_state.manifest, []
+            whole = destination.manifest = state.manifest
+            empty = []  # tensors with no bytes, and so with no chunk in any part
             for name, number in whole.names[named:]:
+                if number not in names and not whole.layouts[number].nbytes:
+                    empty.append((number, 0, 0, 0, 0))
                 names.setdefault(number, []).append(name)
-                if not whole.layouts[number].nbytes:
-                    complete.append((name, allocate(number).tensor))
-            named, groups = len(whole.names), _in_groups(whole.parts[index], size)
-            for rows in groups:
-                queues = ByQueue()
-                for row in rows:
-                    number, start, nbytes, *_ = row
-                    buffer = landing[number] = landing.get(number) or allocate(number)
-                    add_move(queues, buffer, row)
-                    if start + nbytes == buffer.layout.nbytes:
-                        complete += ((name, buffer.tensor) for name in names.pop(number))
-                        del landing[number]
-                    del buffer
-                copier.copy(part, queues)
-                copier.finish()
-                if rows is groups[-1] and not part.last:
-                    reader_state.acknowledge(
-                        index + 1
-                    )  # so that its bucket is filled again meanwhile
-                done = rows is groups[-1]
-                reader_state.confirm(reader_state.acknowledge(index + done))
+            named, groups = len(whole.names), _in_groups([*empty, *whole.parts[index]], size)
+            for group in groups:
+                destination.group = group
+                await (await state.transfer(part, destination))
+                complete: list[tuple[str, Any]] = []
+                for number, start, nbytes, _, _ in group:
+                    if start + nbytes == whole.layouts[number].nbytes:
+                        complete += zip(
+                            names.pop(number),
+                            itertools.repeat(destination.tensors.pop(number).tensor),
+                        )
+                done = group is groups[-1]
+                if done and not part.last:
+                    state.acknowledge(index + 1)  # so that its bucket is filled again meanwhile
+                await state.confirm(state.acknowledge(index + done))
                 if done and part.last:
-                    reader_state.end(None)
+                    state.end(None)
                 yield complete
             if part.last:
                 return
-            index += 1
+            part, index = await state.next_part(), index + 1
 
 
-def _in_groups(rows: list[Row], size: int) -> list[list[Row]]:
-    groups, room = [list[Row]()], size
-    for row in rows:
-        if row[2] > room and groups[-1]:
+def _in_groups(chunks: list[Chunk], size: int) -> list[list[Chunk]]:
+    groups, room = [list[Chunk]()], size
+    for chunk in chunks:
+        if chunk[2] > room and groups[-1]:
             groups.append([])
             room = size
-        groups[-1].append(row)
-        room -= row[2]
+        groups[-1].append(chunk)
+        room -= chunk[2]
     return groups

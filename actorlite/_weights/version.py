@@ -30,7 +30,9 @@ class Version:
     With `readers` None it is a snapshot, which anyone may read for as long as it is the newest.
     """
 
-    def __init__(self, id: int, readers: int | None) -> None:
+    def __init__(self, id: int, readers: int | None, describe: Callable[[int], bytes]) -> None:
+        """`describe` returns the descriptor of a stored object."""
+        self._describe = describe
         self.id = id
         self.readers = readers
         self.number = 0  # until the version table has given it one
@@ -138,7 +140,7 @@ class Version:
         key, manifest, stored, last = part
         manifest = b"" if key and key == subscriber.known else manifest
         subscriber.known = key
-        link.send(Part(number, self.number, key, manifest, stored, last))
+        link.send(Part(number, self.number, key, manifest, stored, self._describe(stored), last))
 
     def _wake(self) -> None:
         least = min((each.acknowledged for each in self.subscribers.values()), default=0)

@@ -27,7 +27,7 @@ class Inspector:
         self.mailbox: Mailbox | None = None
         self._objects = objects
         self._links = links = objects.links
-        self.recorder = Recorder(links, objects.reader.capabilities.name, self._jobs)
+        self.recorder = Recorder(links, objects.name, self._jobs)
         answers: dict[type, Callable[[Any], Message]] = {
             messages.Inspect: self._inspect,
             messages.AskHolders: self._holders,
@@ -59,7 +59,7 @@ class Inspector:
             objects=objects.store.objects,
             stored_bytes=objects.store.nbytes,
             reserved_bytes=objects.pool.reserved,
-            received_bytes=objects.reader.received(),
+            received_bytes=objects.engine.received(),
         )
 
     def _largest(self, count: int) -> list[ObjectRecord]:
@@ -70,7 +70,7 @@ class Inspector:
                 number=number,
                 stored_in=self._links.me,
                 bytes=stored.nbytes,
-                devices=sorted({span.region.gpu or "cpu" for span in stored.contents.spans}),
+                devices=sorted({region.gpu or "cpu" for region, _ in stored.contents.buffers}),
                 origin=clean_text(stored.origin),
                 age_seconds=round(time.monotonic() - stored.since, 3),
                 revoked=store.is_revoked(number),

@@ -63,7 +63,7 @@ class Job(msgspec.Struct, eq=False):
         refs: dict[int | str | None, Any] = {p: self.packed.refs[i] for p, i in self.call.awaited}
         if self.packed.stored is not None:
             refs[None] = objects.ref_to(self.packed)
-        self.reads = {place: objects.reader.read(ref) for place, ref in refs.items()}
+        self.reads = dict(zip(refs, objects.reader.read_all(list(refs.values())), strict=True))
         reads = {read.landed: read for read in self.reads.values()}
         if len(reads) == 1:
             await next(iter(reads))

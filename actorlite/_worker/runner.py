@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 
 from actorlite._calls.process import Process
 from actorlite._data.objects import pack_scalars
-from actorlite._errors import ActorliteError, SerializationError
+from actorlite._errors import SerializationError
 from actorlite._refs.ref import Packed
 from actorlite._rpc.link import Link
 from actorlite._rpc.messages import Failure, Target
@@ -197,7 +197,7 @@ class Runner:
         if exceptions.can_travel(error):
             try:
                 packed = self._objects.pack(error, lambda: ("send an exception", []))
-            except (ActorliteError, MemoryError, TypeError):
+            except BaseException:
                 packed = None  # it arrives as a RemoteError
         self._answer(job, packed, exceptions.describe(error, self._where(job), relayed))
 
@@ -209,8 +209,7 @@ class Runner:
         elif not self.abandoned:
             self._objects.table.answer(job.link, job.call.id, packed, failure)
             self._answered.add(job.link)
-        if spent:
-            self._objects.table.drop(spent)
+        del spent  # only now, since releasing them first would delay the answer
 
     def _where(self, job: Job) -> str:
         return f"{self._name}.{job.call.name}()"

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import actorlite as al
-from actorlite._data import transfer
+from actorlite._data import copier
 from cast import LARGE, Box, Worker, workers
 from support import eventually, freeze, stores
 
@@ -31,10 +31,10 @@ async def test_a_live_tensor_is_not_copied_and_is_let_go_with_its_last_ref():
 
 
 async def test_a_live_tensor_is_staged_in_bounded_pieces():
-    reader, array = await al.spawn(Worker), np.arange(transfer.STAGED_ON_HOST // 2)
+    reader, array = await al.spawn(Worker), np.arange(copier.STAGED_ON_HOST // 2)
     ref = al.put(array, copy=False)
     assert await al.call(reader, lambda _, a: np.array_equal(a, np.arange(len(a))), ref)
-    assert 0 < (await al.stats()).reserved_bytes <= 3 * transfer.STAGED_ON_HOST < array.nbytes
+    assert 0 < (await al.stats()).reserved_bytes <= 3 * copier.STAGED_ON_HOST < array.nbytes
 
 
 @pytest.mark.parametrize("change", ["optimizer", "freed storage", "into"])
@@ -53,12 +53,12 @@ async def test_other_changes_to_a_live_tensor_are_caught_too(change):
 
 
 async def test_a_change_in_the_middle_of_a_read_is_caught(monkeypatch):
-    def copy_then_meddle(self, landings):
-        copy(self, landings)
+    def copy_then_meddle(self, *step):
+        copy(self, *step)
         tensor.add_(1)
 
-    tensor, copy = torch.ones(LARGE), transfer.Transfer.copy
-    monkeypatch.setattr(transfer.Transfer, "copy", copy_then_meddle)
+    tensor, copy = torch.ones(LARGE), copier.Copier.run
+    monkeypatch.setattr(copier.Copier, "run", copy_then_meddle)
     with pytest.raises(al.TransferError, match="was changed after"):
         await al.put(tensor, copy=False)
 

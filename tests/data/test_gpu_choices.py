@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import actorlite as al
-from actorlite._data import transfer
+from actorlite._data import copier
 from cast import LARGE, Worker, workers
 from support import stores
 
@@ -90,7 +90,7 @@ async def test_expandable_segments_need_no_setting_and_no_ptrace(side):
             for whole, part in (read.result() for read in reads)
         )
 
-    count = transfer.STAGED_ON_GPU  # eight staged pieces
+    count = copier.STAGED_ON_GPU  # eight staged pieces
     producer, reader = await asyncio.gather(
         *(
             al.options(gpus=0.5, env=EXPANDABLE if name == side else {}).spawn(Worker)
@@ -104,7 +104,7 @@ async def test_expandable_segments_need_no_setting_and_no_ptrace(side):
         assert await al.call(reader, read, ref, None) and await al.call(reader, read, ref, "nixl")
         if not copy:  # three reads at once, two pieces each
             staged = (await al.stats(producer)).reserved_bytes
-            assert 0 < staged <= 7 * transfer.STAGED_ON_GPU if side == "producer" else not staged
+            assert 0 < staged <= 7 * copier.STAGED_ON_GPU if side == "producer" else not staged
     assert set((await al.stats(reader)).received) == {"cuda_ipc", "nixl"}
 
 

@@ -9,6 +9,7 @@ import psutil
 import pytest
 
 import actorlite as al
+from actorlite._calls.process import Process
 from actorlite_transports.memory import host
 from cast import LARGE, Worker, workers
 from support import run_script, stores
@@ -48,7 +49,7 @@ async def test_a_value_larger_than_the_hosts_free_memory_is_refused_before_it_is
 
 async def test_idle_slabs_make_way_and_a_reader_with_no_room_says_so(runtime, monkeypatch):
     al.put(np.ones(LARGE))  # leaves an idle slab of 2 MiB
-    store = al.put(1)._resolver.pool.arenas.shared
+    store = Process.current.objects.pool.arenas.shared
     monkeypatch.setattr(host, "available_memory", lambda: (9 << 20) - store.reserved)
     ref = al.put(np.ones(LARGE * 4))
     with pytest.raises(al.StoreFullError, match="reader has no room"):

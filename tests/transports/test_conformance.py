@@ -14,7 +14,7 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 import actorlite as al
-from actorlite._data import transfer
+from actorlite._data import copier
 from cast import LARGE, Worker, workers
 from support import stores
 
@@ -55,7 +55,7 @@ async def test_any_value_arrives_bit_for_bit_in_every_way_of_reading(route):
 
     def compare(_, ref, recipe, how, name):
         # So that small tensors are cut into several pieces too.
-        transfer.STAGED_ON_HOST = transfer.STAGED_ON_GPU = 64 << 10
+        copier.STAGED_ON_HOST = copier.STAGED_ON_GPU = 64 << 10
         expected = samples.build(recipe)
         into = samples.transform(expected, samples.blank_like) if how == "into" else None
         got = al.get(ref, transport=name, into=into, view=how == "view").result()

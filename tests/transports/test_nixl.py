@@ -13,7 +13,7 @@ import pytest
 import actorlite as al
 from actorlite_transports.backends import nixl_agent
 from actorlite_transports.backends.nixl import Nixl
-from actorlite_transports.interface import BufferDescriptor, Copy
+from actorlite_transports.interface import Context, Export, Range
 from actorlite_transports.memory.region import Region
 from cast import LARGE, Worker, workers
 from support import eventually, run_script
@@ -134,8 +134,8 @@ def test_a_driver_reads_by_nixl_without_torch_and_keeps_its_log_handlers(tmp_pat
 
 def read(reader, producer, name, region, size=None):
     target = np.zeros(size or region.size, np.uint8)
-    offer = BufferDescriptor("nixl", None, region.id, region.size, producer.export(region))
-    reader.read(name, offer, [Copy(0, target.ctypes.data, target.nbytes)], 0)
+    offer = Export(region.id, region.size, producer.export(region))
+    reader.submit(name, offer, [Range(0, target.ctypes.data, target.nbytes)], 0)
     return set(np.unique(target))
 
 
@@ -145,7 +145,7 @@ async def test_many_threads_share_the_caches(runtime, tls):
 
     def stress(_):
         nixl_agent.MOST_PEERS, nixl_agent.MOST_REGIONS_A_PEER = 2, 6
-        reader, *producers = (Nixl(timeout=60) for _ in range(4))
+        reader, *producers = (Nixl(Context(60, lambda: "lo", None)) for _ in range(4))
         shared = np.full(1 << 20, 255, np.uint8)
 
         def churn(seed):
@@ -159,7 +159,7 @@ async def test_many_threads_share_the_caches(runtime, tls):
                 assert read(reader, producers[number], str(number), region) == {
                     turn if mine else 255
                 }
-                producers[number].withdraw(region)
+                producers[number].release(region)
                 if choose.random() < 0.05:
                     reader.agent.forget(str(number))
 
@@ -167,7 +167,7 @@ async def test_many_threads_share_the_caches(runtime, tls):
             list(pool.map(churn, range(16)))
         for _ in range(2):  # an idle agent has caught up with its bounds
             read(reader, producers[0], "0", region := Region(shared.ctypes.data, 10))
-            producers[0].withdraw(region)
+            producers[0].release(region)
         peers = reader.agent._peers
         sizes = [len(peers), max(len(peer.tags) for peer in peers.values())]
         sizes.append(psutil.Process().num_fds())

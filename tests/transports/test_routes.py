@@ -2,16 +2,16 @@
 
 import pytest
 
+from actorlite._data.destinations import Devices
 from actorlite_transports.errors import Unavailable
+from actorlite_transports.interface import Pair, Place
 from actorlite_transports.memory.layout import Layout
-from actorlite_transports.memory.region import Region
-from actorlite_transports.routes import ROUTES, ReaderCapabilities, choose, destination
+from actorlite_transports.registry import OPTIONAL as ROUTES
+from actorlite_transports.registry import choose
 
 
-def region(gpu, mappable):
-    made = Region(0, 1, gpu)
-    made.handle, made.pooled = (b"h" if mappable else None), False
-    return made
+def pair(source, mappable, target, host, theirs=False, ours=False):
+    return Pair(Place("here", ours), Place(host, theirs), False, source, target, mappable, False)
 
 
 @pytest.mark.parametrize(
@@ -35,21 +35,18 @@ def region(gpu, mappable):
     ],
 )
 def test_the_best_allowed_route_is_chosen(source, mappable, target, host, allowed, expected):
-    capabilities = ReaderCapabilities("reader", host, (), allowed)
-    assert choose(region(source, mappable), target, capabilities, "here", False) == expected
+    assert choose(pair(source, mappable, target, host), allowed) == expected
 
 
 @pytest.mark.parametrize(("theirs", "ours"), [(True, True), (True, False), (False, True)])
 def test_between_hosts_nixl_comes_first_only_if_both_have_rdma(theirs, ours):
-    capabilities = ReaderCapabilities("reader", "there", (), ROUTES, rdma=theirs)
-    route = choose(region("A", True), "B", capabilities, "here", False, ours).route
+    route = choose(pair("A", True, "B", "there", theirs, ours), ROUTES).name
     assert route == ("nixl" if theirs and ours else "tcp")
 
 
 def test_with_no_route_each_refusal_is_given():
-    capabilities = ReaderCapabilities("reader", "there", (), ("cuda_ipc", "shm"))
     with pytest.raises(Unavailable, match=r"cuda_ipc needs both .*; shm needs both"):
-        choose(region(None, True), None, capabilities, "here", False)
+        choose(pair(None, True, None, "there"), ("cuda_ipc", "shm"))
 
 
 @pytest.mark.parametrize(
@@ -65,7 +62,4 @@ def test_with_no_route_each_refusal_is_given():
 )
 def test_where_a_tensor_arrives(origin, own, device, expected):
     layout = Layout("torch", "float32", (1,), (1,), 4, origin)
-    assert (
-        destination(layout, ReaderCapabilities("reader", "here", own, ROUTES, device), False)
-        == expected
-    )
+    assert Devices(own, device).gpu_for(layout, False) == expected

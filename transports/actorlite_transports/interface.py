@@ -1,62 +1,146 @@
-"""What every transport does: the producer offers a region, and the reader copies out of it."""
+"""What every transport does: it quotes for a pair of places, and then exports, copies and releases.
 
-from collections.abc import Sequence
-from typing import NamedTuple
+A transport is a subclass of `Transport` in `backends/`, listed in `registry.py`. Nothing else
+knows one from another by its name.
+"""
+
+import socket
+from collections.abc import Callable, Mapping, Sequence
+from typing import ClassVar, NamedTuple
 
 import msgspec
 
 from actorlite_transports.memory.region import Region
 
 
-class BufferDescriptor(msgspec.Struct, array_like=True, frozen=True, gc=False):
-    """All that a reader needs to get at one region."""
+class Place(msgspec.Struct, array_like=True, frozen=True, gc=False):
+    """Where a process runs."""
 
-    route: str
-    lands_on: str | None  # the GPU that the route writes to, or None for the host
-    region: int = 0  # 0: not directly; the reader asks for the bytes to be staged
-    size: int = 0
-    handle: bytes = b""
+    host: str  # "<kernel>/<pid namespace>"
+    rdma: bool = False  # it has a network that reads remote memory, which TCP cannot use
 
 
-class Copy(NamedTuple):
-    offset: int  # in the offered region
+class Pair(NamedTuple):
+    """Where some bytes are, and where they are wanted. A GPU is a UUID, and None is the host."""
+
+    producer: Place
+    reader: Place
+    same_process: bool
+    source_gpu: str | None
+    target_gpu: str | None
+    mappable: bool  # the system gives a handle by which another process can map the source
+    pooled: bool  # the source is in a slab of ours, and not under a user's tensor
+
+    @property
+    def same_host(self) -> bool:
+        return self.producer.host == self.reader.host
+
+    @property
+    def same_kernel(self) -> bool:
+        """Whether they are on one machine, though perhaps in two containers."""
+        return self.producer.host.partition("/")[0] == self.reader.host.partition("/")[0]
+
+    @property
+    def between_gpus(self) -> bool:
+        return self.source_gpu is not None and self.target_gpu is not None
+
+
+class Quote(NamedTuple):
+    """How a transport would serve a pair."""
+
+    cost: int  # the cheapest is tried first
+    lands_on: str | None  # the GPU that it can read from and write to, or None for the host
+    staged: bool  # the producer must first copy the bytes to where the transport can reach them
+
+
+class Export(NamedTuple):
+    """A region that its producer has exported."""
+
+    region: int
+    size: int
+    handle: bytes
+    lands_on: str | None = None
+
+
+class Range(NamedTuple):
+    """Some of an exported region's bytes, and where they go."""
+
+    offset: int
     target: int  # an address in the reader
     nbytes: int
 
 
+class Context(NamedTuple):
+    """What a process gives to each of its transports."""
+
+    timeout: float  # seconds that a producer may be silent
+    interface: Callable[[], str | None]  # names the network interface that the process listens on
+    connect: Callable[[str], socket.socket]  # dials the peer's `serve`, and proves the secret
+
+
 class Transport:
-    """Every method is safe on any thread, and may block unless `exports_at_once` says not."""
+    """One way to move bytes. Every method is safe on any thread, and may block unless it says not.
+
+    A transport either `maps`, and implements `map` and `mappings`, or else implements `submit`.
+    """
+
+    name: ClassVar[str]
+    optional: ClassVar[bool] = True  # al.start(transports=...) can leave it out
+    maps: ClassVar[bool] = False  # the reader maps the producer's memory, and the engine copies
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+
+    @staticmethod
+    def quote(pair: Pair) -> Quote | str:
+        """Say how it would serve the pair, or give the reason why it cannot. This is pure."""
+        raise NotImplementedError
+
+    # In the producer
 
     def exports_at_once(self, region: Region) -> bool:
+        """Whether `export` would return without blocking."""
         return True
 
     def export(self, region: Region) -> bytes:
-        """In the producer: the `handle` of an offer of this region."""
+        """Make the region readable, and return the handle that a reader needs."""
         raise NotImplementedError
 
-    def must_withdraw(self, region: Region) -> bool:
-        """Whether anything is kept for the region. It never blocks."""
+    def reader_holds(self, region: Region) -> bool:
+        """Whether a reader keeps the region's memory taken, until it is told to `forget` it."""
         return False
 
-    def withdraw(self, region: Region) -> None:
-        """In the producer: the region is being given up, and nobody is reading it."""
+    def must_release(self, region: Region) -> bool:
+        """Whether `release` has anything to do. It never blocks."""
+        return False
 
-    def read(
-        self, peer: str, offer: BufferDescriptor, copies: Sequence[Copy], stream: int
-    ) -> object:
-        """In the reader: make the copies. Raises Unavailable, Stalled or OSError.
+    def release(self, region: Region) -> None:
+        """Undo `export`, since the region or some of its pages are being given up."""
 
-        If it returns anything, they are still queued on `stream`, and the caller keeps that until
-        they have run. Otherwise, and after an error, no further byte is written.
-        """
+    def serve(self, sock: socket.socket) -> None:
+        """Take over a connection that a reader's `Context.connect` has made. It must not block."""
+        sock.close()
+
+    # In the reader
+
+    def submit(self, peer: str, export: Export, ranges: Sequence[Range], stream: int) -> None:
+        """Copy the ranges, after the work on `stream`. It writes nothing once it has ended."""
         raise NotImplementedError
 
-    def map(self, peer: str, offer: BufferDescriptor) -> Region | None:
-        """In the reader: the region itself, if this route allows. It lasts while it is kept."""
-        return None
+    def map(self, peer: str, export: Export) -> Region:
+        """Map the region. The mapping lasts until it is both forgotten and dropped."""
+        raise NotImplementedError
+
+    def mappings(self, peer: str) -> Mapping[int, Region]:
+        """Return the peer's regions that are mapped now, by id. It never blocks."""
+        return {}
 
     def forget(self, peer: str, region: int | None = None) -> None:
-        """In the reader: drop what is kept for one of a peer's regions, or for all of them."""
+        """Drop what is kept for one of a peer's regions, or for all of them."""
+
+    def counters(self) -> dict[str, int]:
+        """Return the fields that it adds to `al.stats()`."""
+        return {}
 
     def close(self) -> None:
         """Drop what is kept for every peer."""

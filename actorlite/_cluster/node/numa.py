@@ -13,6 +13,7 @@ from typing import TypeVar
 
 from actorlite._cluster.node.gpus import Topology
 from actorlite._rpc.messages import Gpu
+from actorlite_transports.memory.limits import usable_cpus
 
 T = TypeVar("T")
 
@@ -39,7 +40,8 @@ class Binding:
         """The CPUs near these GPUs, shared among all the visible GPUs that are near them."""
         cpus, topology = (self._near & self._allowed) or self._allowed, self._topology
         rivals = [gpu for gpu in topology.gpus if cpus & topology.cpus_near[gpu]]
-        return len(cpus) / len(rivals if self._near & self._allowed else topology.gpus)
+        share = len(cpus) / len(rivals if self._near & self._allowed else topology.gpus)
+        return share * min(usable_cpus() / len(self._allowed), 1)  # a quota takes from each alike
 
     def run(self, job: Callable[[], T]) -> T:
         if not (self._wanted and self._gpus):

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-import os
 from typing import NamedTuple
 
 from actorlite._cluster import joining
@@ -14,6 +13,7 @@ from actorlite._core.threads import IoThread
 from actorlite._rpc import watchdog
 from actorlite._rpc.dispatch import LinkTable
 from actorlite._rpc.messages import Dismiss
+from actorlite_transports.memory.limits import usable_cpus
 
 log = logging.getLogger("actorlite")
 
@@ -33,7 +33,7 @@ class Node(NamedTuple):
 
     async def serve(self, timeout: float, patient: bool = False) -> int | None:
         """Serve one runtime. Returns the script's exit code instead, if there will be no more."""
-        introduce = joining.introduction(len(os.sched_getaffinity(0)), self.name)
+        introduce = joining.introduction(usable_cpus(), self.name)
         joined = self.io.start(
             joining.join(self.driver, introduce, self.own_address, timeout, patient)
         )

@@ -30,8 +30,28 @@ class Library:
     def is_flat(self, tensor: Any) -> bool:
         return is_dense(tensor.shape, tensor.strides, tensor.itemsize)
 
+    def address(self, tensor: Any) -> int:
+        return self.describe(tensor).address
+
+    def byte_strides(self, tensor: Any) -> tuple[int, ...]:
+        return tuple(tensor.strides)
+
+    def has_lazy_sign(self, tensor: Any) -> bool:
+        """Whether its bytes are not its values, as a conjugation or negation is still to come."""
+        return False
+
+    def why_unreadable(self, tensor: Any) -> str | None:
+        """Say why its elements are not all in its memory, if they are not."""
+        return None
+
+    def same_bits(self, tensor: Any, other: Any, stream: Any) -> bool:
+        """Compare two tensors of one shape and dtype. `other` may be on the host."""
+        raise NotImplementedError
+
     def flatten(self, tensor: Any) -> Buffer:
         """Copies only if the elements have gaps or overlap, or a lazy sign is to be applied."""
+        if reason := self.why_unreadable(tensor):
+            raise ValueError(reason)
         return self.describe(tensor if self.is_flat(tensor) else self._compact(tensor))
 
     def _compact(self, tensor: Any) -> Any:
@@ -70,7 +90,39 @@ class Torch(Library):
 
     def is_flat(self, tensor: Any) -> bool:
         dense = tensor.is_contiguous() or is_dense(tensor.shape, tensor.stride())
-        return dense and not tensor.is_conj() and not tensor.is_neg()
+        return dense and not self.has_lazy_sign(tensor)
+
+    def address(self, tensor: Any) -> int:
+        return int(tensor.data_ptr())
+
+    def byte_strides(self, tensor: Any) -> tuple[int, ...]:
+        return tuple(stride * tensor.element_size() for stride in tensor.stride())
+
+    def has_lazy_sign(self, tensor: Any) -> bool:
+        return bool(tensor.is_conj() or tensor.is_neg())
+
+    def why_unreadable(self, tensor: Any) -> str | None:
+        if not (count := tensor.numel()):
+            return None
+        if not tensor.is_contiguous():
+            count = 1 + sum(
+                (n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True)
+            )
+        needs = (tensor.storage_offset() + count) * tensor.element_size()
+        has = tensor.untyped_storage().nbytes() if tensor.data_ptr() else 0
+        if has >= needs:
+            return None
+        return f"its storage has been freed or shrunk: it needs {needs:,} bytes, and has {has:,}"
+
+    def same_bits(self, tensor: Any, other: Any, stream: Any) -> bool:
+        import torch
+
+        with self.on_stream(stream):
+            pair = (each.detach().to(tensor.device) for each in (tensor, other))
+            rows = (
+                self._compact(each).reshape(-1).as_strided((each.numel(),), (1,)) for each in pair
+            )
+            return torch.equal(*(row.view(torch.uint8) for row in rows))
 
     def _compact(self, tensor: Any) -> Any:
         return tensor.detach().resolve_conj().resolve_neg().contiguous()
@@ -130,6 +182,13 @@ def is_plain_torch(tensor: Any) -> bool:
     )
 
 
+def completed(tensor: Any) -> Any:
+    """Wait for the collective that will fill a tensor, if any, and return the plain tensor."""
+    collectives = sys.modules.get("torch.distributed._functional_collectives")
+    pending = issubclass(type(tensor), getattr(collectives, "AsyncCollectiveTensor", ()))
+    return tensor.trigger_wait() if pending else tensor
+
+
 @functools.cache
 def _torch_device(gpu: str | None) -> Any:
     return sys.modules["torch"].device("cpu" if gpu is None else f"cuda:{cuda.index_of(gpu)}")
@@ -157,6 +216,9 @@ class NumPy(Library):
 
     def assign(self, target: Any, source: Any, stream: Any) -> None:
         target.view(source.dtype)[...] = source
+
+    def same_bits(self, tensor: Any, other: Any, stream: Any) -> bool:
+        return bool(tensor.view(other.dtype).tobytes() == other.tobytes())
 
 
 class CuPy(Library):
@@ -189,6 +251,13 @@ class CuPy(Library):
 
         with cuda.on(cuda.gpus()[target.device.id]), stream or cupy.cuda.Stream.null:
             target[...] = cupy.asarray(source)
+
+    def same_bits(self, tensor: Any, other: Any, stream: Any) -> bool:
+        import cupy
+
+        with cuda.on(cuda.gpus()[tensor.device.id]), stream or cupy.cuda.Stream.null:
+            pair = (cupy.ascontiguousarray(cupy.asarray(each)) for each in (tensor, other))
+            return bool(cupy.array_equal(*(each.reshape(-1).view("u1") for each in pair)))
 
     def stream_handle(self, stream: Any) -> int:
         return 0 if stream is None else int(stream.ptr)

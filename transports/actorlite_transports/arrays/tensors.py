@@ -1,5 +1,6 @@
 """Makes the tensors that a read lands in, and moves them to where the reader wants them."""
 
+from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -10,7 +11,7 @@ from actorlite_transports.arrays.libraries import Buffer
 from actorlite_transports.arrays.streams import Streams
 from actorlite_transports.memory import cuda
 from actorlite_transports.memory.arena import Arena
-from actorlite_transports.memory.layout import Layout
+from actorlite_transports.memory.layout import Lane, Layout
 
 # Fresh pages cost several times the copy that fills them, so tensors of this size and over land
 # in memory that earlier reads have warmed. Below it, malloc already reuses its pages.
@@ -27,11 +28,11 @@ def moved(layout: Layout, gpu: str | None, library: str | None = None) -> Layout
     return msgspec.structs.replace(layout, library=library, gpu=gpu)
 
 
-def stream_for(layout: Layout, streams: Streams) -> Any:
+def stream_for(layout: Layout | Lane, streams: Streams) -> Any:
     return None if layout.gpu is None else streams.get((layout.library, cuda.index_of(layout.gpu)))
 
 
-def stream_handle(layout: Layout, streams: Streams) -> int:
+def stream_handle(layout: Layout | Lane, streams: Streams) -> int:
     return libraries.BY_NAME[layout.library].stream_handle(stream_for(layout, streams))
 
 
@@ -68,3 +69,12 @@ def place(buffer: Buffer, gpu: str | None, streams: Streams) -> Any:
     target = allocate(moved(buffer.layout, gpu), streams)
     assign(target, buffer.tensor, streams)
     return target.tensor
+
+
+def upload(gpu: str, moves: Iterable[tuple[int, int, int]], streams: Streams) -> None:
+    """Make (target, source, nbytes) copies from the host to a GPU by torch, for want of CuPy."""
+    torch = libraries.BY_NAME["torch"]
+    for target, source, nbytes in moves:
+        layout = Layout("torch", "uint8", (nbytes,), (1,), nbytes, gpu)
+        there, here = torch.wrap(layout, target, gpu, None), torch.wrap(layout, source, None, None)
+        torch.assign(there, here, stream_for(layout, streams))

@@ -1,22 +1,24 @@
-"""Transports whose reader has the producer's memory in its own address space."""
+"""What the transports share whose reader maps another process's memory."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping
 
 from actorlite_transports.errors import Unavailable
-from actorlite_transports.interface import BufferDescriptor, Copy, Transport
-from actorlite_transports.memory import cuda
-from actorlite_transports.memory.region import Region, copy_on_host
+from actorlite_transports.interface import Context, Export, Transport
+from actorlite_transports.memory.region import Region
 
 
 class MappingTransport(Transport):
-    """Maps each region once. `_lock` guards the mappings."""
+    """Maps each region once. Threads share its dictionaries through single operations."""
 
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
+    maps = True
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
         self._mappings: dict[str, dict[int, Region]] = {}
+        self._opening = threading.Lock()
 
-    def _open(self, offer: BufferDescriptor) -> Region:
+    def _open(self, export: Export) -> Region:
         raise NotImplementedError
 
     def export(self, region: Region) -> bytes:
@@ -24,32 +26,24 @@ class MappingTransport(Transport):
             raise Unavailable("the system gives no handle to share this memory by")
         return region.handle
 
-    def map(self, peer: str, offer: BufferDescriptor) -> Region:
-        with self._lock:
-            mapping = self._mappings.get(peer, {}).get(offer.region)
-            if mapping is None:
-                mapping = self._open(offer)
-                self._mappings.setdefault(peer, {})[offer.region] = mapping
-            return mapping
+    def reader_holds(self, region: Region) -> bool:
+        return True
 
-    def read(
-        self, peer: str, offer: BufferDescriptor, copies: Sequence[Copy], stream: int
-    ) -> Region | None:
-        region = self.map(peer, offer)
-        moves = [(target, region.address + offset, nbytes) for offset, target, nbytes in copies]
-        if offer.lands_on is None:
-            copy_on_host(moves)
-            return None
-        cuda.enqueue_copies(offer.lands_on, stream, moves)
-        return region
+    def map(self, peer: str, export: Export) -> Region:
+        with self._opening:
+            mappings = self._mappings.setdefault(peer, {})
+            if (region := mappings.get(export.region)) is None:
+                region = mappings[export.region] = self._open(export)
+            return region
+
+    def mappings(self, peer: str) -> Mapping[int, Region]:
+        return self._mappings.get(peer, {})
 
     def forget(self, peer: str, region: int | None = None) -> None:
-        with self._lock:
-            if region is None:
-                self._mappings.pop(peer, None)
-            else:
-                self._mappings.get(peer, {}).pop(region, None)
+        if region is None:
+            self._mappings.pop(peer, None)
+        else:
+            self._mappings.get(peer, {}).pop(region, None)
 
     def close(self) -> None:
-        with self._lock:
-            self._mappings.clear()
+        self._mappings.clear()

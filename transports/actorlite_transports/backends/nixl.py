@@ -4,16 +4,16 @@ import contextlib
 import ctypes
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import msgspec
 
 from actorlite_transports.backends.nixl_agent import Agent, Memory, Move, Remote, Ticket
 from actorlite_transports.errors import Stalled, Unavailable
-from actorlite_transports.interface import BufferDescriptor, Copy, Transport
+from actorlite_transports.interface import Context, Export, Pair, Quote, Range, Transport
 from actorlite_transports.memory import cuda
 from actorlite_transports.memory.device import PeerDeviceSlab
-from actorlite_transports.memory.host import host_id, same_kernel
+from actorlite_transports.memory.host import host_id
 from actorlite_transports.memory.region import Region, copy_on_host, split
 
 BOUNCE_BYTES = 16 << 20
@@ -27,22 +27,41 @@ _prctl = ctypes.PyDLL(None).prctl
 
 class _Handle(msgspec.Struct, array_like=True, frozen=True, gc=False):
     remote: Remote
-    host: str
+    kernel: str
     ipc: bytes | None  # CUDA's handle, for memory on a GPU
 
 
 class Nixl(Transport):
     """Threads share its sets and dictionaries through single operations."""
 
-    def __init__(self, timeout: float, interface: Callable[[], str | None] = lambda: "lo") -> None:
-        """`interface` names the network interface that this process listens on."""
-        self.agent = Agent(interface)
-        self._timeout = timeout
+    name = "nixl"
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self.agent = Agent(context.interface)
         self._exported: dict[int, tuple[str, bytes]] = {}  # by region: the agent, and the handle
         self._deadlines: dict[Ticket, float] = {}
-        self._host = host_id()
+        self._kernel = host_id().partition("/")[0]
         self._mapped: dict[str, dict[int, Region | None]] = {}  # see `_keep_mapped`
         self._stragglers: set[threading.Thread] = set()
+
+    @staticmethod
+    def quote(pair: Pair) -> Quote | str:
+        if pair.same_process:
+            return "works only between two processes"
+        near = pair.same_host or (pair.between_gpus and pair.same_kernel)
+        # Without RDMA, UCX reaches another host by a TCP that is slower than ours.
+        cost = 30 if near or (pair.producer.rdma and pair.reader.rdma) else 60
+        if pair.source_gpu is None:
+            return Quote(cost, None, staged=False)
+        # NIXL accepts GPU memory that has no IPC handle, and then reads it at 0.4 GB/s.
+        return Quote(cost, pair.target_gpu, staged=not (pair.mappable and pair.target_gpu))
+
+    def counters(self) -> dict[str, int]:
+        return {"nixl_regions": self.agent.regions, "nixl_registrations": self.agent.registrations}
+
+    def reader_holds(self, region: Region) -> bool:
+        return region.gpu is not None  # see `_keep_mapped`
 
     def exports_at_once(self, region: Region) -> bool:
         return self._exported.get(region.id, (None,))[0] == self.agent.name
@@ -51,25 +70,25 @@ class Nixl(Transport):
         if not self.exports_at_once(region):
             with _on(region.gpu):
                 remote = self.agent.offer(_memory(region), region.id)
-            handle = _Handle(remote, self._host, region.handle if region.gpu else None)
+            handle = _Handle(remote, self._kernel, region.handle if region.gpu else None)
             self._exported[region.id] = remote.agent, msgspec.msgpack.encode(handle)
         return self._exported[region.id][1]
 
-    def must_withdraw(self, region: Region) -> bool:
+    def must_release(self, region: Region) -> bool:
         return region.id in self._exported
 
-    def withdraw(self, region: Region) -> None:
+    def release(self, region: Region) -> None:
         self._exported.pop(region.id, None)
         if self.agent.regions:
             with _on(region.gpu):
                 self.agent.withdraw(_memory(region), region.id)
 
-    def read(self, peer: str, offer: BufferDescriptor, copies: Sequence[Copy], stream: int) -> None:
-        handle, gpu = msgspec.msgpack.decode(offer.handle, type=_Handle), offer.lands_on
+    def submit(self, peer: str, export: Export, copies: Sequence[Range], stream: int) -> None:
+        handle, gpu = msgspec.msgpack.decode(export.handle, type=_Handle), export.lands_on
         remote = handle.remote
         if gpu is not None:
-            if handle.ipc is not None and same_kernel(handle.host, self._host):
-                self._keep_mapped(peer, offer, gpu, handle.ipc)
+            if handle.ipc is not None and handle.kernel == self._kernel:
+                self._keep_mapped(peer, export, gpu, handle.ipc)
             # UCX writes on a stream of its own, and earlier kernels may still use this memory.
             if not cuda.is_idle(gpu, stream):
                 cuda.Fence(gpu, stream).wait()
@@ -101,19 +120,19 @@ class Nixl(Transport):
             thread.join()
         self._mapped.clear()
 
-    def _keep_mapped(self, peer: str, offer: BufferDescriptor, gpu: str, handle: bytes) -> None:
+    def _keep_mapped(self, peer: str, export: Export, gpu: str, handle: bytes) -> None:
         """UCX's own cache of mappings never lets go of a peer's GPU memory, so it is turned off.
 
         CUDA counts the opens of a handle. While we hold one, UCX's for each read cost nothing.
         """
         mapped = self._mapped.setdefault(peer, {})
-        if offer.region not in mapped:
+        if export.region not in mapped:
             try:
-                mapped[offer.region] = PeerDeviceSlab(gpu, handle, offer.size)
+                mapped[export.region] = PeerDeviceSlab(gpu, handle, export.size)
             except Unavailable:
-                mapped[offer.region] = None  # UCX has other ways between two GPUs
+                mapped[export.region] = None  # UCX has other ways between two GPUs
 
-    def _read_by_bounce(self, peer: str, remote: Remote, copies: Sequence[Copy]) -> None:
+    def _read_by_bounce(self, peer: str, remote: Remote, copies: Sequence[Range]) -> None:
         """Over TCP the peer sends the bytes, so a read stalls with it, and cannot be called off.
 
         It lands in a buffer of ours, which a stalled read can keep for as long as it takes.
@@ -136,7 +155,9 @@ class Nixl(Transport):
         self, peer: str, remote: Remote, moves: list[Move], expendable: object = None
     ) -> None:
         ticket, began = self.agent.begin(peer, remote, moves), time.monotonic()
-        self._deadlines[ticket] = began + self._timeout + sum(m.nbytes for m in moves) / _SLOWEST
+        self._deadlines[ticket] = (
+            began + self._context.timeout + sum(m.nbytes for m in moves) / _SLOWEST
+        )
         left_running = False
         _prctl(_SET_TIMER_SLACK, ctypes.c_ulong(1000))  # this helper's naps would be 50 µs too long
         try:
@@ -163,8 +184,12 @@ class Nixl(Transport):
             self._stragglers.discard(thread)
 
         thread = threading.Thread(target=wait, args=[buffer], name="actorlite-nixl", daemon=True)
-        self._stragglers.add(thread)
-        thread.start()
+        try:
+            self._stragglers.add(thread)
+            thread.start()
+        except RuntimeError:  # with no thread to keep the buffer, only this stops the writes
+            self._stragglers.discard(thread)
+            self.agent.stop(because_of=ticket)
 
 
 def _memory(region: Region) -> Memory:

@@ -156,6 +156,7 @@ class Agent:
             raise Unavailable(self._cannot_start)
         if self._nixl is None:
             name = f"actorlite-{os.urandom(8).hex()}"
+            nixl_setup.check_resources()
             try:
                 self._nixl, self.name = nixl_setup.start_agent(name, self._interface()), name
             except Unavailable as error:
@@ -177,7 +178,7 @@ class Agent:
             try:
                 self._nixl.registerMem(entry.descriptors)
             except Exception as error:
-                raise Unavailable(f"NIXL cannot register memory: {error}") from None
+                raise OSError(f"NIXL cannot register memory: {error}") from None
             self._registered[memory] = entry
             self.registrations += 1
         entry.users.add(user)

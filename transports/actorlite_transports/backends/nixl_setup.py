@@ -2,9 +2,11 @@
 
 import contextlib
 import ctypes
+import errno
 import functools
 import importlib.machinery
 import importlib.util
+import mmap
 import os
 import sys
 import threading
@@ -17,6 +19,7 @@ from actorlite_transports.memory import cuda
 # The Python wrapper sets 0, and its progress thread then spins a core while idle. The thread is
 # woken by UCX's events, so this delays no read.
 _PROGRESS_SLEEP_US = 100_000
+_DESCRIPTORS, _ADDRESS_SPACE = 48, 512 << 20  # about what loading NIXL and starting an agent take
 
 _starting = threading.Lock()  # guards the import, and the environment
 
@@ -60,6 +63,22 @@ def has_rdma() -> bool:
         return any(name.startswith("uverbs") for name in os.listdir("/dev/infiniband"))
     except OSError:
         return False
+
+
+def check_resources() -> None:
+    """Raise OSError if the process is too short of descriptors, threads or address space.
+
+    UCX would fail without saying why, and the failure would then pass for a lasting one.
+    """
+    with contextlib.ExitStack() as taken:
+        taken.enter_context(mmap.mmap(-1, _ADDRESS_SPACE, mmap.MAP_PRIVATE, mmap.PROT_READ))
+        for _ in range(_DESCRIPTORS):
+            taken.callback(os.close, os.open("/", os.O_RDONLY))
+        try:
+            (thread := threading.Thread(name="actorlite-nixl")).start()
+        except RuntimeError as error:
+            raise OSError(errno.EAGAIN, str(error)) from None
+        thread.join()
 
 
 def start_agent(name: str, interface: str | None) -> Any:

@@ -8,94 +8,91 @@ import contextlib
 import socket
 import struct
 import threading
-import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from actorlite_transports.errors import Stalled
-from actorlite_transports.interface import BufferDescriptor, Copy, Transport
+from actorlite_transports.interface import Context, Export, Pair, Quote, Range, Transport
 from actorlite_transports.memory.region import Region, window
 
 _PAIR = struct.Struct("<QQ")  # a request's (region, count), and each range's (offset, nbytes)
 _MOST_RANGES = 1 << 20
-_ACCEPTED = b"\x01"
-
-
-class _Line:
-    """The connection to one producer. `turn` lets one read use it at a time."""
-
-    def __init__(self) -> None:
-        self.turn = threading.Lock()
-        self.socket: socket.socket | None = None
-        self.stalled_at = 0.0
-
-    def close(self) -> None:
-        if self.socket is not None:
-            self.socket.close()
-            self.socket = None
+_ACCEPTED, _REFUSED = b"\x01", b"\x00"  # a reason follows a refusal
+_LONGEST_REASON = 200
 
 
 class Tcp(Transport):
-    """`connect` gives an authenticated, blocking socket whose other end reaches `serve`.
+    """Keeps a connection for each concurrent read. A read ends when no byte has come in time.
 
-    A read ends when no byte has come for `timeout` seconds.
+    Threads share its lists and dictionaries through single operations.
     """
 
-    def __init__(self, connect: Callable[[str], socket.socket], timeout: float) -> None:
-        self._connect = connect
-        self._timeout = timeout
-        # Threads share these through single dictionary operations.
+    name = "tcp"
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
         self._offered = weakref.WeakValueDictionary[int, Region]()
-        self._lines: dict[str, _Line] = {}
+        self._idle: dict[str, list[socket.socket]] = {}  # by peer
+        self._busy: dict[socket.socket, str] = {}
         self._served: dict[socket.socket, threading.Thread] = {}
+
+    @staticmethod
+    def quote(pair: Pair) -> Quote | str:
+        return Quote(50, None, staged=pair.source_gpu is not None)
 
     def export(self, region: Region) -> bytes:
         self._offered[region.id] = region
         return b""
 
-    def read(self, peer: str, offer: BufferDescriptor, copies: Sequence[Copy], stream: int) -> None:
-        request = [_PAIR.pack(offer.region, len(copies))]
-        request += (_PAIR.pack(copy.offset, copy.nbytes) for copy in copies)
-        line, began = self._lines.setdefault(peer, _Line()), time.monotonic()
-        with line.turn:
-            if line.stalled_at > began:  # the read ahead of us has waited for both
-                raise Stalled(self._timeout)
-            try:
-                sock = line.socket = line.socket or self._open(peer)
-                sock.sendall(b"".join(request))
-                _receive(sock, len(_ACCEPTED))
-                for copy in copies:
-                    _fill(sock, window(copy.target, copy.nbytes))
-            except BaseException as error:
-                line.close()  # it stopped mid-answer, and would feed the rest to the next read
-                if isinstance(error, BlockingIOError | TimeoutError):
-                    line.stalled_at = time.monotonic()
-                    raise Stalled(self._timeout) from None
-                raise
+    def submit(self, peer: str, export: Export, ranges: Sequence[Range], stream: int) -> None:
+        idle, sock = self._idle.setdefault(peer, []), None
+        try:
+            with contextlib.suppress(IndexError):
+                sock = idle.pop()
+            sock = sock or self._open(peer)
+            self._busy[sock] = peer
+            for first in range(0, len(ranges), _MOST_RANGES):
+                _fetch(sock, export.region, ranges[first : first + _MOST_RANGES])
+        except BaseException as error:
+            if sock is not None:
+                del self._busy[sock]
+                sock.close()  # it stopped mid-answer, and would feed the rest to the next read
+            if isinstance(error, BlockingIOError | TimeoutError):
+                raise Stalled(self._context.timeout) from None
+            raise
+        del self._busy[sock]
+        idle.append(sock)
+        if self._idle.get(peer) is not idle:  # the peer has been forgotten meanwhile
+            sock.close()
+
+    def forget(self, peer: str, region: int | None = None) -> None:
+        if region is None:
+            for sock in self._idle.pop(peer, ()):
+                sock.close()
+            for sock in [sock for sock, its_peer in list(self._busy.items()) if its_peer == peer]:
+                _interrupt(sock)
+
+    def serve(self, sock: socket.socket) -> None:
+        thread = threading.Thread(target=self._serve, args=[sock], name="actorlite-tcp")
+        thread.daemon = True
+        self._served[sock] = thread
+        try:
+            thread.start()
+        except RuntimeError as error:
+            del self._served[sock]
+            with sock, contextlib.suppress(OSError):
+                sock.send(_REFUSED + str(error).encode()[:_LONGEST_REASON])
 
     def _open(self, peer: str) -> socket.socket:
-        sock = self._connect(peer)
+        sock = self._context.connect(peer)
         # Python's own time-outs make the socket non-blocking, which costs a poll for each receive.
-        limit = struct.pack("ll", *divmod(max(int(self._timeout * 1e6), 1), 10**6))
+        limit = struct.pack("ll", *divmod(max(int(self._context.timeout * 1e6), 1), 10**6))
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, limit)
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, limit)
         return sock
 
-    def forget(self, peer: str, region: int | None = None) -> None:
-        if region is None and (line := self._lines.pop(peer, None)):
-            _interrupt(line.socket)
-            with line.turn:
-                line.close()
-
-    def serve(self, sock: socket.socket) -> None:
-        """Answer a reader's requests on a new thread, until it hangs up."""
-        thread = threading.Thread(target=self._serve, args=[sock], name="actorlite-tcp")
-        thread.daemon = True
-        self._served[sock] = thread
-        thread.start()
-
     def close(self) -> None:
-        for peer in list(self._lines):
+        for peer in list(self._idle):
             self.forget(peer)
         for sock, thread in list(self._served.items()):
             _interrupt(sock)
@@ -121,6 +118,17 @@ class Tcp(Transport):
         return True
 
 
+def _fetch(sock: socket.socket, region: int, ranges: Sequence[Range]) -> None:
+    request = [_PAIR.pack(region, len(ranges))]
+    request += (_PAIR.pack(offset, nbytes) for offset, _, nbytes in ranges)
+    with contextlib.suppress(BrokenPipeError, ConnectionResetError):  # it may have said why
+        sock.sendall(b"".join(request))
+    if _receive(sock, len(_ACCEPTED)) != _ACCEPTED:
+        raise ConnectionError(f"in the producer, {sock.recv(_LONGEST_REASON).decode()}")
+    for _, target, nbytes in ranges:
+        _fill(sock, window(target, nbytes))
+
+
 def _fill(sock: socket.socket, view: memoryview) -> None:
     while view:
         received = sock.recv_into(view, 0, socket.MSG_WAITALL)
@@ -135,8 +143,7 @@ def _receive(sock: socket.socket, nbytes: int) -> bytearray:
     return data
 
 
-def _interrupt(sock: socket.socket | None) -> None:
+def _interrupt(sock: socket.socket) -> None:
     """Wake a thread that is blocked on the socket; closing it would not."""
-    if sock is not None:
-        with contextlib.suppress(OSError):
-            sock.shutdown(socket.SHUT_RDWR)
+    with contextlib.suppress(OSError):
+        sock.shutdown(socket.SHUT_RDWR)

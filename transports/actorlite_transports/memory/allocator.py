@@ -1,16 +1,26 @@
 """Best-fit allocation of offsets within one slab. No memory, lock or clock."""
 
 from bisect import bisect_left, insort
+from collections.abc import Iterable
 
 
 class FreeList:
     """The holes in a range of `size` bytes. Neighbouring holes are always merged."""
 
-    def __init__(self, size: int) -> None:
-        self.used = 0
-        self._by_size = [(size, 0)]
-        self._end_of = {0: size}
-        self._start_of = {size: 0}
+    def __init__(self, size: int, taken: Iterable[tuple[int, int]] = ()) -> None:
+        """`taken` are the (offset, nbytes) that are in use already."""
+        self.used, free_from = 0, 0
+        self._by_size: list[tuple[int, int]] = []
+        self._end_of: dict[int, int] = {}
+        self._start_of: dict[int, int] = {}
+        for offset, nbytes in [*sorted(taken), (size, 0)]:
+            if offset > free_from:
+                self._add(free_from, offset)
+            self.used, free_from = self.used + nbytes, offset + nbytes
+
+    def holes(self) -> list[tuple[int, int]]:
+        """Return the (offset, nbytes) of each hole."""
+        return [(start, size) for size, start in self._by_size]
 
     def take(self, nbytes: int) -> int | None:
         """The offset of `nbytes` from the smallest hole that has them, if there is one."""

@@ -1,132 +1,263 @@
-"""A pool of slabs, handed out in blocks. The same class serves host and GPU memory."""
+"""Pools of slabs, handed out in blocks. The same class serves host and GPU memory."""
 
 import functools
 import math
+import mmap
 import threading
 import time
+import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Container
+from typing import TypeVar
 
 from actorlite_transports.memory.allocator import FreeList
 from actorlite_transports.memory.device import DeviceSlab, PinnedSlab
 from actorlite_transports.memory.host import PrivateSlab, SharedSlab
-from actorlite_transports.memory.layout import round_up
+from actorlite_transports.memory.layout import ALIGNMENT, round_up
 from actorlite_transports.memory.region import Region
 
 SMALLEST_SLAB = 2 << 20  # one huge page, and CUDA's unit of allocation
-LARGEST_POOLED_SLAB = 64 << 20  # a larger request gets a slab of its own size
+USUAL_SLAB = 64 << 20  # slabs double up to this size, and a larger request gets one of its own
+# A shared slab takes a descriptor, so a sparse slab is also at least this part of all the others.
+_GROWTH = 1 / 32
+_PAGE = mmap.PAGESIZE
 
-
-class _Slab:
-    def __init__(self, region: Region) -> None:
-        self.region = region
-        self.holes = FreeList(region.size)
-        self.last_used = time.monotonic()
+T = TypeVar("T")
 
 
 class Block:
     """Part of a slab. It returns to its arena when the last reference to it goes."""
 
-    __slots__ = ("region", "offset", "address", "_receipt", "_returned")
+    __slots__ = ("region", "offset", "size", "address", "__weakref__")
 
-    def __init__(
-        self, slab: _Slab, offset: int, size: int, returned: deque[tuple[_Slab, int, int]]
-    ) -> None:
-        self.region = slab.region
+    def __init__(self, region: Region, offset: int, size: int) -> None:
+        self.region = region
         self.offset = offset
-        self.address = slab.region.address + offset
-        self._receipt = (slab, offset, size)
-        self._returned = returned
+        self.size = size
+        self.address = region.address + offset
 
-    def __del__(self) -> None:
-        # This can run inside the arena's lock, on any thread, so it only enqueues.
-        self._returned.append(self._receipt)
+
+class _Slab:
+    def __init__(self, region: Region) -> None:
+        self.region = region
+        self.unit = _PAGE if region.sparse else ALIGNMENT
+        self.holes = FreeList(region.size)
+        self.absent = bytearray(b"\1") * (region.size // _PAGE * region.sparse)  # a flag a page
+        self.abandoned: set[Block] = set()
+        self.last_used = time.monotonic()
+        self.trimmed = False  # it has not been used since its holes were given back
+
+    @property
+    def resident(self) -> int:
+        return self.region.size - self.absent.count(1) * _PAGE
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether it can be closed. Closing a GPU slab would pull it from under a mapping."""
+        lost = sum(block.size for block in self.abandoned) if self.region.gpu is None else 0
+        return self.holes.used == lost
+
+    def accepts(self, nbytes: int) -> bool:
+        """Whether a block may go here. A small one must not pin a large slab that has no holes."""
+        size = self.region.size
+        fits = self.region.sparse or size <= USUAL_SLAB or 3 * nbytes >= 2 * size
+        return fits and not self.abandoned
+
+    def lacks_pages(self, block: Block) -> bool:
+        return self.absent.find(1, block.offset // _PAGE, (block.offset + block.size) // _PAGE) >= 0
+
+    def has_pages(self, offset: int, size: int) -> bool:
+        return self.absent.find(0, offset // _PAGE, (offset + size) // _PAGE) >= 0
+
+    def commit(self, block: Block) -> None:
+        """Make the block's pages resident, in steps that are large enough to be rare."""
+        step, absent = SMALLEST_SLAB // _PAGE, self.absent
+        start = block.offset // _PAGE // step * step
+        stop = round_up((block.offset + block.size) // _PAGE, step)
+        while (start := absent.find(1, start, stop)) >= 0:
+            end = absent.find(0, start, stop)
+            end = stop if end < 0 else end
+            self.region.commit(start * _PAGE, (end - start) * _PAGE)
+            absent[start:end] = bytes(end - start)
+
+    def decommit(self, block: Block) -> None:
+        start, stop = block.offset // _PAGE, (block.offset + block.size) // _PAGE
+        if self.region.decommit(block.offset, block.size):
+            self.absent[start:stop] = b"\1" * (stop - start)
 
 
 class Arena:
-    """Safe on any thread: `_lock` guards the slabs and their holes.
+    """Hands out blocks on any thread, and stays whole if Ctrl-C or a signal handler interrupts it.
 
-    `on_growth` is told of each new slab. `on_shortage` is asked to free what it can when the system
-    refuses one.
+    `_lock` guards the slabs. The truth about them is `_blocks`, which changes in single steps. The
+    free lists only index it, and are rebuilt if a change to them was cut short.
+
+    `before_growth` may free blocks. `on_growth` is told of each new slab. `on_shortage` is asked to
+    give back what it can when the system refuses memory.
     """
 
     def __init__(
         self,
         make_slab: Callable[[int], Region],
+        before_growth: Callable[[], None] = lambda: None,
         on_growth: Callable[[], None] = lambda: None,
         on_shortage: Callable[[], None] = lambda: None,
     ) -> None:
         self._make_slab = make_slab
+        self._before_growth = before_growth
         self._on_growth = on_growth
         self._on_shortage = on_shortage
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._slabs: list[_Slab] = []
-        self._returned: deque[tuple[_Slab, int, int]] = deque()
+        self._blocks: dict[weakref.ref[Block], tuple[_Slab, int, int]] = {}
+        # A weak reference's callback is C code here, which no interrupt can skip, unlike __del__.
+        self._returned = deque[weakref.ref[Block]]()
+        self._changing = False  # the thread that has the lock is in the middle of a change
+        self._damaged = False
+
+    def __len__(self) -> int:
+        return len(self._slabs)
 
     @property
     def reserved(self) -> int:
-        return sum(slab.region.size for slab in self._slabs)
+        """The resident bytes of its slabs, used or not."""
+        return sum(slab.resident for slab in self._slabs.copy())
 
     def allocate(self, nbytes: int) -> Block:
-        """Raises MemoryError when the system has no room for another slab."""
-        size = round_up(max(nbytes, 1))
-        with self._lock:
-            self._take_back()
-            if (block := self._fit(size)) is not None:
-                return block
-            doubling = min(self.reserved, LARGEST_POOLED_SLAB)
-        # A new slab can take a second to fault in; other threads keep allocating meanwhile.
+        """Return a block, or raise MemoryError if the system has no room for it."""
         try:
-            slab = _Slab(self._make_slab(round_up(max(size, doubling), SMALLEST_SLAB)))
+            return self._allocate(max(nbytes, 1), generous=True)
         except MemoryError:
-            self._on_shortage()
-            slab = _Slab(self._make_slab(round_up(size, SMALLEST_SLAB)))
-        slab.holes.take(size)
-        with self._lock:
-            self._slabs = [*self._slabs, slab]
-        self._on_growth()
-        return Block(slab, 0, size, self._returned)
+            pass  # so that its traceback, and the block in it, have gone before we make room
+        self._on_shortage()
+        return self._allocate(max(nbytes, 1), generous=False)
+
+    def abandon(self, block: Block) -> None:
+        """Never reuse a block of ours, because a process that we cannot ask may still see it.
+
+        Its slab takes no more blocks, and is retired once it has no others.
+        """
+        if (entry := self._blocks.get(weakref.ref(block))) is not None:
+            entry[0].abandoned.add(block)
 
     def retire(self, idle_for: float) -> list[Region]:
         """Give up the slabs that have been empty that long. The caller closes them."""
-        with self._lock:
-            self._take_back()
-            cutoff = time.monotonic() - idle_for
-            idle = [s for s in self._slabs if not s.holes.used and s.last_used <= cutoff]
-            self._slabs = [slab for slab in self._slabs if slab not in idle]
-        return [slab.region for slab in idle]
+        return self._change(self._retire, time.monotonic() - idle_for) or []
 
-    def abandon(self) -> list[Region]:
+    def take_holes(self, idle_for: float, spare: Container[Region] = ()) -> list[Block]:
+        """Take the resident holes of the sparse slabs that have been idle, for `decommit`."""
+        return self._change(self._take_holes, time.monotonic() - idle_for, spare) or []
+
+    def decommit(self, hole: Block) -> None:
+        """Give a block's pages back to the system. It can take a while."""
+        if (entry := self._blocks.get(weakref.ref(hole))) is not None:
+            entry[0].decommit(hole)
+
+    def close(self) -> list[Region]:
         """Give up every slab, in use or not."""
         with self._lock:
-            slabs, self._slabs = self._slabs, []
-            self._returned.clear()
-            # Blocks that outlive the arena must not keep each other's slabs through the queue.
-            self._returned = deque()
+            slabs, self._slabs, self._blocks = self._slabs, [], {}
         return [slab.region for slab in slabs]
 
-    def _fit(self, size: int) -> Block | None:
-        for slab in self._slabs:  # oldest first, so that the newest can empty and go
-            offset = slab.holes.take(size)
-            if offset is not None:
-                return Block(slab, offset, size, self._returned)
-        for slab in self._slabs:
-            if not slab.holes.used:
-                slab.last_used = -math.inf  # outgrown: no reason to wait for it to idle
-        return None
+    def _allocate(self, nbytes: int, generous: bool) -> Block:
+        found = self._change(self._fit, nbytes)
+        if found is None or found[0].lacks_pages(found[1]):
+            found = None
+            self._before_growth()
+            found = self._change(self._fit, nbytes) or self._grow(nbytes, generous)
+            # That can take a second. Other threads keep allocating meanwhile.
+            found[0].commit(found[1])
+        return found[1]
+
+    def _grow(self, nbytes: int, generous: bool) -> tuple[_Slab, Block]:
+        slabs = self._slabs.copy()
+        total = sum(slab.region.size for slab in slabs) * generous
+        usual = max(USUAL_SLAB, int(total * _GROWTH) if slabs and slabs[0].region.sparse else 0)
+        slab = _Slab(self._make_slab(round_up(max(nbytes, min(total, usual)), SMALLEST_SLAB)))
+        size = round_up(nbytes, slab.unit)
+        slab.holes.take(size)
+        with self._lock:
+            block = self._issue(slab, 0, size)  # first, so that the slab is never listed without it
+            self._slabs.append(slab)
+        self._on_growth()
+        return slab, block
+
+    def _change(self, work: Callable[..., T], *args: object) -> T | None:
+        """Run `work` on the free lists, unless we are in a signal handler that interrupted it."""
+        with self._lock:
+            if self._changing:
+                return None
+            try:
+                self._changing, damaged, self._damaged = True, self._damaged, True
+                if damaged:
+                    self._rebuild()
+                self._take_back()
+                result = work(*args)
+                self._damaged = False
+                return result
+            finally:
+                self._changing = False
+
+    def _rebuild(self) -> None:
+        taken: dict[_Slab, list[tuple[int, int]]] = {slab: [] for slab in self._slabs.copy()}
+        for receipt, (slab, offset, size) in self._blocks.copy().items():
+            if receipt() is None:
+                del self._blocks[receipt]
+            elif slab in taken:
+                taken[slab].append((offset, size))
+        for slab, blocks in taken.items():
+            slab.holes, slab.trimmed = FreeList(slab.region.size, blocks), False
 
     def _take_back(self) -> None:
         while self._returned:
-            slab, offset, size = self._returned.popleft()
-            slab.holes.give(offset, size)
-            slab.last_used = time.monotonic()
+            if (entry := self._blocks.pop(self._returned.popleft(), None)) is not None:
+                slab, offset, size = entry
+                slab.holes.give(offset, size)
+                if not slab.region.sparse or slab.has_pages(offset, size):
+                    slab.last_used, slab.trimmed = time.monotonic(), False
+
+    def _issue(self, slab: _Slab, offset: int, size: int) -> Block:
+        block = Block(slab.region, offset, size)
+        self._blocks[weakref.ref(block, self._returned.append)] = slab, offset, size
+        return block
+
+    def _fit(self, nbytes: int) -> tuple[_Slab, Block] | None:
+        for slab in self._slabs:  # oldest first, so that the newest can empty and go
+            size = round_up(nbytes, slab.unit)
+            if slab.accepts(size) and (offset := slab.holes.take(size)) is not None:
+                slab.trimmed = False
+                return slab, self._issue(slab, offset, size)
+        for slab in self._slabs:
+            if not slab.holes.used and slab.region.size < nbytes:
+                slab.last_used = -math.inf  # outgrown: no reason to wait for it to idle
+        return None
+
+    def _retire(self, cutoff: float) -> list[Region]:
+        idle = [slab for slab in self._slabs if slab.is_empty and slab.last_used <= cutoff]
+        for slab in idle:
+            self._slabs.remove(slab)
+            for block in slab.abandoned:  # whoever sees one has a mapping, which keeps its pages
+                del self._blocks[weakref.ref(block)]
+        return [slab.region for slab in idle]
+
+    def _take_holes(self, cutoff: float, spare: Container[Region]) -> list[Block]:
+        taken: list[Block] = []
+        for slab in self._slabs:
+            worthwhile = (
+                slab.region.sparse and slab.region.size > SMALLEST_SLAB and not slab.trimmed
+            )
+            if worthwhile and slab.last_used <= cutoff and slab.region not in spare:
+                holes, slab.trimmed = slab.holes.holes(), True
+                slab.holes = FreeList(slab.region.size, [(0, slab.region.size)])
+                taken += (self._issue(slab, *hole) for hole in holes)
+        return taken
 
 
 class ArenaSet:
-    """Safe on any thread. The callbacks are those of `Arena`."""
+    """Holds all of one process's arenas, and is safe on any thread. See `Arena` for the hooks."""
 
-    def __init__(self, on_growth: Callable[[], None], on_shortage: Callable[[], None]) -> None:
-        self._make = functools.partial(Arena, on_growth=on_growth, on_shortage=on_shortage)
+    def __init__(self, **hooks: Callable[[], None]) -> None:
+        self._make: Callable[[Callable[[int], Region]], Arena] = lambda make: Arena(make, **hooks)
         self.shared = self._make(SharedSlab)  # snapshots of host tensors
         self.landing = self._make(PrivateSlab)  # host tensors that this process has read
         self._by_gpu: dict[tuple[object, str], Arena] = {}
@@ -134,6 +265,9 @@ class ArenaSet:
     def device(self, gpu: str) -> Arena:
         """For snapshots of GPU tensors."""
         return self._of(DeviceSlab, gpu)
+
+    def for_snapshots(self, gpu: str | None) -> Arena:
+        return self.shared if gpu is None else self.device(gpu)
 
     def pinned(self, gpu: str) -> Arena:
         """For GPU tensors on their way to the host."""

@@ -1,10 +1,10 @@
 """Many copies, prepared once and run again and again."""
 
 import array
-import ctypes
 import functools
 import logging
-from collections.abc import Iterable
+import threading
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from actorlite_transports.memory import cuda
@@ -14,6 +14,7 @@ Move = tuple[int, int, int]  # (target, source, nbytes)
 
 # Each copy costs a launch and a gap on the GPU, so from this many on they share one kernel.
 FEWEST_FOR_A_KERNEL = 16
+_KERNEL_AT_ONCE = 4096
 _BYTES_A_BLOCK = 128 << 10
 _THREADS = 1024
 _WRAP = 1 << 64
@@ -37,7 +38,7 @@ log = logging.getLogger("actorlite")
 
 
 class Batch:
-    """Addresses are relative to the two bases that `run` takes.
+    """Holds copies whose addresses are relative to the two bases that `run` takes.
 
     `gpu` is the one that either side is on, and `within` says that both are.
     """
@@ -45,45 +46,52 @@ class Batch:
     def __init__(self, moves: Iterable[Move], gpu: str | None, within: bool) -> None:
         self._gpu = gpu
         self._moves = list(moves)  # neighbours are not merged: CUDA copies within one allocation
-        self._table: Any = None
-        self._blocks = 0
-        if (
-            gpu is not None
-            and within
-            and len(self._moves) >= FEWEST_FOR_A_KERNEL
-            and _kernel(gpu) is not None
-        ):
-            self._upload(gpu, self._moves)
-            self._moves = []
+        self._suits_a_kernel = within and len(self._moves) >= FEWEST_FOR_A_KERNEL
+        self._runs = 0
+        self._uploading = threading.RLock()
+        self._table: tuple[Any, int] | None = None  # the kernel's rows on the GPU, and their count
 
-    def run(self, target_base: int, source_base: int, stream: int) -> None:
-        """On a GPU they are only queued. Keep the batch until they have run."""
-        moves = ((target_base + at, source_base + of, n) for at, of, n in self._moves)
-        if self._gpu is None:
-            copy_on_host(list(moves))
+    def moves(self, target_base: int, source_base: int) -> Iterator[Move]:
+        return ((target_base + at, source_base + of, n) for at, of, n in self._moves)
+
+    def run(self, target_base: int, source_base: int, stream: int, keep: object = None) -> None:
+        """Make the copies, or on a GPU queue them. Keep the batch until they have run.
+
+        `keep` owns the memory on both sides. See `copy_on_host`.
+        """
+        gpu, self._runs = self._gpu, self._runs + 1
+        moves = self.moves(target_base, source_base)
+        if gpu is None:
+            copy_on_host(list(moves), keep)
             return
-        if self._blocks:
-            import numpy
+        # Uploading the table costs more than a few copies, so it has to be used again.
+        pays = self._suits_a_kernel and (self._runs > 1 or len(self._moves) >= _KERNEL_AT_ONCE)
+        if not pays or _kernel(gpu) is None:
+            cuda.enqueue_copies(gpu, stream, moves)
+            return
+        import numpy
 
-            arguments = tuple(map(numpy.uint64, (self._table.ptr, target_base, source_base)))
-            with cuda.on(self._gpu), cuda.in_cupy(stream):
-                _kernel(self._gpu)((self._blocks,), (_THREADS,), arguments)
-        cuda.enqueue_copies(self._gpu, stream, moves)
+        with self._uploading:
+            table, rows = self._table = self._table or _upload(gpu, self._moves)
+        arguments = tuple(map(numpy.uint64, (table.ptr, target_base, source_base)))
+        with cuda.on(gpu), cuda.in_cupy(stream):
+            _kernel(gpu)((rows,), (_THREADS,), arguments)
 
-    def _upload(self, gpu: str, moves: list[Move]) -> None:
-        import cupy
 
-        rows = array.array("Q")
-        for target, source, nbytes in moves:
-            for start in range(0, nbytes, _BYTES_A_BLOCK):
-                size = min(nbytes - start, _BYTES_A_BLOCK)
-                rows.extend(((target + start) % _WRAP, (source + start) % _WRAP, size))
-        nbytes, side = len(rows) * ctypes.sizeof(ctypes.c_uint64), cuda.side_stream(gpu)
-        with cuda.on(gpu):
-            self._table = cupy.cuda.Memory(nbytes)  # not from a pool, which may reuse it too soon
-        cuda.enqueue_copies(gpu, side, [(self._table.ptr, rows.buffer_info()[0], nbytes)])
-        cuda.Fence(gpu, side).wait()
-        self._blocks = len(rows) // 3
+def _upload(gpu: str, moves: list[Move]) -> tuple[Any, int]:
+    import cupy
+
+    rows = array.array("Q")
+    for target, source, nbytes in moves:
+        for start in range(0, nbytes, _BYTES_A_BLOCK):
+            size = min(nbytes - start, _BYTES_A_BLOCK)
+            rows.extend(((target + start) % _WRAP, (source + start) % _WRAP, size))
+    nbytes, side = len(rows) * rows.itemsize, cuda.side_stream(gpu)
+    with cuda.on(gpu):
+        table = cupy.cuda.Memory(nbytes)  # not from a pool, which may reuse it too soon
+    cuda.enqueue_copies(gpu, side, [(table.ptr, rows.buffer_info()[0], nbytes)])
+    cuda.Fence(gpu, side).wait()
+    return table, len(rows) // 3
 
 
 @functools.cache

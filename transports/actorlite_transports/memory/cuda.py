@@ -39,6 +39,10 @@ def _import_runtime() -> Any:
     return runtime
 
 
+def has_runtime() -> bool:
+    return not isinstance(_import_runtime(), str)
+
+
 def runtime() -> Any:
     found = _import_runtime()
     if isinstance(found, str):

@@ -12,6 +12,7 @@ from actorlite_transports.memory.region import Region
 
 # CUpointer_attribute: BUFFER_ID, IS_LEGACY_CUDA_IPC_CAPABLE, RANGE_START_ADDR, RANGE_SIZE
 _ATTRIBUTES = (ctypes.c_int * 4)(7, 10, 11, 12)
+_OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
 _PINNED_FOR_EVERY_GPU = 1  # cudaHostRegisterPortable
 
 
@@ -88,7 +89,8 @@ class PeerDeviceSlab(Region):
             try:
                 super().__init__(runtime.ipcOpenMemHandle(handle), size, gpu)
             except runtime.CUDARuntimeError as error:
-                raise Unavailable(f"the producer's GPU memory cannot be mapped: {error}") from None
+                kind = MemoryError if error.status == _OUT_OF_MEMORY else Unavailable
+                raise kind(f"the producer's GPU memory cannot be mapped: {error}") from None
 
     def __del__(self) -> None:
         if self.size:
@@ -100,8 +102,11 @@ class PeerDeviceSlab(Region):
 class PinnedSlab(SharedSlab):
     """Shared memory that a GPU writes to at the bus's full speed, four times that of pageable."""
 
+    sparse = False  # the GPU would go on writing to pages that we had given back
+
     def __init__(self, gpu: str, size: int) -> None:
         super().__init__(size)
+        self.commit(0, size)
         self._pinned_by: str | None = None
         # Where pinning is refused it still serves, at the speed of pageable memory.
         with cuda.on(gpu) as runtime, contextlib.suppress(runtime.CUDARuntimeError):

@@ -4,12 +4,13 @@ import contextlib
 import ctypes
 import errno
 import io
-import math
+import itertools
 import mmap
 import os
 import struct
 from collections.abc import Iterator
 
+from actorlite_transports.memory.limits import available_memory
 from actorlite_transports.memory.region import Region
 
 # The mmap module keeps a descriptor open for each mapping, so libc is called directly.
@@ -19,12 +20,19 @@ _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ct
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
+_libc.fallocate.argtypes = [ctypes.c_int, ctypes.c_int, ctypes.c_long, ctypes.c_long]
+
 _READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
 _HANDLE = struct.Struct("<IIQQ")  # pid, descriptor, device, inode
 # A Python that was built for an old glibc, as conda's is, lacks these and os.memfd_create.
 _CLOSE_ON_EXEC = 1  # MFD_CLOEXEC
-_HUGE_PAGES = 14  # MADV_HUGEPAGE
+_HUGE_PAGES, _NO_HUGE_PAGES = 14, 15  # MADV_HUGEPAGE, MADV_NOHUGEPAGE
+_POPULATE = 23  # MADV_POPULATE_WRITE, which does nothing before Linux 5.14
+_PUNCH_HOLE = 3  # FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE
 _PATH_ONLY = 0o10000000  # O_PATH
+
+
+_admitted: dict[object, int] = {}  # bytes that have passed the check, and are not resident yet
 
 
 def memory_file(name: str) -> io.FileIO:
@@ -32,6 +40,27 @@ def memory_file(name: str) -> io.FileIO:
     if fd < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return io.FileIO(fd, "r+")
+
+
+def handle_of(file: io.FileIO) -> bytes:
+    """Return what another process on this host needs to open a memory file of ours."""
+    status = os.fstat(file.fileno())
+    return _HANDLE.pack(os.getpid(), file.fileno(), status.st_dev, status.st_ino)
+
+
+def open_by_handle(handle: bytes) -> io.FileIO:
+    """Open another process's memory file, for reading."""
+    pid, fd, device, inode = _HANDLE.unpack(handle)
+    path = f"/proc/{pid}/fd/{fd}"
+    # In another pid namespace the path can name anything, so look before opening it.
+    found = os.open(path, _PATH_ONLY)
+    try:
+        status = os.fstat(found)
+        if (status.st_dev, status.st_ino) != (device, inode):
+            raise FileNotFoundError(f"{path} is not the producer's shared memory")
+        return io.FileIO(f"/proc/self/fd/{found}")
+    finally:
+        os.close(found)
 
 
 def open_memory_files(name: str) -> Iterator[tuple[int, str]]:
@@ -64,27 +93,50 @@ class _Mapping(Region):
 
 
 class PrivateSlab(_Mapping):
+    """Memory that only this process sees."""
+
+    sparse = True
+
     def __init__(self, size: int) -> None:
-        _check_room(size)
         super().__init__(size, _READ_WRITE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
         _libc.madvise(self.address, size, _HUGE_PAGES)
+
+    def commit(self, offset: int, nbytes: int) -> None:
+        with _admitting(nbytes):
+            _libc.madvise(self.address + offset, nbytes, _POPULATE)
+
+    def decommit(self, offset: int, nbytes: int) -> bool:
+        _libc.madvise(self.address, self.size, _NO_HUGE_PAGES)  # or the kernel refills the holes
+        return not _libc.madvise(self.address + offset, nbytes, mmap.MADV_DONTNEED)
 
 
 class SharedSlab(_Mapping):
     """A memfd: it has no name that could outlive us, and /dev/shm's size does not limit it."""
 
+    sparse = True
+
     def __init__(self, size: int) -> None:
-        _check_room(size)
         try:
             self._file = memory_file("actorlite")
-            fd = self._file.fileno()
-            # Taking the pages now turns a shortage into an error here, not SIGBUS at first touch.
-            os.posix_fallocate(fd, 0, size)
+            self._file.truncate(size)
         except OSError as error:
             raise _failure(error.errno or errno.ENOMEM, size) from None
-        super().__init__(size, _READ_WRITE, mmap.MAP_SHARED | mmap.MAP_POPULATE, fd)
-        status = os.fstat(fd)
-        self.handle = _HANDLE.pack(os.getpid(), fd, status.st_dev, status.st_ino)
+        super().__init__(size, _READ_WRITE, mmap.MAP_SHARED, self._file.fileno())
+        self.handle = handle_of(self._file)
+
+    def commit(self, offset: int, nbytes: int) -> None:
+        with _admitting(nbytes):
+            try:
+                # Taking the pages now makes a shortage an error here, not SIGBUS at first touch.
+                os.posix_fallocate(self._file.fileno(), offset, nbytes)
+            except OSError as error:
+                if error.errno is None:  # it is a signal handler's
+                    raise
+                raise _failure(error.errno, nbytes) from None
+            _libc.madvise(self.address + offset, nbytes, _POPULATE)
+
+    def decommit(self, offset: int, nbytes: int) -> bool:
+        return not _libc.fallocate(self._file.fileno(), _PUNCH_HOLE, offset, nbytes)
 
     def __del__(self) -> None:
         super().__del__()
@@ -96,18 +148,8 @@ class PeerSlab(_Mapping):
     """Another process's shared slab, read-only."""
 
     def __init__(self, handle: bytes, size: int) -> None:
-        pid, fd, device, inode = _HANDLE.unpack(handle)
-        path = f"/proc/{pid}/fd/{fd}"
-        # In another pid namespace the path can name anything, so look before opening it.
-        found = os.open(path, _PATH_ONLY)
-        try:
-            status = os.fstat(found)
-            if (status.st_dev, status.st_ino) != (device, inode):
-                raise FileNotFoundError(f"{path} is not the producer's shared memory")
-            with open(f"/proc/self/fd/{found}", "rb", buffering=0) as file:
-                super().__init__(size, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno())
-        finally:
-            os.close(found)
+        with open_by_handle(handle) as file:
+            super().__init__(size, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno())
 
 
 def host_id() -> str:
@@ -119,32 +161,23 @@ def host_id() -> str:
         return os.uname().nodename
 
 
-def same_kernel(host: str, other: str) -> bool:
-    return host.partition("/")[0] == other.partition("/")[0]
+@contextlib.contextmanager
+def _admitting(nbytes: int) -> Iterator[None]:
+    """Check that there is room, and count the bytes as taken while the block makes them resident.
 
-
-def _check_room(size: int) -> None:
-    """Linux grants memory that it does not have, and kills someone later. So ask first."""
-    free = available_memory()
-    if size > free:
-        raise MemoryError(f"the host refused {size:,} bytes: only {max(free, 0):,} are available")
-
-
-def available_memory(cgroup: str = "/sys/fs/cgroup") -> float:
-    free = math.inf
-    with contextlib.suppress(OSError, KeyError, ValueError):
-        free = _figures("/proc/meminfo")["MemAvailable:"] * 1024
-    with contextlib.suppress(OSError, KeyError, ValueError):  # no container, or "max"
-        with open(f"{cgroup}/memory.max") as limit, open(f"{cgroup}/memory.current") as used:
-            room = int(limit.read()) - int(used.read())
-        cache = _figures(f"{cgroup}/memory.stat")
-        free = min(free, room + cache["active_file"] + cache["inactive_file"])
-    return free
-
-
-def _figures(path: str) -> dict[str, int]:
-    with open(path) as file:
-        return {name: int(value) for name, value, *_ in map(str.split, file)}
+    Linux grants memory that it does not have, and kills someone later. So we ask first.
+    """
+    token = object()
+    try:
+        _admitted[token] = nbytes
+        ahead = itertools.takewhile(lambda entry: entry[0] is not token, _admitted.copy().items())
+        free = -sum(taken for _, taken in ahead) + available_memory()
+        if nbytes > free:
+            text = f"only {max(free, 0):,} are available"
+            raise MemoryError(f"the host refused {nbytes:,} bytes: {text}")
+        yield
+    finally:
+        del _admitted[token]
 
 
 def _failure(code: int, size: int) -> MemoryError:

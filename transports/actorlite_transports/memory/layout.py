@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import msgspec
 
@@ -22,8 +22,19 @@ class Layout(msgspec.Struct, array_like=True, frozen=True, gc=False):
     gpu: str | None = None  # UUID of the GPU that it is on
 
     @property
+    def lane(self) -> "Lane":
+        return Lane(self.library, self.gpu)
+
+    @property
     def itemsize(self) -> int:
         return self.nbytes // max(math.prod(self.shape), 1)
+
+
+class Lane(NamedTuple):
+    """A library and a device. The tensors of one lane are copied together, on one stream."""
+
+    library: str
+    gpu: str | None
 
 
 def round_up(nbytes: int, step: int = ALIGNMENT) -> int:

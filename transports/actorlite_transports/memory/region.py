@@ -2,16 +2,18 @@
 
 import _thread
 import ctypes
+import functools
 import itertools
-import os
 import threading
 from collections.abc import Callable, Sequence
 
 from actorlite_transports.memory.layout import round_up
+from actorlite_transports.memory.limits import usable_cpus
 
 _BYTES_A_THREAD = 4 << 20
 _MOST_THREADS = 8
 
+_cpus = functools.cache(usable_cpus)
 _ids = itertools.count(1)
 
 # ctypes builds a class for each array length, so one oversized class serves every window.
@@ -22,6 +24,7 @@ class Region:
     """One allocation from the system: the unit that is exported to readers and mapped by them."""
 
     pooled = True  # a slab of ours, and not the memory under a user's tensor
+    sparse = False  # its pages are resident only between `commit` and `decommit`
     serial = 0  # CUDA's number for a user's allocation
 
     def __init__(self, address: int, size: int, gpu: str | None = None) -> None:
@@ -31,6 +34,13 @@ class Region:
         self.gpu = gpu
         self.handle: bytes | None = None  # what a process on this host needs to map it
         self.readers: set[str] = set()  # who may have mapped it; only ever added to
+
+    def commit(self, offset: int, nbytes: int) -> None:
+        """Make pages of a sparse region resident, or raise MemoryError."""
+
+    def decommit(self, offset: int, nbytes: int) -> bool:
+        """Give pages of a sparse region back to the system. Returns whether that worked."""
+        return False
 
     def close(self) -> None:
         """Called once no reader has it mapped. Host regions wait for their last reference."""
@@ -43,26 +53,27 @@ def window(address: int, nbytes: int, keep: object = None) -> memoryview:
     return memoryview(anchor).cast("B")[:nbytes]
 
 
-def copy_on_host(moves: Sequence[tuple[int, int, int]]) -> None:
+def copy_on_host(moves: Sequence[tuple[int, int, int]], keep: object = None) -> None:
     """Make (target, source, nbytes) copies between host addresses, without the GIL.
 
-    One core does not fill the memory bus, so large copies are shared among a few threads.
+    One core does not fill the memory bus, so large copies are shared among a few threads. Ctrl-C
+    can end this function before those threads, so they hold `keep`: the owners of both sides.
     """
     total = sum(nbytes for _, _, nbytes in moves)
     count = min(total // _BYTES_A_THREAD, _MOST_THREADS)
-    count = min(count, len(os.sched_getaffinity(0))) if count > 1 else 1
+    count = min(count, _cpus()) if count > 1 else 1
     if count == 1:
         _copy(moves)
         return
     mine, *others = split(moves, round_up(-(-total // count)))
-    running = []
+    running: list[threading.Lock] = []
     try:
         for share in others:
             busy = threading.Lock()
             busy.acquire()
             try:
                 # Thread.start() waits for each thread to be up, which takes as long as its share.
-                _thread.start_new_thread(_copy, (share, busy.release))
+                _thread.start_new_thread(_copy_share, (share, [keep], busy.release))
                 running.append(busy)
             except RuntimeError:  # the interpreter is exiting, or has all the threads it may
                 mine += share
@@ -72,10 +83,17 @@ def copy_on_host(moves: Sequence[tuple[int, int, int]]) -> None:
             busy.acquire()
 
 
-def _copy(moves: Sequence[tuple[int, int, int]], then: Callable[[], None] = lambda: None) -> None:
+def _copy(moves: Sequence[tuple[int, int, int]]) -> None:
     for move in moves:
         ctypes.memmove(*move)
-    then()
+
+
+def _copy_share(
+    moves: Sequence[tuple[int, int, int]], keep: list[object], done: Callable[[], None]
+) -> None:
+    _copy(moves)
+    keep.clear()  # before the caller goes on, so that what it drops next is freed at once
+    done()
 
 
 def split(moves: Sequence[tuple[int, int, int]], size: int) -> list[list[tuple[int, int, int]]]:

@@ -1,4 +1,4 @@
-"""`into=`: matches a value's outline with the user's structure, and checks it before any write."""
+"""Matches a value's outline with the structure that the user has given as `into=`."""
 
 from collections.abc import Mapping, MutableMapping
 from typing import Any
@@ -7,67 +7,38 @@ from actorlite._core.text import listing
 from actorlite._serialize.modules import ModuleState, is_module, state_of
 from actorlite._serialize.outline import has_tensors
 from actorlite._serialize.pickling import Placeholder
-from actorlite_transports import routes
 from actorlite_transports.arrays import libraries
-from actorlite_transports.arrays.libraries import Buffer
 from actorlite_transports.arrays.streams import Streams
 from actorlite_transports.memory.layout import Layout
 
 
-class Target:
-    """One of the user's tensors."""
-
-    def __init__(self, path: str, tensor: Any, placeholder: Placeholder) -> None:
-        name = libraries.name_of(tensor)
-        if name is None:
-            raise ValueError(f"{path} is {_kind(tensor)}, and the value has a tensor there.")
-        self.path = path
-        self.placeholder = placeholder
-        self.library = libraries.BY_NAME[name]
-        if reason := why_unwritable(name, tensor):
-            raise ValueError(f"{path} cannot be filled: {reason}.")
-        self.buffer: Buffer = self.library.describe(tensor)
-
-    @property
-    def device(self) -> str:
-        return self.buffer.layout.gpu or routes.CPU
-
-    def check(self, layout: Layout) -> None:
-        mine, tensor = self.buffer.layout, self.buffer.tensor
-        has = tensor.dtype if getattr(tensor.dtype, "names", None) else mine.dtype
-        needs = (
-            self.placeholder.dtype
-            if getattr(self.placeholder.dtype, "names", None)
-            else layout.dtype
-        )
-        if mine.shape != layout.shape or str(has) != str(needs):
-            raise ValueError(
-                f"{self.path} is {has} of shape {mine.shape}, and the value's tensor is {needs} of "
-                f"shape {layout.shape}. Nothing has been written."
-            )
-
-    def takes_directly(self, layout: Layout, lands_on: str | None) -> bool:
-        """Whether the stored bytes can be copied over its own."""
-        mine = self.buffer.layout
-        axes = zip(mine.shape, mine.strides, layout.strides, strict=True)
-        same_order = all(length == 1 or a == b for length, a, b in axes)
-        return mine.gpu == lands_on and same_order and self.library.is_flat(self.buffer.tensor)
-
-
-class InPlacePlan:
-    """Raises ValueError if the names do not match. Shapes and dtypes wait for `Target.check`."""
+class Match:
+    """Pairs each of a value's tensors with one of the user's, or raises ValueError."""
 
     def __init__(self, outline: object, into: object) -> None:
-        self.stored: dict[int, list[Target]] = {}  # a tied tensor may have several
-        self.inline: list[Target] = []
+        # For each pair: where it is, the user's tensor, and what stands for the value's.
+        self.paths: list[str] = []
+        self.tensors: list[Any] = []
+        self.placeholders: list[Placeholder] = []
         self._plain: list[tuple[Any, Any, Any]] = []
         self._modules: list[ModuleState] = []
         if not has_tensors(outline):
             raise ValueError(f"into= is for tensors, and this value, {_kind(outline)}, has none.")
         self._match(outline, into, "into")
 
-    def finish(self, streams: Streams) -> None:
-        """What is not a tensor is replaced, so that no stale value sits beside the new ones."""
+    def check(self, position: int, mine: Layout, theirs: Layout) -> None:
+        """Raise ValueError unless a pair's shapes and dtypes are the same."""
+        tensor, placeholder = self.tensors[position], self.placeholders[position]
+        has = tensor.dtype if getattr(tensor.dtype, "names", None) else mine.dtype
+        needs = placeholder.dtype if getattr(placeholder.dtype, "names", None) else theirs.dtype
+        if mine.shape != theirs.shape or str(has) != str(needs):
+            raise ValueError(
+                f"{self.paths[position]} is {has} of shape {mine.shape}, and the value's tensor is "
+                f"{needs} of shape {theirs.shape}. Nothing has been written."
+            )
+
+    def set_the_rest(self, streams: Streams) -> None:
+        """Replace what is not a tensor, so that no stale value sits beside the new ones."""
         for container, key, value in self._plain:
             container[key] = value
         for state in self._modules:
@@ -75,11 +46,11 @@ class InPlacePlan:
 
     def _match(self, value: Any, into: Any, path: str) -> None:
         if type(value) is Placeholder:
-            target = Target(path, into, value)
-            if value.index is None:
-                self.inline.append(target)
-            else:
-                self.stored.setdefault(value.index, []).append(target)
+            if libraries.name_of(into) is None:
+                raise ValueError(f"{path} is {_kind(into)}, and the value has a tensor there.")
+            self.paths.append(path)
+            self.tensors.append(into)
+            self.placeholders.append(value)
             return
         ours = _parts(value)
         theirs: Any = ModuleState(into, path) if is_module(into) else _parts(into)
@@ -157,16 +128,3 @@ def _keys(parts: Any) -> dict[Any, None]:
 
 def _kind(value: object) -> str:
     return "None" if value is None else f"a {type(value).__name__}"
-
-
-def why_unwritable(library: str, tensor: Any) -> str | None:
-    if library == "torch":
-        if not libraries.is_plain_torch(tensor):
-            return "it is not a dense tensor on the CPU or a GPU"
-    elif tensor.dtype.hasobject:
-        return "it holds objects"
-    elif library == "numpy" and not tensor.flags.writeable:
-        return "it is read-only"
-    strides = tensor.stride() if library == "torch" else tensor.strides
-    expanded = any(n > 1 and not step for n, step in zip(tensor.shape, strides, strict=True))
-    return "its elements overlap" if expanded and 0 not in tensor.shape else None

@@ -1,0 +1,291 @@
+"""Runs a copy plan over the routes that were chosen for it, one step at a time."""
+
+import bisect
+import contextlib
+import operator
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from actorlite._core import timeline
+from actorlite._data.descriptors import BufferDescriptor, Chunk
+from actorlite._data.destinations import Destination
+from actorlite._data.plans import Copy, CopyPlan, Detour, Run
+from actorlite._errors import RouteRefused
+from actorlite._rpc.messages import Staged
+from actorlite_transports.arrays import tensors
+from actorlite_transports.arrays.libraries import Buffer
+from actorlite_transports.errors import Unavailable
+from actorlite_transports.interface import Export, Range, Transport
+from actorlite_transports.memory import cuda, layout
+from actorlite_transports.memory.arena import Arena
+from actorlite_transports.memory.batch import Batch
+from actorlite_transports.memory.layout import Lane
+from actorlite_transports.memory.region import Region
+from actorlite_transports.registry import Route
+
+# A staged read takes two windows of this size from the producer. Those on a GPU are larger, because
+# two processes take turns on it, and each turn costs a fraction of a millisecond.
+STAGED_ON_HOST = 64 << 20
+STAGED_ON_GPU = 128 << 20
+
+Copies = Mapping[int, Sequence[Copy]]  # by buffer
+_Window = list[tuple[int, int, int, int]]  # (buffer, offset in it, target, nbytes)
+
+
+class Leg(NamedTuple):
+    """The buffers that one lane reads by one route. They are all on one device."""
+
+    lane: Lane
+    route: Route
+    source_gpu: str | None
+    buffers: list[int]
+
+
+class Step(NamedTuple):
+    """As many copies as can be made without another answer from the producer."""
+
+    leg: Leg
+    copies: Copies  # if the route is not staged
+    window: _Window  # if it is
+    detour: Detour | None = None  # its targets are then offsets in the scratch tensor
+    ends_detour: bool = False
+
+
+class Copier:
+    """Makes one transfer's copies. One thread uses it at a time."""
+
+    def __init__(
+        self, peer: str, transports: Mapping[str, Transport], destination: Destination, arena: Arena
+    ) -> None:
+        self.buffers: Sequence[BufferDescriptor] = ()
+        self.handles: dict[tuple[int, str], bytes] = {}  # by buffer and route
+        self._peer = peer
+        self._transports = transports
+        self._destination = destination
+        self._arena = arena
+        self._regions: dict[str, dict[int, Region]] = {}  # mappings, by route and then by buffer
+        self._plan = CopyPlan()
+        self._fences: list[cuda.Fence] = []
+        self._in_use: list[object] = []  # by the copies that those fences follow
+
+    @property
+    def queued(self) -> bool:
+        """Whether a GPU may still be running copies."""
+        return bool(self._fences)
+
+    def unmapped(self, leg: Leg) -> list[int]:
+        """Return the leg's buffers that the producer has to export. We hold on to the others."""
+        mappings, buffers = self._transports[leg.route.name].mappings(self._peer), self.buffers
+        found = {n: mappings.get(buffers[n].region) for n in leg.buffers}
+        held = {n: region for n, region in found.items() if region is not None}
+        self._regions.setdefault(leg.route.name, {}).update(held)
+        return [] if len(held) == len(found) else [n for n in found if n not in held]
+
+    def region(self, leg: Leg, buffer: int) -> Region:
+        """Return the mapping that a buffer is in."""
+        regions = self._regions[leg.route.name]
+        if buffer not in regions:
+            with self._by(leg) as transport:
+                regions[buffer] = transport.map(self._peer, self._export(leg, buffer))
+        return regions[buffer]
+
+    def steps(self, plan: CopyPlan, legs: Sequence[Leg]) -> list[Step]:
+        """Cut the plan into steps. Detours come one at a time, so they take one tensor's memory."""
+        self._plan, steps = plan, []
+        for leg in legs:
+            planned = plan.copies.get(leg.lane, {})
+            if copies := {n: planned[n] for n in leg.buffers if planned.get(n)}:
+                steps += _cut(leg, copies, None)
+        leg_of = {(leg.lane, n): leg for leg in legs for n in leg.buffers} if plan.detours else {}
+        for detour in plan.detours:
+            _, start, nbytes, buffer, offset = detour.chunk
+            leg = leg_of[detour.target.layout.lane, buffer]
+            *earlier, last = _cut(leg, {buffer: [Copy(offset, start, nbytes)]}, detour)
+            steps += [*earlier, last._replace(ends_detour=True)]
+        return steps
+
+    def run(self, step: Step, staged: Staged | None) -> None:
+        """Make a step's copies, or on a GPU queue them."""
+        leg, destination, began = step.leg, self._destination, timeline.on and timeline.now()
+        base = 0 if step.detour is None else destination.scratch(step.detour)
+        if staged is not None:
+            self._copy_window(step, staged, base)
+        elif self._transports[leg.route.name].maps:
+            self._copy_mapped(step, base)
+        else:
+            for buffer, copies in step.copies.items():
+                runs = _shifted(_runs(copies), self.buffers[buffer].offset, base)
+                self._submit(leg, self._export(leg, buffer), runs)
+        if step.detour is not None and step.ends_detour:
+            destination.arrived(step.detour)
+        if step.detour is not None and leg.lane.gpu is not None and cuda.has_runtime():
+            self._fence(leg.lane, None)
+        if began:
+            nbytes = sum(c.nbytes * c.rows for copies in step.copies.values() for c in copies)
+            nbytes += sum(entry[3] for entry in step.window)
+            timeline.add("transfer", leg.route.name, began, bytes=nbytes, source=self._peer)
+
+    def clone(self, plan: CopyPlan, chunks: Sequence[Chunk], sources: Mapping[int, Buffer]) -> None:
+        """Run a plan from another read's tensors, which hold what its chunks do."""
+        places: dict[int, list[tuple[int, int]]] = {}  # by buffer: (offset, address here)
+        for tensor, start, _, buffer, offset in filter(operator.itemgetter(2), chunks):
+            places.setdefault(buffer, []).append((offset, sources[tensor].address + start))
+        for each in places.values():
+            each.sort()
+
+        def here(buffer: int, run: Run) -> Run:
+            at = bisect.bisect(places[buffer], run[0], key=operator.itemgetter(0)) - 1
+            offset, address = places[buffer][at]
+            return address + run[0] - offset, run[1], run[2]
+
+        for lane, planned in plan.copies.items():
+            runs = (here(n, run) for n, copies in planned.items() for run in _runs(copies))
+            self._run_batch(lane, _batch(lane, lane.gpu, runs), 0, 0, None)
+        for detour in plan.detours:
+            (tensor, start, nbytes, _, _), lane = detour.chunk, detour.target.layout.lane
+            whole = _batch(lane, lane.gpu, [(start, start, nbytes)])
+            self._run_batch(
+                lane, whole, self._destination.scratch(detour), sources[tensor].address, None
+            )
+            self._destination.arrived(detour)
+
+    def moved(self, legs: Sequence[Leg]) -> Counter[str]:
+        """Return the bytes of tensors that the plan has moved, by route."""
+        moved = Counter[str]()
+        for leg in legs:
+            if leg.lane.library != "bytes" and (nbytes := self._plan.nbytes.get(leg.lane)):
+                moved[leg.route.name] += sum(filter(None, map(nbytes.get, leg.buffers)))
+        return moved
+
+    def drain(self) -> None:
+        """Wait until the GPU has run every copy."""
+        fences, self._fences = self._fences, []
+        for fence in fences:
+            fence.wait()
+        self._in_use.clear()
+
+    def close(self) -> None:
+        """Let go of the destination, and of the producer's memory."""
+        self._regions.clear()
+        del self._destination
+
+    def _export(self, leg: Leg, buffer: int) -> Export:
+        described, handle = self.buffers[buffer], self.handles[buffer, leg.route.name]
+        return Export(described.region, described.size, handle, leg.route.lands_on)
+
+    @contextlib.contextmanager
+    def _by(self, leg: Leg) -> Iterator[Transport]:
+        try:
+            yield self._transports[leg.route.name]
+        except (Unavailable, OSError, MemoryError) as error:
+            raise RouteRefused(leg.route.name, str(error), isinstance(error, Unavailable)) from None
+
+    def _copy_mapped(self, step: Step, base: int) -> None:
+        """All buffers go in one batch, which is kept while they lie as they do to one another."""
+        leg, regions, buffers = step.leg, self._regions[step.leg.route.name], self.buffers
+        starts = [
+            (regions.get(n) or self.region(leg, n)).address + buffers[n].offset for n in step.copies
+        ]
+        first = starts[0]
+        shape = list(step.copies), [start - first for start in starts]
+        key = leg.lane, leg.route, shape[0][0]
+        known, batch = (None, None) if step.detour else self._plan.batches.get(key, (None, None))
+        if batch is None or known != shape:
+            pairs = zip(shape[1], step.copies.values(), strict=True)
+            runs = (run for start, copies in pairs for run in _shifted(_runs(copies), start, 0))
+            batch = _batch(leg.lane, leg.route.lands_on, runs)
+            if step.detour is None:
+                self._plan.batches[key] = shape, batch
+        self._run_batch(leg.lane, batch, base, first, None)
+
+    def _copy_window(self, step: Step, staged: Staged, base: int) -> None:
+        leg, (offsets, _) = step.leg, layout.pack(entry[3] for entry in step.window)
+        export = Export(staged.region, staged.size, staged.handle, leg.route.lands_on)
+        pairs = zip(offsets, step.window, strict=True)
+        runs = [(staged.offset + at, base + target, n) for at, (_, _, target, n) in pairs]
+        if self._transports[leg.route.name].maps:
+            with self._by(leg) as transport:
+                region = transport.map(self._peer, export)
+            batch = _batch(leg.lane, leg.route.lands_on, runs)
+            self._run_batch(leg.lane, batch, 0, region.address, region)
+        else:
+            self._submit(leg, export, runs)
+        self.drain()  # the next request lets the producer reuse this window
+
+    def _submit(self, leg: Leg, export: Export, runs: Iterable[Run]) -> None:
+        if leg.route.lands_on == leg.lane.gpu:
+            with self._by(leg) as transport:
+                ranges = list(map(Range._make, runs))
+                transport.submit(self._peer, export, ranges, self._stream(leg.lane))
+            return
+        # The route ends on the host, so the bytes stop in a buffer on their way to the GPU.
+        for window in _windows(((0, *run) for run in runs), STAGED_ON_HOST):
+            offsets, size = layout.pack(entry[3] for entry in window)
+            block, pairs = self._arena.allocate(size), list(zip(offsets, window, strict=True))
+            with self._by(leg) as transport:
+                ranges = [Range(of, block.address + at, n) for at, (_, of, _, n) in pairs]
+                transport.submit(self._peer, export, ranges, 0)
+            onward = _batch(leg.lane, None, ((at, target, n) for at, (_, _, target, n) in pairs))
+            self._run_batch(leg.lane, onward, 0, block.address, block)
+            self.drain()
+
+    def _run_batch(self, lane: Lane, batch: Batch, base: int, source: int, keep: object) -> None:
+        if lane.gpu is None:
+            batch.run(base, source, 0)
+        elif not cuda.has_runtime():
+            tensors.upload(lane.gpu, batch.moves(base, source), self._destination.streams)
+        else:
+            try:
+                batch.run(base, source, self._stream(lane))
+            finally:
+                self._fence(lane, (batch, keep))
+
+    def _fence(self, lane: Lane, keep: object) -> None:
+        assert lane.gpu is not None
+        self._in_use.append(keep)
+        self._fences.append(cuda.Fence(lane.gpu, self._stream(lane)))
+
+    def _stream(self, lane: Lane) -> int:
+        return tensors.stream_handle(lane, self._destination.streams)
+
+
+def _batch(lane: Lane, source_gpu: str | None, runs: Iterable[Run]) -> Batch:
+    within = source_gpu is not None and source_gpu == lane.gpu
+    return Batch(((target, source, n) for source, target, n in runs), lane.gpu, within)
+
+
+def _runs(copies: Iterable[Copy]) -> Iterator[Run]:
+    for copy in copies:
+        if copy.rows == 1:
+            yield copy[:3]
+        else:
+            yield from copy.runs()
+
+
+def _shifted(runs: Iterable[Run], source: int, target: int) -> Iterator[Run]:
+    return ((source + of, target + at, nbytes) for of, at, nbytes in runs)
+
+
+def _cut(leg: Leg, copies: Copies, detour: Detour | None) -> list[Step]:
+    if not leg.route.staged:
+        return [Step(leg, copies, [], detour)]
+    runs = ((buffer, *run) for buffer, its in copies.items() for run in _runs(its))
+    size = STAGED_ON_HOST if leg.route.lands_on is None else STAGED_ON_GPU
+    return [Step(leg, {}, window, detour) for window in _windows(runs, size)]
+
+
+def _windows(runs: Iterable[tuple[int, int, int, int]], size: int) -> Iterator[_Window]:
+    """Cut runs into lists that each pack into `size` bytes."""
+    window, room = _Window(), size
+    for buffer, source, target, left in runs:
+        while left:
+            nbytes = min(left, room)
+            window.append((buffer, source, target, nbytes))
+            source, target, left = source + nbytes, target + nbytes, left - nbytes
+            room -= layout.round_up(nbytes)
+            if not room:
+                yield window
+                window, room = [], size
+    if window:
+        yield window

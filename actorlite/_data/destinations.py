@@ -1,0 +1,210 @@
+"""Destinations: where a transfer puts what it reads, in new tensors or in the user's own."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from actorlite._data.descriptors import Chunk, Descriptor
+from actorlite._data.plans import Copy, CopyPlan, Detour, Planner, Role, Target
+from actorlite_transports.arrays import libraries, tensors
+from actorlite_transports.arrays.libraries import Buffer
+from actorlite_transports.arrays.streams import Streams
+from actorlite_transports.memory.arena import Arena
+from actorlite_transports.memory.layout import Lane, Layout
+
+CPU = "cpu"
+_CUPY_KINDS = ("bool", "int", "uint", "float16", "float32", "float64", "complex64", "complex128")
+
+Wanted = Mapping[Lane, Collection[int]]  # the buffers that each lane reads
+# Given a lane, a buffer and how many of its bytes: the buffer's address here, and what keeps it.
+Viewer = Callable[[Lane, int, int], tuple[int, object] | None]
+
+
+class Devices(NamedTuple):
+    """Decides which device a reader gets each tensor on."""
+
+    gpus: tuple[str, ...]  # those assigned to the reader, its own device first
+    asked: str | None = None  # CPU or a GPU's UUID, when the user named one
+
+    def gpu_for(self, layout: Layout, same_process: bool) -> str | None:
+        """Return the GPU that this tensor goes to, or None for the host."""
+        if self.asked is not None:
+            fits_gpu = layout.library == "torch" or layout.dtype.startswith(_CUPY_KINDS)
+            return self.asked if self.asked != CPU and fits_gpu else None
+        if layout.gpu is None or layout.gpu in self.gpus or same_process:
+            return layout.gpu
+        return self.gpus[0] if self.gpus else None
+
+
+class Destination:
+    """Its methods run on the transfer's threads, one at a time, and may block."""
+
+    streams: Streams  # those that were current when the read was asked for
+    views = False  # it would rather have the producer's memory itself
+
+    def prepare(self, descriptor: Descriptor) -> Wanted:
+        """Check the source, before anything is written, and say what is wanted of it."""
+        raise NotImplementedError
+
+    def plan(self, view: Viewer) -> CopyPlan:
+        """Allocate what is to be filled, and return the copies that fill it."""
+        raise NotImplementedError
+
+    def scratch(self, detour: Detour) -> int:
+        """Return the address of the scratch tensor that a detour's chunk is part of."""
+        raise NotImplementedError
+
+    def arrived(self, detour: Detour) -> None:
+        """Note that a detour's chunk has been copied, or is queued."""
+
+    def finish(self) -> None:
+        """Note that every copy has been made, or is queued."""
+
+    def chunks(self) -> Sequence[Chunk]:
+        """Return the chunks that it wants, once it is prepared."""
+        raise NotImplementedError
+
+    def whole_tensors(self) -> Mapping[int, Buffer]:
+        """Return those that it now has in their stored layout, for another read to copy."""
+        return {}
+
+    def can_clone(self, whole: Mapping[int, Buffer]) -> bool:
+        """Whether another read's tensors hold all that it wants, where it can copy them."""
+        return False
+
+
+class NewTensors(Destination):
+    """Gives the reader tensors of its own, or views. A subclass chooses them by calling `want`."""
+
+    def __init__(
+        self, devices: Devices, same_process: bool, streams: Streams, arena: Arena
+    ) -> None:
+        self.streams = streams
+        self.tensors: dict[int, Buffer] = {}  # by their index in the source
+        self._devices = devices
+        self._same_process = same_process
+        self._arena = arena
+        self._wanted: list[tuple[Chunk, Layout, Lane]] = []
+
+    def want(self, layouts: Sequence[Layout], chunks: Sequence[Chunk]) -> Wanted:
+        wanted: dict[Lane, set[int]] = {}
+        self._wanted, last = [], None
+        for chunk in chunks:
+            if (layout := layouts[chunk[0]]) != last:
+                last, here = layout, self.arrives_as(layout)
+                lane = here.lane
+                buffers = wanted.setdefault(lane, set())
+
+            self._wanted.append((chunk, here, lane))
+            if chunk[2]:
+                buffers.add(chunk[3])
+        return wanted
+
+    def arrives_as(self, layout: Layout) -> Layout:
+        return tensors.moved(layout, self._devices.gpu_for(layout, self._same_process))
+
+    def plan(self, view: Viewer) -> CopyPlan:
+        plan = CopyPlan()
+        for (index, start, nbytes, buffer, offset), layout, lane in self._wanted:
+            viewable = self.views and nbytes and lane.library != "bytes"
+            if viewable and (found := view(lane, buffer, nbytes)) is not None:
+                self.tensors[index] = _view(layout, found[0] + offset, found[1])
+                continue
+            if index not in self.tensors:
+                self.tensors[index] = tensors.allocate(layout, self.streams, self._arena)
+            if nbytes:
+                copy = Copy(offset, self.tensors[index].address + start, nbytes)
+                plan.add(lane, buffer, nbytes, (copy,))
+        return plan
+
+    def chunks(self) -> Sequence[Chunk]:
+        return [chunk for chunk, _, _ in self._wanted]
+
+    def whole_tensors(self) -> Mapping[int, Buffer]:
+        return self.tensors
+
+    def can_clone(self, whole: Mapping[int, Buffer]) -> bool:
+        return all(serves(whole.get(chunk[0]), layout) for chunk, layout, _ in self._wanted)
+
+
+class InPlace(Destination):
+    """Fills the user's tensors. A subclass matches them with the source's, and has them planned."""
+
+    planner: Planner
+    names: Sequence[str]  # of the targets, by position
+    tensors: Sequence[Any]  # likewise
+
+    def __init__(self, streams: Streams) -> None:
+        self.streams = streams
+        self._scratch: dict[int, Buffer] = {}  # by position, until all of a tensor has come
+        self._to_check: list[tuple[Target, Buffer]] = []
+
+    def scratch(self, detour: Detour) -> int:
+        position, (library, gpu) = detour.target.position, detour.target.layout.lane
+        if position not in self._scratch:
+            layout = tensors.moved(detour.layout, gpu, library)
+            self._scratch[position] = tensors.allocate(layout, self.streams)
+        return self._scratch[position].address
+
+    def arrived(self, detour: Detour) -> None:
+        _, start, nbytes, _, _ = detour.chunk
+        if start + nbytes == detour.layout.nbytes:
+            self.write(detour.target, detour.role, self._scratch.pop(detour.target.position))
+
+    def write(self, target: Target, role: Role, source: Buffer) -> None:
+        if role in (Role.WRITE, Role.WRITE_AND_CHECK):
+            tensor = Buffer(target.layout, target.address, self.tensors[target.position])
+            tensors.assign(tensor, source.tensor, self.streams)
+        if role in (Role.CHECK, Role.WRITE_AND_CHECK):
+            self._to_check.append((target, source))
+
+    def check_shared_memory(self) -> None:
+        """Once all is written, raise ValueError if targets that share memory got unequal values."""
+        to_check, self._to_check = self._to_check, []
+        for target, source in to_check:
+            library = libraries.BY_NAME[target.layout.library]
+            stream = tensors.stream_for(target.layout, self.streams)
+            if not library.same_bits(self.tensors[target.position], source.tensor, stream):
+                rival = self.names[self.planner.rivals[target.position]]
+                raise ValueError(
+                    f"{self.names[target.position]} and {rival} share memory in the target, and "
+                    "the source has different values for them. Untie them in the target. It is now "
+                    "partly written."
+                )
+
+
+def target_of(position: int, name: str, tensor: Any) -> Target:
+    """Describe one of the user's tensors, or raise ValueError if it cannot be filled."""
+    kind = libraries.name_of(tensor)
+    assert kind is not None
+    library = libraries.BY_NAME[kind]
+    if reason := _why_unwritable(kind, tensor) or library.why_unreadable(tensor):
+        raise ValueError(f"{name} cannot be filled: {reason}.")
+    layout, address, _ = library.describe(tensor)
+    return Target(
+        position, address, layout, library.byte_strides(tensor), library.has_lazy_sign(tensor)
+    )
+
+
+def serves(source: Buffer | None, wanted: Layout) -> bool:
+    """Whether a tensor of this process can be copied straight to one of this layout."""
+    return not wanted.nbytes or (source is not None and source.layout.gpu in (None, wanted.gpu))
+
+
+def _view(layout: Layout, address: int, keep: object) -> Buffer:
+    tensor = libraries.BY_NAME[layout.library].wrap(layout, address, layout.gpu, keep)
+    if layout.library == "numpy":
+        tensor.flags.writeable = False
+    return Buffer(layout, address, tensor)
+
+
+def _why_unwritable(library: str, tensor: Any) -> str | None:
+    if library == "torch":
+        if not libraries.is_plain_torch(tensor):
+            return "it is not a dense tensor on the CPU or a GPU"
+    elif tensor.dtype.hasobject:
+        return "it holds objects"
+    elif library == "numpy" and not tensor.flags.writeable:
+        return "it is read-only"
+    strides = tensor.stride() if library == "torch" else tensor.strides
+    expanded = any(n > 1 and not step for n, step in zip(tensor.shape, strides, strict=True))
+    return "its elements overlap" if expanded and 0 not in tensor.shape else None

@@ -1,0 +1,170 @@
+"""The transfer engine, which moves stored bytes into this process for refs and weights alike."""
+
+import contextlib
+import logging
+import threading
+import weakref
+from collections import Counter
+from collections.abc import Mapping
+from functools import partial
+
+from actorlite._core.threads import ThreadPool
+from actorlite._data import descriptors
+from actorlite._data.descriptors import Descriptor
+from actorlite._data.destinations import Destination
+from actorlite._data.producer import Producer, ReaderCapabilities
+from actorlite._data.transfer import Source, Transfer
+from actorlite._data.transfer_state import NoRouteLeft
+from actorlite._errors import RouteRefused
+from actorlite._rpc.dispatch import LinkTable
+from actorlite._rpc.liveness import LivenessCheck
+from actorlite._rpc.messages import RefId
+from actorlite_transports.interface import Pair, Transport
+from actorlite_transports.memory.arena import Arena
+
+log = logging.getLogger("actorlite")
+
+
+class TransferEngine:
+    """Starts transfers, from any thread. Each runs in the queue of its producer.
+
+    `_lock` guards the counts and the shared fetches. The other tables change in single operations.
+    """
+
+    def __init__(
+        self,
+        links: LinkTable,
+        reader: ReaderCapabilities,
+        transports: Mapping[str, Transport],
+        arena: Arena,
+        liveness: LivenessCheck,
+    ) -> None:
+        self.io = links.io
+        self.reader = reader
+        self.transports = transports
+        self.arena = arena  # that host tensors land in
+        self.background = ThreadPool("gpu", most=32)  # for waits that no reader is waiting on
+        # The descriptor of no bytes, for a destination that has work to do all the same.
+        self.nothing = descriptors.encode(Descriptor(reader.place, [], b"", False, b""))
+        self._links = links
+        self._liveness = liveness
+        self._lock = threading.RLock()
+        self._producers: dict[str, Producer] = {}
+        self._closing: list[ThreadPool] = []  # the queues of producers that have gone
+        self._remote = weakref.WeakSet[Transfer]()  # the I/O thread's
+        self._fetches: dict[tuple[RefId, str | None], list[Transfer]] = {}  # the leader is first
+        self._received = Counter[str]()
+        self._logged: set[str] = set()
+        links.on_exit.append(self._forget)
+
+    def create(self, source: Source, destination: Destination) -> Transfer:
+        """Return a transfer that does nothing until it is given to `start`."""
+        return Transfer(self, self._producer(source.stored[0]), source, destination)
+
+    def start(self, transfer: Transfer) -> None:
+        """Begin a transfer. An interrupt leaves it either begun or not."""
+        producer = transfer.producer
+        if not transfer.source.vouched and not self._is_mappable(transfer):
+            self.io.call(self.dispatch, transfer)
+        elif not producer.queue.has_idle_thread:
+            self.io.call(transfer.start)  # starting a thread is no work for one that Ctrl-C can hit
+        else:
+            with contextlib.suppress(RuntimeError):  # the queue has closed, with the link
+                producer.queue.enqueue(transfer.start, False, True)
+        if producer.link.lost:  # and so perhaps has the I/O thread. A second start does nothing.
+            transfer.start()
+
+    def dispatch(self, transfer: Transfer) -> None:
+        """Start a transfer whose bytes cross a network, or let it follow one of the same object."""
+        self._remote.add(transfer)
+        if transfer.landed.done:
+            return
+        with self._lock:
+            fetch = self._fetches.setdefault(_key(transfer), [])
+            if leads := not fetch:
+                fetch.append(transfer)
+            else:
+                transfer.follow()
+                fetch.append(transfer)
+        if leads:
+            transfer.landed.subscribe(partial(self.io.call, self._on_leader_ended, transfer))
+            transfer.start(leads=True)
+
+    def take_followers(self, leader: Transfer) -> list[Transfer]:
+        """End a shared fetch, and return those that were following it."""
+        with self._lock:
+            if self._fetches.get(_key(leader), [None])[0] is not leader:
+                return []
+            return self._fetches.pop(_key(leader))[1:]
+
+    def on_stalled(self, producer: Producer, error: BaseException) -> None:
+        """Fail the transfers in a silent producer's queue, or each would wait for it in turn."""
+        for transfer in list(self._remote):
+            if transfer.producer is producer:
+                transfer.stop(error)
+
+    def record(
+        self, producer: Producer, moved: Mapping[str, int], failed: list[RouteRefused]
+    ) -> None:
+        self.count(moved)
+        if failed:
+            producer.remember(failed)
+        for refusal in failed:
+            if refusal.route not in self._logged:
+                self._logged.add(refusal.route)
+                peer = producer.link.peer
+                log.warning("Tensors from %s take a slower route, for want of %s", peer, refusal)
+
+    def count(self, moved: Mapping[str, int]) -> None:
+        with self._lock:
+            self._received.update(moved)
+
+    def received(self) -> dict[str, int]:
+        with self._lock:
+            return dict(+self._received.copy())  # without the routes that moved nothing
+
+    def close(self) -> None:
+        """Wait, for a bounded time, for the jobs that are left once the links have closed."""
+        for peer in list(self._producers):
+            self._forget(peer)
+        for pool in (*self._closing, self.background):
+            pool.close()
+
+    def _producer(self, peer: str) -> Producer:
+        if (producer := self._producers.get(peer)) is None:
+            producer = Producer(self._links.to(peer), self.reader, self._liveness)
+            if producer.link.exit is not None or self.io.closed:
+                producer.close()
+            else:
+                producer = self._producers.setdefault(peer, producer)
+        return producer
+
+    def _is_mappable(self, transfer: Transfer) -> bool:
+        """Whether a second read would cost no more than a copy of the first."""
+        producer, descriptor = transfer.producer, transfer.descriptor
+        if producer.is_self or (descriptor is not None and not descriptor.buffers):
+            return True
+        if descriptor is None:
+            return False
+        gpu = descriptor.buffers[0].gpu
+        pair = Pair(descriptor.place, self.reader.place, False, gpu, gpu, True, True)
+        try:
+            return self.transports[producer.route(pair, transfer.source.forced).name].maps
+        except NoRouteLeft:
+            return True  # the transfer will say why
+
+    def _on_leader_ended(self, leader: Transfer) -> None:
+        for follower in self.take_followers(leader):
+            if (error := leader.landed.error) is not None and leader.producer_failed:
+                follower.stop(error)
+            else:  # the failure was the leader's own, as when it was cancelled
+                self.dispatch(follower)
+
+    def _forget(self, peer: str) -> None:
+        if (producer := self._producers.pop(peer, None)) is not None:
+            producer.close()
+            self._closing = [pool for pool in (*self._closing, producer.queue) if pool.is_running]
+
+
+def _key(transfer: Transfer) -> tuple[RefId, str | None]:
+    return transfer.source.stored, transfer.source.forced

@@ -1,0 +1,126 @@
+"""What a reader keeps for each process that it reads from."""
+
+import threading
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
+
+from actorlite._core.threads import ThreadPool
+from actorlite._data.copier import Leg
+from actorlite._data.descriptors import Descriptor
+from actorlite._data.destinations import Wanted
+from actorlite._data.pins import PeerPins
+from actorlite._data.transfer_state import NoRouteLeft
+from actorlite._errors import ObjectLostError, RouteRefused
+from actorlite._rpc.link import Link, Request
+from actorlite._rpc.liveness import LivenessCheck
+from actorlite._rpc.messages import Cause
+from actorlite_transports import registry
+from actorlite_transports.errors import Unavailable, is_shortage
+from actorlite_transports.interface import Pair, Place
+from actorlite_transports.registry import Route
+
+_THREADS = 4  # of one producer's queue
+
+
+class ReaderCapabilities(NamedTuple):
+    """Describes this process as a reader."""
+
+    name: str  # for errors
+    peer: str
+    place: Place
+    routes: tuple[str, ...]  # those that it may use
+
+
+def lost_with(cause: Cause) -> ObjectLostError:
+    return ObjectLostError(
+        f"A value is lost with the process that stored it. {cause.event}. Read an actor's "
+        f"tensors, and results over 1 MiB, before stopping it.{cause.details}"
+    )
+
+
+class _StoreRequest(Request[Any]):
+    __slots__ = ()
+
+    def lose(self, cause: Cause) -> None:
+        self.fail(lost_with(cause))
+
+
+class Producer:
+    """Has a queue of its own, so that a producer that stalls delays no read from another.
+
+    It is safe on any thread. `_lock` guards the opening of the pin table.
+    """
+
+    def __init__(self, link: Link, reader: ReaderCapabilities, liveness: LivenessCheck) -> None:
+        self.link = link
+        self.queue = ThreadPool("read", most=_THREADS)
+        self.is_self = link.peer == reader.peer
+        self._reader = reader
+        self._liveness = liveness
+        self._refused: dict[str, RouteRefused] = {}  # for good
+        self._routes: dict[tuple[Any, ...], Route] = {}
+        self._lock = threading.Lock()
+        self._pins: PeerPins | None = None
+        self._has_pins = not self.is_self
+
+    def ask(self, message: Any) -> Request[Any]:
+        """Send a request, which fails if the producer dies or falls silent."""
+        link, number, request = self.link, message.id, _StoreRequest()
+
+        def give_up(error: BaseException) -> None:
+            if link.requests.pop(number, None) is not None:
+                request.fail(error)
+
+        link.ask(message, request)
+        self._liveness.watch(link, request, give_up)
+        return request
+
+    def legs(
+        self, descriptor: Descriptor, wanted: Wanted, forced: str | None, failed: Collection[str]
+    ) -> list[Leg]:
+        """Choose the route for each buffer of each lane, or raise NoRouteLeft."""
+        legs, buffers = [], descriptor.buffers
+        for lane, numbers in wanted.items():
+            alike: dict[tuple[str | None, bool, bool], list[int]] = {}
+            for number in numbers:
+                buffer = buffers[number]
+                alike.setdefault((buffer.gpu, buffer.mappable, buffer.pooled), []).append(number)
+            only = None if lane.library == "bytes" else forced  # a pickle is no tensor
+            for (gpu, *kind), group in alike.items():
+                pair = Pair(
+                    descriptor.place, self._reader.place, self.is_self, gpu, lane.gpu, *kind
+                )
+                legs.append(Leg(lane, self.route(pair, only, failed), gpu, group))
+        return legs
+
+    def route(self, pair: Pair, forced: str | None, failed: Collection[str] = ()) -> Route:
+        key = pair, forced, len(self._refused), *failed
+        if (route := self._routes.get(key)) is None:
+            usual = [name for name in self._reader.routes if name not in self._refused]
+            allowed = [name for name in ([forced] if forced else usual) if name not in failed]
+            try:
+                route = self._routes[key] = registry.choose(pair, allowed)
+            except Unavailable as error:
+                earlier = () if forced else self._refused.values()
+                raise NoRouteLeft("; ".join(map(str, (error, *earlier)))) from None
+        return route
+
+    def remember(self, refusals: Sequence[RouteRefused]) -> None:
+        """Note routes that have failed. It is only clear that they had once another has served."""
+        self._refused = self._refused | {each.route: each for each in refusals if each.lasting}
+
+    def pins(self, descriptor: Descriptor) -> PeerPins | None:
+        """Return its pin table, if this process can open that."""
+        with self._lock:
+            if self._pins is None and self._has_pins:
+                self._has_pins = descriptor.place.host == self._reader.place.host
+                try:
+                    self._pins = PeerPins(descriptor.pins) if self._has_pins else None
+                except OSError as error:
+                    self._has_pins = is_shortage(error)
+            return self._pins
+
+    def close(self) -> None:
+        """Take no more jobs. Those that are queued still run."""
+        self._pins, self._has_pins = None, False
+        self.queue.close(timeout=0)

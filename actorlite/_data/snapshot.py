@@ -1,0 +1,94 @@
+"""Snapshots: copies of a value's tensors in this process's arenas."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from actorlite._data.contents import Contents
+from actorlite._data.descriptors import Chunk, TensorTable
+from actorlite_transports.arrays import libraries, tensors
+from actorlite_transports.arrays.libraries import Buffer
+from actorlite_transports.arrays.streams import current_streams
+from actorlite_transports.memory import cuda, layout
+from actorlite_transports.memory.arena import ArenaSet, Block
+from actorlite_transports.memory.layout import Lane, Layout
+from actorlite_transports.memory.region import copy_on_host, window
+
+_GIL_SLICE = 8 << 20  # a copy between Python buffers holds the GIL, so it goes in slices
+
+
+class Snapshot(Contents):
+    """Has one block for the host, and one for each library on each GPU."""
+
+    def __init__(self, arenas: ArenaSet, sources: Sequence[Buffer]) -> None:
+        super().__init__(arenas)
+        self._sources = dict(enumerate(sources))  # those to copy, by index
+        self._in_flight: list[Buffer] = []  # kept from their allocator until they have been copied
+        self._chunks: list[Chunk] = []
+        self.table = TensorTable([source.layout for source in sources], self._chunks)
+
+    def fill(self) -> None:
+        sources, self._sources = self._sources, {}
+        groups: dict[Lane | None, dict[int, Buffer]] = {}
+        for index, source in sources.items():
+            groups.setdefault(source.layout.lane if source.layout.gpu else None, {})[index] = source
+        for lane, group in groups.items():
+            offsets, size = layout.pack(source.layout.nbytes for source in group.values())
+            block, buffer = (
+                self._take_block(lane.gpu if lane else None, size),
+                len(self.buffers) - 1,
+            )
+            for (index, source), offset in zip(group.items(), offsets, strict=True):
+                self._chunks.append((index, 0, source.layout.nbytes, buffer, offset))
+            self._copy(block, offsets, list(group.values()))
+
+    def settle(self, fences: Sequence[cuda.Fence]) -> None:
+        super().settle(fences)
+        self._in_flight.clear()
+
+    def _copy(self, block: Block, offsets: list[int], sources: list[Buffer]) -> None:
+        pairs = [(block.address + offset, s) for offset, s in zip(offsets, sources, strict=True)]
+        moves = [(target, s.address, s.layout.nbytes) for target, s in pairs if s.address]
+        first = sources[0].layout
+        if first.gpu is None:
+            copy_on_host(moves, keep=(block, sources))
+            for target, source in pairs:
+                if source.layout.library == "bytes":
+                    _write_chunks(target, source.tensor)
+        elif block.region.gpu is None:
+            for target, source in pairs:
+                _download(target, source)
+        else:
+            streams = current_streams()
+            if first.library == "torch":
+                for source in sources:
+                    tensors.keep_until_read(source, streams)
+            else:
+                self._in_flight += sources
+            handle = tensors.stream_handle(first, streams)
+            self.streams.add((first.gpu, handle))
+            cuda.enqueue_copies(first.gpu, handle, moves)
+
+
+def flatten_bytes(chunks: Sequence[Any]) -> Buffer:
+    """Buffers that are stored, and later read, as one run of bytes."""
+    nbytes = sum(map(len, chunks))
+    return Buffer(Layout("bytes", "", (nbytes,), (1,), nbytes), 0, chunks)
+
+
+def _write_chunks(target: int, chunks: Sequence[Any]) -> None:
+    for chunk in chunks:
+        for start in range(0, len(chunk), _GIL_SLICE):
+            piece = memoryview(chunk)[start : start + _GIL_SLICE]
+            window(target, len(piece))[:] = piece
+            target += len(piece)
+
+
+def _download(target: int, buffer: Buffer) -> None:
+    """By the tensor's own library, which works without CuPy."""
+    if buffer.layout.library == "cupy":
+        buffer.tensor.data.copy_to_host_async(target, buffer.layout.nbytes)
+        assert buffer.layout.gpu is not None
+        cuda.synchronize(buffer.layout.gpu)
+    elif buffer.layout.nbytes:
+        torch = libraries.BY_NAME["torch"]
+        torch.assign(torch.wrap(buffer.layout, target, None, None), buffer.tensor, None)
