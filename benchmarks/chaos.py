@@ -204,9 +204,9 @@ async def leftovers(nodes, descriptors):
 
 async def main(kills, seed, actors, clients, gpu, no_time_limit):
     logging.getLogger("actorlite").setLevel(logging.CRITICAL)  # each kill is logged, and expected
-    from actorlite._cluster.control import supervisor
+    from actorlite._cluster.control import actor_state
 
-    supervisor.LONGEST_PAUSE = 0.1  # or the back-off, made for real crashes, would take hours
+    actor_state.LONGEST_PAUSE = 0.1  # or the back-off, made for real crashes, would take hours
     routes = ["shm", "tcp", *["nixl"] * bool(importlib.util.find_spec("nixl")), *["cuda_ipc"] * gpu]
     began = time.monotonic()
     async with al.start():

@@ -137,7 +137,7 @@ async def nothing_is_stored():
     gc.collect()  # pytest.raises ties the test's frame, and so its refs, into a cycle
     process = Process.current
     links = process.links
-    for peer in _Session.running.role.supervisor.peers:
+    for peer in _Session.running.role.supervisor.processes.peers:
         report = links.to(peer).ask(AskStats(links.next_id()))
         await report
         assert report.error or report.value.objects == report.value.nbytes == 0, peer

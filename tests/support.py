@@ -1,4 +1,4 @@
-"""ThreadPool for tests. Nothing here is for actors, which import only `cast`."""
+"""Helpers for tests. Nothing here is for actors, which import only `cast`."""
 
 import asyncio
 import contextlib

@@ -61,7 +61,7 @@ class Driver(Role):
         self._printer = Printer()
         self._agent = NodeAgent(links, endpoint.secret, settings, self._printer, endpoint.interface)
         self._members = Members(self.supervisor, settings, self._printer)
-        links.handlers[AskStatus] = self.supervisor.answering(
+        links.handlers[AskStatus] = self.supervisor.tasks.answering(
             StatusCollector(self.supervisor, self._members).take
         )
         self._relay = TraceRelay(self.supervisor)
@@ -73,13 +73,14 @@ class Driver(Role):
             self.ready = self.io.run(self._members.gather, endpoint.hosts, timeout)
 
     async def end(self) -> None:
-        await self.supervisor.end_all()
+        await self.supervisor.workloads.stop_all()
         await self._agent.end_all()
         await self._relay.end()
         await self.process.links.close(_LINGER if self._members.dismiss() else 0)
 
     def close(self) -> None:
         self._discovery_file.close()
+        self.supervisor.scheduler.close()
         self._agent.close()
         self._printer.close()
         self.process.objects.close(readers_gone=True)

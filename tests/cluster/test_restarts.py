@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import actorlite as al
-from actorlite._cluster.control import supervisor
+from actorlite._cluster.control.actors import ActorRecord
 from cast import LARGE, Box, Worker, workers
 from support import eventually, is_gone, stores
 
@@ -150,8 +150,8 @@ async def test_calls_wait_through_failed_restarts_which_back_off(tmp_path, monke
         pauses.append(pause)
         return await original(self, pause)
 
-    pauses, original = [], supervisor.ActorRecord._restart
-    monkeypatch.setattr(supervisor.ActorRecord, "_restart", restart)
+    pauses, original = [], ActorRecord._restart
+    monkeypatch.setattr(ActorRecord, "_restart", restart)
     actor = await al.options(max_restarts=3).spawn(Flaky, tmp_path)
     await crash(actor)
     cancelled, waiting = actor.note("cancelled"), actor.note("waited", np.ones(LARGE))

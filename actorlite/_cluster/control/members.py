@@ -1,9 +1,10 @@
 """The driver's side of joining: admits nodes and clients, and deals with their loss."""
 
-import asyncio
 import itertools
 import logging
 import socket
+
+import anyio
 
 from actorlite._cluster import exit_report, joining
 from actorlite._cluster.control.supervisor import Supervisor
@@ -41,7 +42,7 @@ class Members:
         """Wait until there are `count` hosts."""
         hosts = self._supervisor.scheduler.agents
         try:
-            async with asyncio.timeout(timeout):
+            with anyio.fail_after(timeout):
                 while len(hosts) < count:
                     await self._joined
         except TimeoutError:
@@ -60,11 +61,11 @@ class Members:
         return bool(self._nodes or self.clients)
 
     def _on_join(self, sock: socket.socket) -> None:
-        self._links.io.start(self._admit(sock))
+        self._supervisor.tasks.start(self._admit, sock)
 
     async def _admit(self, sock: socket.socket) -> None:
         try:
-            async with asyncio.timeout(handshake.TIME_LIMIT):
+            with anyio.fail_after(handshake.TIME_LIMIT):
                 join = await handshake.receive_message(sock)
             if not isinstance(join, Join) or self._dismissed:
                 raise ProtocolError("it did not ask to join a runtime that is running")
@@ -76,7 +77,7 @@ class Members:
                 sock.send(frame(messages.Refused(0, Failure.of(error))))
                 raise ProtocolError from None
             links, supervisor = self._links, self._supervisor
-            runtime, number = runtime_of(links.me), supervisor.next_number()
+            runtime, number = runtime_of(links.me), supervisor.processes.next_number()
             peer = peer_name(runtime, number, join.address)
             sock.send(frame(messages.Welcome(peer, links.me, name, self._settings)))
         except BaseException as error:
@@ -87,11 +88,11 @@ class Members:
         link = links.adopt(peer, sock)
         if join.cpus is None:
             self.clients[peer] = join.host
-            supervisor.enrol(None, peer)
+            supervisor.processes.add(peer)
         else:
             self._nodes[peer] = name
             supervisor.scheduler.add_host(name, link, join.cpus)
-            links.io.start(self._keep_pinging(link))
+            supervisor.tasks.start(self._keep_pinging, link)
             joined, self._joined = self._joined, Future()
             joined.settle(None)
 
@@ -102,7 +103,7 @@ class Members:
         """
         ping, ticks = link.ask(messages.Ping(self._links.next_id())), 0
         while not link.lost:
-            await asyncio.sleep(self._settings.host_timeout / 2)
+            await anyio.sleep(self._settings.host_timeout / 2)
             if ping.done:
                 ping, ticks = link.ask(messages.Ping(self._links.next_id())), 0
             elif (ticks := ticks + 1) >= _UNANSWERED_TICKS:
@@ -126,12 +127,12 @@ class Members:
             links.io.call(links.exited, peer, Cause(f"Host {host} has been lost: {reason}"))
         elif (host := self.clients.pop(peer, None)) is not None:
             cause = Cause(f"A client on {printable(host)} has disconnected")
-            links.io.call(self._supervisor.announce_exit, peer, cause, "the client")
+            links.io.call(self._supervisor.processes.announce_exit, peer, cause, "the client")
 
     def _on_print(self, link: Link, message: messages.Print) -> None:
         self._sink.print(message.stream, message.text)
         link.send(messages.Ok(message.id))
 
     def _on_depart(self, link: Link, depart: messages.Depart) -> None:
-        ends = self._supervisor.end_orders_of(link.peer, exit_report.DEPARTED)
+        ends = self._supervisor.workloads.stop_those_of(link.peer, exit_report.DEPARTED)
         link.confirm(depart.id, until(ends, has_failed))

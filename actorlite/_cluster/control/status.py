@@ -1,10 +1,13 @@
 """The driver's survey of its whole runtime, for `actorlite status` and for metrics."""
 
-import asyncio
 import contextlib
 
+import anyio
+
+from actorlite._cluster.control.actors import ActorRecord, Gang
 from actorlite._cluster.control.members import Members
-from actorlite._cluster.control.supervisor import ActorRecord, Gang, Reservation, Supervisor
+from actorlite._cluster.control.supervisor import Supervisor
+from actorlite._cluster.control.workloads import Reservation
 from actorlite._cluster.placement.resources import WHOLE
 from actorlite._errors import ActorliteError
 from actorlite._rpc.link import Link
@@ -23,17 +26,16 @@ class StatusCollector:
 
     async def take(self, link: Link, take: AskStatus) -> StatusReport:
         links, supervisor, scheduler = self._links, self._supervisor, self._supervisor.scheduler
-        with contextlib.suppress(TimeoutError, ActorliteError):  # then some GPUs are left out
-            async with asyncio.timeout(take.timeout):
-                await scheduler.survey()
+        with contextlib.suppress(ActorliteError), anyio.move_on_after(take.timeout):
+            await scheduler.survey()  # if it is cut short, some GPUs are left out
         answers: dict[str, Inspected] = await links.ask_all(
-            supervisor.peers, lambda number: Inspect(number, take.largest), take.timeout
+            supervisor.processes.peers, lambda number: Inspect(number, take.largest), take.timeout
         )
-        orders = supervisor.orders
-        groups = [order for order in orders if isinstance(order, Reservation) and order.pools]
+        workloads = list(supervisor.workloads.by_id.values())
+        groups = [each for each in workloads if isinstance(each, Reservation) and each.pools]
         numbers = {group: number for number, group in enumerate(groups)}
         records = [
-            record for order in orders if isinstance(order, Gang) for record in order.records
+            record for gang in workloads if isinstance(gang, Gang) for record in gang.records
         ]
         hosts = {links.me: next(iter(scheduler.agents)), **self._members.clients}
         processes = [self._other(peer, host) for peer, host in hosts.items()]
@@ -48,10 +50,10 @@ class StatusCollector:
         objects = [found for answer in answers.values() for found in answer.objects]
         objects = sorted(objects, key=lambda found: -found.bytes)[: take.largest]
         await self._find_holders(objects, list(answers), take.timeout)
-        bundles = [bundle for group in groups for bundle in _bundles(group, numbers[group])]
+        bundles = await scheduler.ask(_bundles, groups)
         address = endpoint_of(links.me)
         snapshot = StatusSnapshot(
-            address, scheduler.hosts(), bundles, scheduler.waits(), processes, objects
+            address, await scheduler.hosts(), bundles, await scheduler.waits(), processes, objects
         )
         return StatusReport(take.id, snapshot)
 
@@ -72,19 +74,18 @@ class StatusCollector:
 
 
 def _actor(record: ActorRecord, groups: dict[Reservation, int]) -> ProcessRecord:
-    run, assignment, group = record.run, record.assignment, record.gang.group
-    alive = run is not None and not run.exited
-    if record.stop_reason.done or record.doomed:
+    process, assignment, group = record.process, record.assignment, record.gang.group
+    if record.state.is_ending:
         state = "stopping"
     else:
-        state = "up" if alive else "starting" if run is None else "restarting"
+        state = "up" if process else "restarting" if record.incarnation else "starting"
     return ProcessRecord(
-        peer=run.peer if run is not None and alive else "",
+        peer=process.peer if process else "",
         role="actor",
         name=assignment.name,
         cls=record.gang.spawn.title,
         host=assignment.host,
-        pid=run.pid if run is not None and alive else None,
+        pid=process.pid if process else None,
         state=state,
         restarts=assignment.restarts,
         gpus=[gpu.index for gpu in assignment.gpus],
@@ -95,7 +96,7 @@ def _actor(record: ActorRecord, groups: dict[Reservation, int]) -> ProcessRecord
     )
 
 
-def _bundles(group: Reservation, number: int) -> list[BundleRecord]:
+def _bundles(groups: list[Reservation]) -> list[BundleRecord]:
     return [
         BundleRecord(
             group=number,
@@ -107,5 +108,6 @@ def _bundles(group: Reservation, number: int) -> list[BundleRecord]:
             cpus=pool.cpus / WHOLE,
             free_cpus=pool.free_cpus / WHOLE,
         )
+        for number, group in enumerate(groups)
         for pool, index in group.pools.items()
     ]

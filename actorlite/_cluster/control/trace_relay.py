@@ -19,10 +19,10 @@ class TraceRelay:
         self._links = links = supervisor.links
         self._tracer: Link | None = None
         self._recording = False
-        links.handlers[Trace] = supervisor.answering(self._on_trace)
+        links.handlers[Trace] = supervisor.tasks.answering(self._on_trace)
         links.handlers[Spans] = self._on_spans
         links.on_lost.append(self._on_lost)
-        supervisor.on_enrol = self._on_enrol
+        supervisor.processes.on_add = self._on_new_process
 
     async def end(self) -> None:
         if self._recording:
@@ -45,7 +45,7 @@ class TraceRelay:
 
     async def _tell_all(self, on: bool) -> int:
         """Returns how many that are still there have not answered."""
-        links, peers, self._recording = self._links, self._supervisor.peers, on
+        links, peers, self._recording = self._links, self._supervisor.processes.peers, on
         answers = await links.ask_all(peers, lambda number: Record(number, on), _TIMEOUT)
         return sum(peer not in answers and not links.to(peer).closing for peer in peers)
 
@@ -53,10 +53,10 @@ class TraceRelay:
         if self._tracer is not None:
             self._tracer.send(Traced(spans))
 
-    def _on_enrol(self, peer: str) -> None:
+    def _on_new_process(self, peer: str) -> None:
         if self._recording:  # a client's link is there by now, and an actor can be dialed
             self._links.to(peer).send(Record(0, True))
 
     def _on_lost(self, peer: str) -> None:
         if self._recording and self._tracer is not None and self._tracer.peer == peer:
-            self._links.io.start(self._stop())
+            self._supervisor.tasks.start(self._stop)

@@ -3,6 +3,7 @@
 It runs in the driver for the driver's own host, and in the node process on every other.
 """
 
+import asyncio
 import math
 import os
 import socket
@@ -17,9 +18,7 @@ from actorlite._cluster.node.processes import Child, OrphanReaper
 from actorlite._core import forks
 from actorlite._core.future import Future
 from actorlite._core.threads import ThreadPool
-from actorlite._errors import (
-    ActorDiedError,
-)
+from actorlite._errors import ActorDiedError
 from actorlite._rpc import addresses, connections, messages
 from actorlite._rpc.dispatch import LinkTable
 from actorlite._rpc.link import Link
@@ -46,7 +45,9 @@ class NodeAgent:
         self._children: dict[str, tuple[Child, Future[Cause]]] = {}
         self._ports: dict[int, socket.socket] = {}
         self._helpers = ThreadPool("cluster", most=4)
-        self._orphan_reaper: OrphanReaper | None = None
+        self._launcher = ThreadPool("launch", most=1)
+        self._launches: set[asyncio.Task[None]] = set()
+        self._orphan_reaper: OrphanReaper | None = None  # made on the launcher's thread
         self._closing = False
         handlers: dict[type, Callable[..., None]] = {
             messages.Survey: self._on_survey,
@@ -62,6 +63,8 @@ class NodeAgent:
     async def end_all(self) -> None:
         """Kill what the driver has not had ended."""
         self._closing = True
+        if self._launches:
+            await asyncio.wait(self._launches)
         for reaping in [self._links.io.start(self._reap(peer)) for peer in self._children]:
             await reaping
         while self._ports:
@@ -70,6 +73,7 @@ class NodeAgent:
             self._orphan_reaper.dismiss()
 
     def close(self) -> None:
+        self._launcher.close()
         self._helpers.close()
 
     def _on_survey(self, link: Link, survey: messages.Survey) -> None:
@@ -98,11 +102,19 @@ class NodeAgent:
             link.send(messages.PortHeld(hold.id, (self._address, sock.getsockname()[1])))
 
     def _on_launch(self, link: Link, launch: Launch) -> None:
-        try:
-            if self._closing:
-                raise OSError("its host is shutting down")
-            link.send(self._launch(launch))
-        except (OSError, ValueError, RuntimeError) as error:
+        task = self._links.io.start(self._launch(link, launch))
+        self._launches.add(task)
+        task.add_done_callback(self._launches.discard)
+
+    async def _launch(self, link: Link, launch: Launch) -> None:
+        started = self._launcher.run(self._start_process, launch)
+        await started
+        if (error := started.error) is None:
+            child, launched = started.value
+            child.forward_output(self._sink)
+            self._children[launched.peer] = child, self._links.io.run(_await_exit, child)
+            link.send(launched)
+        else:
             path = getattr(error, "filename", None)
             why = f"{os.fsdecode(path)!r}: {getattr(error, 'strerror', '')}" if path else error
             name, host = launch.assignment.name, launch.assignment.host
@@ -113,13 +125,12 @@ class NodeAgent:
                 )
             link.refuse(launch.id, ActorDiedError(text))
 
-    def _launch(self, launch: Launch) -> Launched:
-        links, spec, assignment, settings = (
-            self._links,
-            launch.spec,
-            launch.assignment,
-            self._settings,
-        )
+    def _start_process(self, launch: Launch) -> tuple[Child, Launched]:
+        """Run on the launcher's thread, since a fork or a slow file system can take seconds."""
+        if self._closing:
+            raise OSError("its host is shutting down")
+        links, settings = self._links, self._settings
+        spec, assignment = launch.spec, launch.assignment
         if spec.store_limit is not None:
             settings = msgspec.structs.replace(settings, store_limit=spec.store_limit)
         visible = assignment.gpus if spec.mask_gpus else self._topology.gpus
@@ -154,9 +165,9 @@ class NodeAgent:
                 return Child(spec, boot, env | spec.env, listener, marker)
 
             child = binding.run(start)
-        child.forward_output(self._sink)
-        self._children[peer] = child, links.io.run(_await_exit, child)
-        return Launched(launch.id, peer, child.pid, binding.describe() if assignment.gpus else "")
+        return child, Launched(
+            launch.id, peer, child.pid, binding.describe() if assignment.gpus else ""
+        )
 
     def _on_await_exit(self, link: Link, ask: messages.AwaitExit) -> None:
         if ask.peer in self._children:  # or else this host is leaving, which answers it too
