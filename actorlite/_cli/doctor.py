@@ -15,18 +15,13 @@ from actorlite._cli.text import size, table
 from actorlite._cluster.node import gpus
 from actorlite._errors import PlacementError
 from actorlite._rpc.messages import RELEASE
-from actorlite_transports.backends.nixl_setup import has_rdma
+from actorlite_transports import registry
 from actorlite_transports.memory.limits import available_memory, usable_cpus
 
 SLOWEST = 1 / 50  # of a plain copy; a route that has fallen back to a slow path is far below it
 
 _ON_HOST, _ON_GPU = 64 << 20, 512 << 20
 _TIMEOUT = 90.0
-_TRIALS = [("shm", "host"), ("tcp", "host"), ("nixl", "host"), ("cuda_ipc", "GPU"), ("nixl", "GPU")]
-_IF_SLOW = {
-    ("nixl", "GPU"): "Leave UCX_CUDA_IPC_ENABLE_GET_ZCOPY unset or on, and cuda_ipc in UCX_TLS.",
-    ("nixl", "host"): "Check UCX_TLS, and any other UCX_ setting.",
-}
 
 
 def add_command(commands: Any) -> None:
@@ -49,7 +44,7 @@ def _doctor(_: argparse.Namespace) -> int:
     except PlacementError as error:
         listing, count, faults = f"GPUs\n  {error}\n", 0, 1
     print(f"{listing}\nRoutes, between two processes", flush=True)
-    for route, memory in _TRIALS:
+    for route, memory in _trials():
         if lack := _lack(route, memory, count):
             verdict, remark = "unavailable", lack
         else:
@@ -60,7 +55,14 @@ def _doctor(_: argparse.Namespace) -> int:
     return int(bool(faults))
 
 
+def _trials() -> list[tuple[str, str]]:
+    """Return each (route, memory) to time. The routes that every machine has come first."""
+    kinds = sorted(registry.TRANSPORTS.values(), key=lambda kind: kind.extra)
+    return [(k.name, memory) for memory in ("host", "GPU") for k in kinds if memory in k.trials]
+
+
 def _machine() -> str:
+    rdma = registry.here().rdma
     files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     locked = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
     shm = size(shutil.disk_usage("/dev/shm").free) if os.path.isdir("/dev/shm") else "nothing"
@@ -75,9 +77,9 @@ def _machine() -> str:
         "/dev/shm": f"{shm} free; NCCL and torch's DataLoader use it, and actorlite does not",
         "open files": f"{files:,} (ulimit -n), of which the driver takes 5 for each actor",
         "locked memory": "unlimited" if locked < 0 else f"{size(locked)} (ulimit -l)",
-        "RDMA": "found" if has_rdma() else "none, so tensors go between hosts by tcp",
+        "RDMA": "found" if rdma else "none, so tensors go between hosts by tcp",
     }
-    if locked >= 0 and has_rdma():
+    if locked >= 0 and rdma:
         facts["locked memory"] += "; RDMA needs it to be unlimited"
     return "This machine\n" + "".join(f"  {name:14} {fact}\n" for name, fact in facts.items())
 
@@ -100,8 +102,8 @@ def _lack(route: str, memory: str, gpu_count: int) -> str | None:
         return "there is no GPU"
     if memory == "GPU" and not _has("cupy"):
         return "it needs the cuda12 or cuda13 extra: pip install cupy-cuda12x, or cupy-cuda13x"
-    if route == "nixl" and not (_has("nixl_cu12") or _has("nixl_cu13")):
-        return "it needs the nixl extra: pip install nixl"
+    if not (kind := registry.TRANSPORTS[route]).is_installed():
+        return f"it needs the {kind.extra} extra: pip install {kind.extra}"
     return None
 
 
@@ -125,5 +127,5 @@ def judge(route: str, memory: str, speeds: probes.Speeds) -> tuple[str, str]:
     figures = f"{speeds.route / 1e9:.3g} GB/s, where a plain copy makes {speeds.copy / 1e9:,.1f}"
     if speeds.route >= speeds.copy * SLOWEST:
         return "ok", figures
-    advice = _IF_SLOW.get((route, memory), "Check that nothing else is loading this machine.")
-    return "TOO SLOW", f"{figures}. {advice}"
+    advice = registry.TRANSPORTS[route].trials[memory]
+    return "TOO SLOW", f"{figures}. {advice or 'Check that nothing else is loading this machine.'}"

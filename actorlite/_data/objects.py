@@ -36,9 +36,7 @@ from actorlite._rpc.peers import address_of
 from actorlite._serialize import blame
 from actorlite._serialize.pickling import Pickler
 from actorlite_transports import registry
-from actorlite_transports.backends.nixl_setup import has_rdma
-from actorlite_transports.interface import Context, Place
-from actorlite_transports.memory.host import host_id
+from actorlite_transports.interface import Context
 
 LARGEST_PICKLE = 1 << 20  # a larger one is stored like a tensor, and so delays no call
 MOST_PARTS = 250_000  # refs, or tensors, in one value: their descriptions must fit a frame
@@ -75,7 +73,7 @@ class Objects:
             name: kind(Context(settings.read_timeout, interface, partial(self._connect, name)))
             for name, kind in registry.TRANSPORTS.items()
         }
-        transports, place = self._transports, Place(host_id(), has_rdma())
+        transports, place = self._transports, registry.here()
         self.name = f"{name} (pid {os.getpid()})"
         self._helpers = ThreadPool("store")
         self.pool = MemoryPool(

@@ -10,7 +10,8 @@ from actorlite._rpc.messages import Acknowledge, Release
 
 
 class NoPin(RefCounter):
-    def _pin(self, peer, refs):
+    def send(self, peer, refs):
+        self._unpin(peer, super().send(peer, refs))
         return 0
 
 

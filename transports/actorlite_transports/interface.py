@@ -87,6 +87,9 @@ class Transport:
     name: ClassVar[str]
     optional: ClassVar[bool] = True  # al.start(transports=...) can leave it out
     maps: ClassVar[bool] = False  # the reader maps the producer's memory, and the engine copies
+    extra: ClassVar[str] = ""  # the one of actorlite's extras that installs its library
+    # The memory, "host" or "GPU", that `actorlite doctor` times it on, with advice if it is slow.
+    trials: ClassVar[Mapping[str, str]] = {}
 
     def __init__(self, context: Context) -> None:
         self._context = context
@@ -95,6 +98,10 @@ class Transport:
     def quote(pair: Pair) -> Quote | str:
         """Say how it would serve the pair, or give the reason why it cannot. This is pure."""
         raise NotImplementedError
+
+    @staticmethod
+    def is_installed() -> bool:
+        return True
 
     # In the producer
 

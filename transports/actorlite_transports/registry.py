@@ -7,10 +7,12 @@ from actorlite_transports.backends.cuda_ipc import CudaIpc
 from actorlite_transports.backends.inline import Inline
 from actorlite_transports.backends.local import Local
 from actorlite_transports.backends.nixl import Nixl
+from actorlite_transports.backends.nixl_setup import has_rdma
 from actorlite_transports.backends.shm import Shm
 from actorlite_transports.backends.tcp import Tcp
 from actorlite_transports.errors import Unavailable
-from actorlite_transports.interface import Pair, Transport
+from actorlite_transports.interface import Pair, Place, Transport
+from actorlite_transports.memory.host import host_id
 
 TRANSPORTS: dict[str, type[Transport]] = {
     kind.name: kind for kind in (Inline, Local, CudaIpc, Shm, Nixl, Tcp)
@@ -36,3 +38,8 @@ def choose(pair: Pair, allowed: Collection[str]) -> Route:
     # Those that the user has no say in are worth naming only if they were asked for.
     named = [name for name in quotes if name in OPTIONAL or len(quotes) == 1]
     raise Unavailable("; ".join(f"{name} {quotes[name]}" for name in named) or "no route is left")
+
+
+def here() -> Place:
+    """Describe where this process runs."""
+    return Place(host_id(), has_rdma())

@@ -1,5 +1,7 @@
 """The "cuda_ipc" route: the reader maps the producer's GPU memory and copies on the GPU."""
 
+from typing import ClassVar
+
 from actorlite_transports.backends.mapping import MappingTransport
 from actorlite_transports.interface import Export, Pair, Quote
 from actorlite_transports.memory.device import PeerDeviceSlab
@@ -8,6 +10,7 @@ from actorlite_transports.memory.region import Region
 
 class CudaIpc(MappingTransport):
     name = "cuda_ipc"
+    trials: ClassVar = {"GPU": ""}
 
     @staticmethod
     def quote(pair: Pair) -> Quote | str:

@@ -2,13 +2,16 @@
 
 import contextlib
 import ctypes
+import importlib.util
 import threading
 import time
 from collections.abc import Sequence
+from typing import ClassVar
 
 import msgspec
 
 from actorlite_transports.backends.nixl_agent import Agent, Memory, Move, Remote, Ticket
+from actorlite_transports.backends.nixl_setup import PACKAGES
 from actorlite_transports.errors import Stalled, Unavailable
 from actorlite_transports.interface import Context, Export, Pair, Quote, Range, Transport
 from actorlite_transports.memory import cuda
@@ -34,7 +37,11 @@ class _Handle(msgspec.Struct, array_like=True, frozen=True, gc=False):
 class Nixl(Transport):
     """Threads share its sets and dictionaries through single operations."""
 
-    name = "nixl"
+    name = extra = "nixl"
+    trials: ClassVar = {
+        "host": "Check UCX_TLS, and any other UCX_ setting.",
+        "GPU": "Leave UCX_CUDA_IPC_ENABLE_GET_ZCOPY unset or on, and cuda_ipc in UCX_TLS.",
+    }
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
@@ -56,6 +63,10 @@ class Nixl(Transport):
             return Quote(cost, None, staged=False)
         # NIXL accepts GPU memory that has no IPC handle, and then reads it at 0.4 GB/s.
         return Quote(cost, pair.target_gpu, staged=not (pair.mappable and pair.target_gpu))
+
+    @staticmethod
+    def is_installed() -> bool:
+        return any(map(importlib.util.find_spec, PACKAGES))
 
     def counters(self) -> dict[str, int]:
         return {"nixl_regions": self.agent.regions, "nixl_registrations": self.agent.registrations}

@@ -16,6 +16,8 @@ from typing import Any
 from actorlite_transports.errors import Unavailable
 from actorlite_transports.memory import cuda
 
+PACKAGES = "nixl_cu13", "nixl_cu12"
+
 # The Python wrapper sets 0, and its progress thread then spins a core while idle. The thread is
 # woken by UCX's events, so this delays no read.
 _PROGRESS_SLEEP_US = 100_000
@@ -35,7 +37,7 @@ def bindings() -> Any:
     if cuda.driver() is not None:
         cuda.driver().cuDriverGetVersion(ctypes.byref(version))
     torchs = getattr(sys.modules.get("torch.version"), "cuda", None) or ""
-    packages = ["nixl_cu13", "nixl_cu12"]
+    packages = list(PACKAGES)
     if torchs.startswith("12.") or 0 < version.value < 13000:
         packages.reverse()
     for package in packages:

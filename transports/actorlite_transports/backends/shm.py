@@ -1,5 +1,7 @@
 """The "shm" route: the reader maps the producer's shared slab and copies from it."""
 
+from typing import ClassVar
+
 from actorlite_transports.backends.mapping import MappingTransport
 from actorlite_transports.errors import Unavailable, is_shortage
 from actorlite_transports.interface import Export, Pair, Quote
@@ -9,6 +11,7 @@ from actorlite_transports.memory.region import Region
 
 class Shm(MappingTransport):
     name = "shm"
+    trials: ClassVar = {"host": ""}
 
     @staticmethod
     def quote(pair: Pair) -> Quote | str:

@@ -10,6 +10,7 @@ import struct
 import threading
 import weakref
 from collections.abc import Sequence
+from typing import ClassVar
 
 from actorlite_transports.errors import Stalled
 from actorlite_transports.interface import Context, Export, Pair, Quote, Range, Transport
@@ -28,6 +29,7 @@ class Tcp(Transport):
     """
 
     name = "tcp"
+    trials: ClassVar = {"host": ""}
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)

@@ -142,11 +142,11 @@ class Arena:
 
     def retire(self, idle_for: float) -> list[Region]:
         """Give up the slabs that have been empty that long. The caller closes them."""
-        return self._change(self._retire, time.monotonic() - idle_for) or []
+        return self._change(self._retire, idle_for) or []
 
     def take_holes(self, idle_for: float, spare: Container[Region] = ()) -> list[Block]:
         """Take the resident holes of the sparse slabs that have been idle, for `decommit`."""
-        return self._change(self._take_holes, time.monotonic() - idle_for, spare) or []
+        return self._change(self._take_holes, idle_for, spare) or []
 
     def decommit(self, hole: Block) -> None:
         """Give a block's pages back to the system. It can take a while."""
@@ -232,7 +232,8 @@ class Arena:
                 slab.last_used = -math.inf  # outgrown: no reason to wait for it to idle
         return None
 
-    def _retire(self, cutoff: float) -> list[Region]:
+    def _retire(self, idle_for: float) -> list[Region]:
+        cutoff = time.monotonic() - idle_for
         idle = [slab for slab in self._slabs if slab.is_empty and slab.last_used <= cutoff]
         for slab in idle:
             self._slabs.remove(slab)
@@ -240,8 +241,8 @@ class Arena:
                 del self._blocks[weakref.ref(block)]
         return [slab.region for slab in idle]
 
-    def _take_holes(self, cutoff: float, spare: Container[Region]) -> list[Block]:
-        taken: list[Block] = []
+    def _take_holes(self, idle_for: float, spare: Container[Region]) -> list[Block]:
+        taken, cutoff = list[Block](), time.monotonic() - idle_for
         for slab in self._slabs:
             worthwhile = (
                 slab.region.sparse and slab.region.size > SMALLEST_SLAB and not slab.trimmed
