@@ -1,1 +1,1 @@
-"""Futures, operations and threads: how work is handed between threads, and waited for."""
+"""Hands work between threads and waits for it, with futures, operations and thread pools."""

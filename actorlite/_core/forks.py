@@ -15,7 +15,7 @@ _private = weakref.WeakSet[_Closable]()
 
 
 def private(resource: _C) -> _C:
-    """Mark a socket or an unbuffered file as this process's alone."""
+    """Have a socket or an unbuffered file closed in any forked child."""
     _private.add(resource)
     return resource
 

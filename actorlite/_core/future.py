@@ -1,4 +1,4 @@
-"""A future that any thread can settle, and that any loop or thread can wait for."""
+"""Defines a future that any thread can settle, and that any loop or thread can wait for."""
 
 import asyncio
 import math
@@ -27,15 +27,16 @@ this_thread = _Thread()
 
 
 def reraise_if_interrupt(error: OSError) -> None:
-    """The system's errors have a number. A signal handler's, such as a TimeoutError, has none."""
+    """Raise the error again if a signal handler raised it, which its lack of an errno shows."""
     if error.errno is None:
         raise error
 
 
 def _sleep_on(gate: "threading.Lock", seconds: float) -> None:
-    """The main thread sleeps in naps: only it runs signal handlers, and a signal need not wake it.
+    """Sleep until the gate opens or the time is up.
 
-    A Ctrl-C that comes just before it falls asleep, or lands on another thread, would be lost.
+    The main thread sleeps in short naps, because only it runs signal handlers. A Ctrl-C that comes
+    just before it falls asleep, or lands on another thread, would otherwise be lost.
     """
     on_main = threading.get_ident() == threading.main_thread().ident
     nap, deadline = _NAP_SECONDS if on_main else threading.TIMEOUT_MAX, time.monotonic() + seconds
@@ -89,7 +90,7 @@ def _run_posts(posts: _Posts) -> None:
 
 
 class _Wakeup(asyncio.Future[None]):
-    """A future for one task, which `wake` resumes there and then.
+    """This asyncio future has one waiting task, which `wake` resumes at once.
 
     An ordinary future resumes it a turn of the loop later, and that turn is a twentieth of a
     round trip.
@@ -121,7 +122,7 @@ class _Wakeup(asyncio.Future[None]):
 
 
 class Future(Generic[T]):
-    """An outcome that is settled once, by whichever thread was handed the job.
+    """A future holds a value or an exception. The thread that was handed the job settles it once.
 
     It needs no lock: a subscriber and the settler may both see the other's write, and then the
     one that pops the callback from the dictionary calls it.
@@ -156,17 +157,17 @@ class Future(Generic[T]):
         return len(self._callbacks)
 
     def subscribe(self, callback: Callable[[], object]) -> None:
-        """Call back on the settler's thread, or at once if it is settled."""
+        """Run the callback on the thread that settles the future, or at once if it is settled."""
         self._callbacks[callback] = True
         if self.done and self._callbacks.pop(callback, False):
             callback()
 
     def unsubscribe(self, callback: Callable[[], object]) -> bool:
-        """Returns whether that has kept it from being called."""
+        """Remove the callback, and return whether that has kept it from being called."""
         return self._callbacks.pop(callback, False)
 
     def __await__(self) -> Generator[Any, None, None]:
-        """Wait until it is settled, well or badly."""
+        """Wait until the future is settled, with a value or with an exception."""
         if not self.done:
             if this_thread.end_poll is not None:
                 this_thread.end_poll()
@@ -180,7 +181,7 @@ class Future(Generic[T]):
                 self._callbacks.pop(wake, None)
 
     def block(self, timeout: float | None = None) -> bool:
-        """Wait on this thread. Returns whether it is settled."""
+        """Block this thread until the future is settled, and return False on a time-out."""
         if not self.done:
             if this_thread.end_poll is not None:
                 this_thread.end_poll()
@@ -207,20 +208,21 @@ class Future(Generic[T]):
 
 
 def settled(value: T) -> Future[T]:
-    pending = Future[T]()
-    pending.settle(value)
-    return pending
+    future = Future[T]()
+    future.settle(value)
+    return future
 
 
 P = TypeVar("P", bound=Future[Any])
 
 
 def until(outcomes: Iterable[P], decides: Callable[[P], object]) -> Future[P | None]:
-    """Settled with the first outcome that `decides`, or with None once all are settled.
+    """Return a future for the first outcome that `decides` accepts, or None if there is none.
 
-    Settling it yourself calls off the wait. Whoever pops `undecided` settles it.
+    Settle the returned future yourself to call off the wait.
     """
-    race, undecided = Future[P | None](), {0: True}
+    race = Future[P | None]()
+    undecided = {0: True}  # whoever pops this settles the race
     watches: dict[P, Callable[[], None]] = {}
 
     def on_settled(outcome: P) -> None:
@@ -230,7 +232,7 @@ def until(outcomes: Iterable[P], decides: Callable[[P], object]) -> Future[P | N
         if (decisive or not waiting) and undecided.pop(0, False):
             race.settle(outcome if decisive else None)
 
-    def let_go() -> None:
+    def unwatch() -> None:
         while watches:
             try:
                 outcome, callback = watches.popitem()
@@ -246,7 +248,7 @@ def until(outcomes: Iterable[P], decides: Callable[[P], object]) -> Future[P | N
             outcome.subscribe(callback)
     if not outcomes:
         race.settle(None)
-    race.subscribe(let_go)
+    race.subscribe(unwatch)
     return race
 
 

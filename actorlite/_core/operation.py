@@ -1,4 +1,4 @@
-"""Operations, and the two drivers that let one wait serve both `await` and `result()`.
+"""Defines operations, and the two drivers that let one wait serve `await` and `result()`.
 
 A wait is written once, as a generator of *steps*. It yields each future that it has to wait for,
 and returns its value. It may also yield None, to give an event loop a turn.
@@ -28,7 +28,7 @@ log = logging.getLogger("actorlite")
 
 
 def check_seconds(name: str, seconds: object) -> None:
-    """Seconds, or None. A negative number is a deadline that has already passed."""
+    """Refuse anything but a number or None. A negative number is a deadline that has passed."""
     if seconds is None:
         return
     if isinstance(seconds, bool) or not isinstance(seconds, numbers.Real):
@@ -38,7 +38,7 @@ def check_seconds(name: str, seconds: object) -> None:
 
 
 class Waitable(Protocol):
-    """What a step waits for: a `Future`, or something that stands in front of one."""
+    """A step can wait for a `Future`, or for anything else that has these two methods."""
 
     def __await__(self) -> Generator[Any, None, None]: ...
 
@@ -52,7 +52,7 @@ ABANDONED = asyncio.CancelledError, GeneratorExit
 
 
 class Expired(BaseException):
-    """Raised in a wait whose `result(timeout)` has run out. The driver makes it a TimeoutError."""
+    """The driver raises this in a wait that has timed out, and turns it into a TimeoutError."""
 
 
 def awaiting(steps: Steps[T]) -> Generator[Any, None, T]:
@@ -111,7 +111,7 @@ def _block_for_each(steps: Steps[T], waitable: Waitable | None, deadline: float 
 
 
 class Awaited(Generic[T]):
-    """Lets a coroutine `await` some steps."""
+    """Lets a coroutine `await` a generator of steps."""
 
     __slots__ = ("_steps",)
 
@@ -123,7 +123,7 @@ class Awaited(Generic[T]):
 
 
 class Operation(Generic[T_co]):
-    """Work that has already started. Await it on any loop, or call `result()`."""
+    """An operation is work that has already started. Await it on any loop, or call `result()`."""
 
     def __init__(
         self, what: object, future: Future[Any], convert: Callable[[Any], T_co] | None = None
@@ -143,7 +143,7 @@ class Operation(Generic[T_co]):
         return f"<{self._what}: {'done' if self._future.done else 'running'}>"
 
     def _steps(self) -> Steps[T_co]:
-        """Write the wait here, once. It runs on the waiter's thread, where users' code belongs."""
+        """Wait for the work. This runs on the waiter's thread, where users' code belongs."""
         with timeline.waiting(self._what, self._future):
             yield self._future
         value: T_co = self._future.result()
@@ -167,7 +167,7 @@ def stopping(what: str, steps: Steps[T], stop: Callable[[], Future[Any]]) -> Ste
 
 
 class Undoable(Operation[T_co]):
-    """Undone if its wait is cancelled, or if it is dropped with its value never taken."""
+    """This operation is undone if its wait is cancelled, or if it is dropped unawaited."""
 
     _open = False  # nobody has had the outcome, and it has not been undone
     _waited = False
@@ -213,4 +213,4 @@ class Undoable(Operation[T_co]):
 
 
 def nothing(_: object) -> None:
-    """The `convert` of an operation that has no value."""
+    """Discard the answer, for an operation that has no value."""

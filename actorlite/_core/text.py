@@ -1,4 +1,4 @@
-"""Helpers that put users' names and text into messages."""
+"""Puts users' names and text into messages."""
 
 from collections.abc import Iterable, Sequence
 
@@ -6,7 +6,7 @@ _LONGEST_TEXT = 64 << 10
 
 
 def clean_text(text: str) -> str:
-    """Text that a frame can carry: valid UTF-8, and not endless."""
+    """Return the text as valid UTF-8, shortened if need be, so that a frame can carry it."""
     if len(text) > _LONGEST_TEXT:
         text = f"{text[: _LONGEST_TEXT // 2]}\n[...]\n{text[-_LONGEST_TEXT // 2 :]}"
     return text.encode(errors="backslashreplace").decode()

@@ -1,4 +1,4 @@
-"""The threads that actorlite owns: one for I/O, and helpers for work that blocks."""
+"""Runs actorlite's own threads: one for I/O, and pools for work that blocks."""
 
 import asyncio
 import contextvars
@@ -28,7 +28,7 @@ _ENDED = ActorDiedError("The runtime has been shut down. Call al.start() again."
 
 
 class IoThread:
-    """Reads all of this process's messages. It runs no user code and never blocks."""
+    """Reads this process's messages. It runs no user code and never blocks."""
 
     def __init__(self) -> None:
         self.loop = uvloop.new_event_loop()
@@ -45,7 +45,7 @@ class IoThread:
         self._thread.start()
 
     def call(self, callback: Callable[..., object], *args: object) -> None:
-        """From any thread, and from `__del__`. Dropped once the thread is stopping."""
+        """Run the callback on this thread, unless it is stopping. Even `__del__` may call this."""
         if not self.closed:
             try:  # noqa: SIM105 - suppress() costs a microsecond on every call
                 self.loop.call_soon_threadsafe(callback, *args, context=self._context)
@@ -71,14 +71,14 @@ class IoThread:
             job[0](*job[1:])
 
     def start(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-        """On this thread: a task that is cancelled, at the latest, when the thread stops."""
+        """Start a task that is cancelled when this thread stops. Call it on this thread."""
         task = self.loop.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         return task
 
     def run(self, work: Callable[..., Coroutine[Any, Any, T]], *args: object) -> Future[T]:
-        """From any thread: run `work(*args)` here. The outcome is settled whatever happens."""
+        """Run `work(*args)` on this thread. The future is settled even if the thread stops."""
         outcome = Future[T]()
 
         async def run() -> None:
@@ -98,7 +98,7 @@ class IoThread:
         return outcome
 
     def stop(self, last_job: Callable[[], None]) -> None:
-        """`last_job` runs here after the loop has closed, so it may block."""
+        """Stop the loop, and then run `last_job` on this thread, where it may now block."""
         self._last_job = last_job
         self.call(self.loop.stop)
         self.closed = True

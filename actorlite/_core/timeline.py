@@ -1,4 +1,4 @@
-"""This process's part of a trace. Callers look at `on` first, so that it costs nothing when off."""
+"""Records this process's part of a trace. Callers check `on` first, so it is free when off."""
 
 import contextlib
 import time
@@ -31,13 +31,13 @@ _spans = deque[Span]()  # any thread appends, and the I/O thread takes
 def add(
     kind: str, name: str, began: int, call: tuple[str, int] | None = None, **details: int | str
 ) -> None:
-    """Something that ends now."""
+    """Record a span that ends now."""
     if on:
         _spans.append(Span(kind, clean_text(name[:200]), began, now(), call, details))
 
 
 def waiting(what: object, future: Future[Any]) -> contextlib.AbstractContextManager[None]:
-    """Around a wait for `future`."""
+    """Return a context manager that records the wait for `future` as a span."""
     return _waiting(what) if on and not future.done else _UNTRACED
 
 

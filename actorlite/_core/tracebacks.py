@@ -65,5 +65,5 @@ def without_frames(error: E, depth: int = _DEEPEST_CHAIN) -> E:
 
 
 def _stub() -> Iterator[None]:
-    """A generator that has not started is the one way to a frame that has no caller."""
+    """Provide a frame that has no caller, which only an unstarted generator can do."""
     yield

@@ -1,1 +1,1 @@
-"""Carries messages between processes: frames, the handshake, links and dispatch."""
+"""Carries messages between processes, in frames over authenticated TCP connections."""

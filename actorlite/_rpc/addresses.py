@@ -1,4 +1,4 @@
-"""Addresses as people write them, and the interfaces of this host."""
+"""Parses addresses as people write them, and lists the interfaces of this host."""
 
 import contextlib
 import fcntl
@@ -17,7 +17,7 @@ def family(host: str) -> socket.AddressFamily:
 
 
 def is_loopback(host: str) -> bool:
-    """For a numeric address."""
+    """Return whether a numeric address is a loopback one."""
     return host == "::1" or host.removeprefix("::ffff:").startswith("127.")
 
 
@@ -26,7 +26,7 @@ def join(host: str, port: int) -> str:
 
 
 def split(name: str, text: object) -> tuple[str, int]:
-    """The host and port of "node1:7000", "10.0.0.1:7000" or "[fd00::1]:7000"."""
+    """Return the host and port of "node1:7000", "10.0.0.1:7000" or "[fd00::1]:7000"."""
     if not isinstance(text, str):
         raise TypeError(f"{name} must be a string such as 'node1:7000', not {text!r}.")
     pattern = r"(?:tcp://)?(?:\[([^\s\[\]]+)\]|([^\s:/\[\]]{0,255}))\s*:\s*([0-9]{1,5})/?"
@@ -40,7 +40,7 @@ def split(name: str, text: object) -> tuple[str, int]:
 
 
 def resolve(host: str) -> list[str]:
-    """Numeric addresses, IPv4 first. It may block, and raises OSError."""
+    """Look up a host's numeric addresses, IPv4 first. This may block, and raises OSError."""
     try:
         found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
     except (socket.gaierror, UnicodeError) as error:
@@ -49,7 +49,7 @@ def resolve(host: str) -> list[str]:
 
 
 def interfaces() -> dict[str, list[str]]:
-    """The addresses of each interface that has any, IPv4 first."""
+    """Return the addresses of each interface that has any, IPv4 first."""
     found: dict[str, list[str]] = {}
     with socket.socket(type=socket.SOCK_DGRAM) as sock:
         for _, name in socket.if_nameindex():
@@ -71,7 +71,7 @@ def interface_of(host: str) -> str | None:
 
 
 def of_interface(choice: str) -> str:
-    """The address of an interface that the user has chosen, by its name or by that address."""
+    """Return the address of an interface that the user has chosen by name or by address."""
     known, wanted = interfaces(), choice.strip().strip("[]").lower()
     for name, hosts in known.items():
         if wanted in hosts or wanted == name.lower():
@@ -81,7 +81,7 @@ def of_interface(choice: str) -> str:
 
 
 def likeliest() -> str:
-    """Where other hosts most likely reach this one: on the interface of the default route."""
+    """Guess where other hosts reach this one, by the interface of the default route."""
     known = {name: hosts for name, hosts in interfaces().items() if not is_loopback(hosts[0])}
     with contextlib.suppress(OSError), open("/proc/net/route") as file:
         for name, destination, *_ in map(str.split, file):

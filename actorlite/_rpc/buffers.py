@@ -1,4 +1,4 @@
-"""The two halves of a connection, and the poller that reads the receiving halves."""
+"""Buffers the two directions of a connection, and polls connections for what arrives."""
 
 import select
 import socket
@@ -13,7 +13,10 @@ from actorlite._rpc.frames import FrameDecoder
 
 
 class ReceiveBuffer:
-    """The I/O thread reads it, except during a busy poll (poll.py). Whoever reads it claims it."""
+    """This is the receiving half of a connection. A thread must claim it before reading it.
+
+    The I/O thread reads it, except during a busy poll.
+    """
 
     def __init__(self, sock: socket.socket, peer: str, poller: select.epoll) -> None:
         self.sock = sock
@@ -30,7 +33,7 @@ class ReceiveBuffer:
         return self._claim.get(0) is holder
 
     def release(self, holder: object) -> None:
-        """It may be repeated. The last to let go of a closed receive_buffer closes its socket."""
+        """Give up the claim if `holder` has it, and close the socket if the buffer is closed."""
         # With no call in it, neither a signal handler nor another thread can come between these.
         if 0 in self._claim and self._claim[0] is holder:
             del self._claim[0]
@@ -38,7 +41,7 @@ class ReceiveBuffer:
             self.sock.close()
 
     def mute(self, muted: bool) -> None:
-        """While it is muted, what arrives does not wake the I/O thread."""
+        """Set whether data that arrives is kept from waking the I/O thread."""
         try:
             self._poller.modify(self.sock, 0 if muted else select.EPOLLIN)
         except OSError as error:  # it is closing
@@ -49,7 +52,7 @@ class ReceiveBuffer:
 
 
 class Poller:
-    """Reads each connection on the I/O thread, through an epoll set that any thread may adjust."""
+    """Reads connections on the I/O thread. Any thread may adjust its epoll set."""
 
     def __init__(self, io: IoThread, read: Callable[[ReceiveBuffer], bool]) -> None:
         self._io = io
@@ -66,20 +69,20 @@ class Poller:
         return receive_buffer
 
     def remove(self, receive_buffer: ReceiveBuffer) -> None:
-        """Its socket is closed now, or else at the end of its poll."""
+        """Stop reading a connection. Its socket is closed now, or at the end of a busy poll."""
         self._poller.unregister(receive_buffer.sock)
         del self._by_descriptor[receive_buffer.sock.fileno()]
         receive_buffer.closed = True
         receive_buffer.release(self)
 
     def close(self) -> None:
-        """Once each has been removed."""
+        """Close the epoll set, after every connection has been removed."""
         if not self._poller.closed:
             self._io.loop.remove_reader(self._poller.fileno())
             self._poller.close()
 
     def read(self, receive_buffer: ReceiveBuffer) -> bool:
-        """Returns whether there may be more."""
+        """Read once from a connection, and return whether there may be more."""
         try:
             return receive_buffer.claim(self) and self._read(receive_buffer)
         finally:
@@ -101,7 +104,10 @@ _MERGED_BYTES = 8 << 10  # then the sender writes, so that the peer can start on
 
 
 class SendBuffer:
-    """An ordered byte queue that never blocks. Any thread may use it; `_lock` guards it all."""
+    """This is the sending half of a connection, an ordered queue of bytes that never blocks.
+
+    Any thread may use it, and `_lock` guards all of its state.
+    """
 
     def __init__(self, io: IoThread) -> None:
         self._io = io
@@ -117,7 +123,7 @@ class SendBuffer:
 
     @property
     def backlog(self) -> int:
-        """The bytes that the kernel has not taken yet."""
+        """Return how many bytes the kernel has not taken yet."""
         return len(self._buffer)
 
     def send(self, frame: bytes, busy: bool = False, unsent: list[Any] | None = None) -> None:
@@ -152,13 +158,13 @@ class SendBuffer:
                 self._write()
 
     def end_burst(self) -> None:
-        """The sender now waits for the peer, so the next message is no load, however soon it is."""
+        """Send what is queued, and stop merging writes, as the sender now waits for the peer."""
         self._burst = 0
         if self._buffer:
             self.flush()
 
     def attach(self, sock: socket.socket) -> None:
-        """On the I/O thread. The first socket is kept for good, which keeps messages in order."""
+        """Start writing to a socket, on the I/O thread. Only the first is used, to keep order."""
         with self._lock:
             if self._socket is None and not self.closed:
                 self._socket = sock
@@ -166,7 +172,7 @@ class SendBuffer:
                 self.flush()
 
     def close(self) -> None:
-        """On the I/O thread, before the socket is closed."""
+        """Drop what is queued. The I/O thread calls this before it closes the socket."""
         with self._lock:
             if self._socket is not None:
                 self._io.loop.remove_writer(self._socket.fileno())
@@ -187,7 +193,7 @@ class SendBuffer:
                 self._write()
 
     def _write(self) -> None:
-        """A signal handler that has interrupted it may run it again."""
+        """Write what the kernel will take. A signal handler may run this again in mid-write."""
         assert self._socket is not None
         try:
             if self._sent:

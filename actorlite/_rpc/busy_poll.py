@@ -1,4 +1,4 @@
-"""Busy polling: a thread that expects one message at any moment reads the socket for it itself.
+"""Lets a thread that expects one message at any moment read the socket for it itself.
 
 A round trip by way of two I/O threads is four wake-ups, which cost several times the work. A busy
 poll has none, but it spins and holds up its loop. So it is brief, and is used only on a link whose
@@ -26,7 +26,7 @@ _LEAST_PROOF, _MOST_PROOF = 2, 512
 
 
 class Pace:
-    """Whether a busy poll is likely to pay. Threads may race for it, since it is only a guess.
+    """Guesses whether a busy poll will pay. It has no lock, since it is only a guess.
 
     A run of short waits starts polls, on credit. When misses have used that up they stop, and the
     next run has to be twice as long. A few are forgiven, as the peer has to start its own.
@@ -40,12 +40,13 @@ class Pace:
         self._proof = _LEAST_PROOF
 
     def waited(self, seconds: float) -> None:
-        """Without a busy poll, so the wake-ups are part of it."""
+        """Record how long a reply took while the thread was asleep."""
         if not self.quick:
             self._run = self._run + 1 if seconds < 2 * LONGEST else max(self._run - _MISS, 0)
             self.quick, self._credit = self._run >= self._proof, _FIRST_CREDIT
 
     def watched(self, in_time: bool) -> None:
+        """Record whether a busy poll caught its message."""
         self._credit += 1 if in_time else -_MISS
         if self._credit >= _MOST_CREDIT:
             self._credit, self._proof = _MOST_CREDIT, _LEAST_PROOF
@@ -54,19 +55,23 @@ class Pace:
 
 
 class BusyPoll:
-    """Ctrl-C may come between any two steps, and a signal handler may itself wait for this link."""
+    """Spins on a socket for one message.
+
+    Ctrl-C may come between any two steps, and a signal handler may itself wait for this link.
+    """
 
     __slots__ = ("_receive_buffer", "_muted", "_unread")
 
     def __init__(self, receive_buffer: ReceiveBuffer) -> None:
         self._receive_buffer = receive_buffer
         self._muted = False
-        self._unread: list[
-            int
-        ] = []  # the size of the message in hand, while the receive_buffer is ours
+        self._unread: list[int] = []  # the size of the peeked message, while the socket is ours
 
-    def keep(self, pace: Pace, take: Take, called_off: Callable[[], object]) -> bool:
-        """Offer the next message to `take`, which calls `consume` if it wants it, and says so."""
+    def run(self, pace: Pace, take: Take, called_off: Callable[[], object]) -> bool:
+        """Poll for the next message, offer it to `take`, and return whether it was taken.
+
+        `take` calls `consume` if it wants the message.
+        """
         receive_buffer, deadline, taken = self._receive_buffer, monotonic() + LONGEST, False
         if this_thread.end_poll is not None or not this_thread.may_block:
             return False
@@ -90,7 +95,8 @@ class BusyPoll:
         return taken
 
     def consume(self) -> bool:
-        """False if the poll has been ended meanwhile. Looking and reading are one step, in C."""
+        """Take the message out of the socket, or return False if the poll has been ended."""
+        # Looking at `_unread` and reading are one step, in C.
         return bool(list(map(self._receive_buffer.sock.recv, self._unread)))
 
     def _peek(self, deadline: float, called_off: Callable[[], object]) -> Message | None:
@@ -109,7 +115,7 @@ class BusyPoll:
         return None
 
     def _end(self) -> None:
-        """It may be repeated."""
+        """Hand the socket back to the I/O thread. Doing so twice is harmless."""
         self._unread.clear()
         if self._muted:
             self._receive_buffer.mute(False)

@@ -1,4 +1,4 @@
-"""Opens authenticated connections, in both directions. Runs on the I/O thread."""
+"""Opens authenticated connections in both directions, on the I/O thread."""
 
 import asyncio
 import errno
@@ -21,7 +21,7 @@ log = logging.getLogger("actorlite")
 
 
 def listen(host: str = addresses.LOOPBACK, port: int = 0) -> socket.socket:
-    """On a numeric address, or with "" on all of them."""
+    """Listen on a numeric address, or on all of them if `host` is empty."""
     both = not host and socket.has_dualstack_ipv6()
     family = socket.AF_INET6 if both else addresses.family(host)
     return forks.private(
@@ -32,7 +32,7 @@ def listen(host: str = addresses.LOOPBACK, port: int = 0) -> socket.socket:
 
 
 def connect(address: tuple[str, int], timeout: float) -> socket.socket:
-    """Begin to connect to a numeric address. The loop's own way looks it up, on a thread pool."""
+    """Begin to connect to a numeric address, without the loop's look-up on a thread pool."""
     sock = _prepare(socket.socket(addresses.family(address[0])))
     if not addresses.is_loopback(address[0]):
         watchdog.give_up_after(sock, timeout)

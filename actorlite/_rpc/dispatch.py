@@ -1,4 +1,4 @@
-"""All of a process's links: opens them on first use, routes their messages, and ends them."""
+"""Opens a process's links on first use, dispatches their messages, and ends them."""
 
 import asyncio
 import contextlib
@@ -58,7 +58,10 @@ class _LinkToSelf(Link):
 
 
 class LinkTable:
-    """`to` is for any thread, and `_lock` guards the table. The rest runs on the I/O thread."""
+    """Holds a link to each peer, and a handler for each kind of message.
+
+    Any thread may call `to`, and `_lock` guards the table. The rest runs on the I/O thread.
+    """
 
     def __init__(
         self,
@@ -103,14 +106,14 @@ class LinkTable:
         return link
 
     def requests(self) -> list[Request[Any]]:
-        """All that this process has made, and that have no answer yet."""
+        """Return this process's requests that have no answer yet."""
         links = list(self._links.values())
         return [request for link in links for request in list(link.requests.values())]
 
     async def ask_all(
         self, peers: Iterable[str], make: Callable[[int], Message], timeout: float
     ) -> dict[str, Any]:
-        """The answers that come in time, by peer. `make` is given the request's id."""
+        """Ask each peer, and return the answers that come in time. `make` gets the request id."""
         number = self.next_id()
         requests = {peer: self.to(peer).ask(make(number)) for peer in peers}
         with contextlib.suppress(TimeoutError):
@@ -131,7 +134,7 @@ class LinkTable:
             self.handlers[type(message)](link, message)
 
     async def take_leave(self, cause: Cause, timeout: float = math.inf) -> None:
-        """Tell every peer, and wait until all that was sent is with the kernel."""
+        """Tell every peer that we are leaving, and wait until the kernel has all that was sent."""
         deadline = self.io.loop.time() + timeout
         for link in list(self._links.values()):
             if link.receive_buffers:
@@ -177,7 +180,7 @@ class LinkTable:
                 self.io.start(self._dial(link))
 
     async def _dial(self, link: Link) -> None:
-        """A lost link is final, so a shortage in this process must not lose one."""
+        """Connect a link. A lost link is final, so a shortage in this process is waited out."""
         for attempt in itertools.count(1):
             try:
                 self._attach(link, await self._connector.dial(link.peer, Purpose.MESSAGES))
@@ -292,7 +295,11 @@ class LinkTable:
             self.lose(link)
 
     def _cut_off(self, link: Link) -> None:
-        """A fork of the peer keeps its sockets open, or we have been too busy to read them."""
+        """Read an exited peer's last messages, and end its link.
+
+        The link is still open if a fork of the peer has its sockets, or if we were too busy to
+        read.
+        """
         for receive_buffer in list(link.receive_buffers):
             while self._poller.read(receive_buffer):
                 pass

@@ -1,4 +1,4 @@
-"""Frames: a four-byte length, then one message in MessagePack. No I/O."""
+"""Encodes and decodes frames, each a four-byte length and one MessagePack message, with no I/O."""
 
 import struct
 from collections.abc import Callable, Iterator
@@ -27,7 +27,7 @@ def frame(message: Message) -> bytes:
 
 
 def sole_message(data: bytes) -> Message | None:
-    """The message, if `data` is exactly one good frame."""
+    """Return the message if `data` is exactly one good frame, and otherwise None."""
     try:
         return _decode(data[4:]) if _LENGTH.unpack_from(data)[0] == len(data) - 4 else None
     except (struct.error, *_BAD_BODY):
@@ -35,7 +35,7 @@ def sole_message(data: bytes) -> Message | None:
 
 
 class FrameDecoder:
-    """Bytes in, messages out. It keeps only what has arrived, whatever length a frame claims."""
+    """Turns bytes into messages. It never allocates by a frame's claimed length."""
 
     def __init__(self) -> None:
         self._partial = bytearray()
@@ -45,7 +45,7 @@ class FrameDecoder:
         return not self._partial
 
     def feed(self, data: bytes | memoryview) -> Iterator[Message]:
-        """Yields the messages that `data` completes; raises ProtocolError at the first bad one."""
+        """Yield the messages that `data` completes. Raise ProtocolError at the first bad one."""
         buffer = self._partial
         buffer += data
         while len(buffer) >= 4:

@@ -38,7 +38,7 @@ class Rejected(ConnectionResetError):
 
 
 async def accept(sock: socket.socket, secret: bytes, me: str) -> tuple[str, Purpose]:
-    """Returns who dialed and what for."""
+    """Run the acceptor's side of the handshake, and return who dialed and what for."""
     loop = asyncio.get_running_loop()
     try:
         async with asyncio.timeout(TIME_LIMIT):
@@ -57,7 +57,10 @@ async def accept(sock: socket.socket, secret: bytes, me: str) -> tuple[str, Purp
 
 
 async def dial(sock: socket.socket, secret: bytes, me: str, peer: str, purpose: Purpose) -> None:
-    """Has no time limit: a peer whose GIL is held is not dead, and its exit closes the socket."""
+    """Run the dialer's side of the handshake.
+
+    There is no time limit, as a peer whose GIL is held is not dead, and its exit closes the socket.
+    """
     theirs = await _receive_greeting(sock)
     mine = _greeting() + _CLAIM.pack(purpose, me.encode())
     transcript = peer.encode() + theirs + mine
@@ -71,7 +74,7 @@ async def dial(sock: socket.socket, secret: bytes, me: str, peer: str, purpose: 
 
 
 async def receive_message(sock: socket.socket) -> Message:
-    """One message, and no byte after it, from a connection that is not yet part of a link."""
+    """Read exactly one message from a connection that is not yet part of a link."""
     decoder = FrameDecoder()
     while True:
         for message in decoder.feed(await _receive(sock, 1)):

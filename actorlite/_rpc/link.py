@@ -1,4 +1,4 @@
-"""A link: this process's ordered conversation with one peer, and the requests open on it."""
+"""Defines a link, this process's ordered conversation with one peer, and its open requests."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -17,21 +17,21 @@ T = TypeVar("T")
 
 
 class Request(Future[T]):
-    """Waits for a peer's answer."""
+    """A request is a future for a peer's answer."""
 
     __slots__ = ()
 
     def lose(self, cause: Cause) -> None:
-        """The peer will never answer."""
+        """Fail the request, because the peer will never answer."""
         self.fail(ActorDiedError(f"{cause.event}.{cause.details}"))
 
     def cancel(self) -> None:
-        """The answer is no longer wanted."""
+        """End the request, because its answer is no longer wanted."""
         raise NotImplementedError
 
 
 class BestEffortRequest(Request[Any]):
-    """Asks for something to end, which the end of the peer brings about too."""
+    """This request asks for something to end, so it also succeeds when the peer dies."""
 
     __slots__ = ()
 
@@ -40,10 +40,11 @@ class BestEffortRequest(Request[Any]):
 
 
 class Link:
-    """All but `fail_requests` are for any thread. Its state belongs to the I/O thread.
+    """Sends messages to one peer, and matches the answers to their requests.
 
-    If both ends dial at once there are two connections. Each end then writes to one of them
-    only, and reads both.
+    Any thread may call its methods, except `fail_requests`. Its state belongs to the I/O thread. If
+    both ends dial at once there are two connections. Each end then writes to one of them only, and
+    reads both.
     """
 
     def __init__(self, peer: str, io: IoThread, next_id: Callable[[], int]) -> None:
@@ -63,7 +64,7 @@ class Link:
 
     @property
     def closing(self) -> bool:
-        """Whether a new call would be in vain."""
+        """Return whether a new call would be in vain."""
         return self.lost or self.stopped or self.farewell is not None or self.exit is not None
 
     def send(self, message: Message, in_flight: int = 0, unsent: list[Any] | None = None) -> None:
@@ -100,11 +101,11 @@ class Link:
         return ended
 
     def watch(self, pace: Pace, take: Take, called_off: Callable[[], object]) -> bool:
-        """Keep a busy poll for the peer's next message. Returns whether `take` has had it."""
+        """Busy-poll for the peer's next message, and return whether `take` has taken it."""
         if self.receive_buffer is None or self.lost:
             return False
         self.send_buffer.end_burst()
-        return BusyPoll(self.receive_buffer).keep(pace, take, called_off)
+        return BusyPoll(self.receive_buffer).run(pace, take, called_off)
 
     def refuse(self, number: int, error: BaseException) -> None:
         self.send(Refused(number, Failure.of(error)))

@@ -27,7 +27,10 @@ def silence(peer: str, seconds: float) -> BaseException:
 
 
 class LivenessCheck:
-    """`watch` is for any thread. The rest runs on the I/O thread, only while there is a wait."""
+    """Pings each peer that a read is waiting for.
+
+    Any thread may call `watch`. The rest runs on the I/O thread, and only while there is a wait.
+    """
 
     def __init__(self, links: LinkTable, seconds: float) -> None:
         self.seconds = seconds

@@ -1,4 +1,4 @@
-"""The protocol: every message that one actorlite process sends to another.
+"""Defines the protocol: every message that one actorlite process sends to another.
 
 A process is named by its *peer* string, "<runtime>-<number>@<host>:<port>", which is never reused.
 A request carries an `id`, unique in its sender, and gets exactly one answer with that `id`: the
@@ -38,7 +38,7 @@ class _Message(_Part, tag=True):
 
 
 class Failure(_Part):
-    """An exception as it travels in a message."""
+    """Carries an exception in a message."""
 
     kind: str
     message: str
@@ -72,7 +72,7 @@ class Ok(_Message):
 
 
 class Ping(_Message):
-    """Answered by `Ok`, which follows all that the peer has sent so far."""
+    """Asks for an `Ok`, which follows all that the peer has sent so far."""
 
     id: int
 
@@ -81,7 +81,9 @@ class Ping(_Message):
 
 
 class Payload(_Part):
-    """A value. Its refs are listed outside the pickle, so they are counted even if it is unread."""
+    """Carries a value. Its refs are listed outside the pickle, to be counted even if it
+    is unread.
+    """
 
     pickle: bytes  # empty if it is so large that it is stored, after the tensors
     refs: tuple[RefId, ...] = ()
@@ -98,7 +100,7 @@ class Target(enum.IntEnum):
 
 
 class Call(_Message):
-    """Answered by `Result`. (sender, id) is also the id of the call's ref."""
+    """Asks an actor to run a method. The answer is `Result`, and (sender, id) is the ref's id."""
 
     id: int
     name: str
@@ -133,21 +135,21 @@ class Credit(_Message):
 
 
 class Cancel(_Message):
-    """From a call's sender to its actor. Answered by `Ok` once the call has ended."""
+    """Asks an actor to cancel a call of the sender's. `Ok` comes once the call has ended."""
 
     id: int
     call: int
 
 
 class Recall(_Message):
-    """Asks a ref's owner to cancel its call. Answered as `Cancel` is."""
+    """Asks a ref's owner to cancel its call. `Ok` comes once the call has ended."""
 
     id: int
     call: int
 
 
 class Fetch(_Message):
-    """Asks a ref's owner for its outcome. Answered by `Result`, once there is one."""
+    """Asks a ref's owner for its outcome. The answer is `Result`, once there is one."""
 
     id: int
     number: int
@@ -178,7 +180,7 @@ class Acknowledge(_Message):
 
 
 class Lease(_Message):
-    """Keeps an object for its reader, until `Done` or the reader's exit. Answered by `Grant`.
+    """Asks a producer to keep an object until `Done` or the reader's exit. The answer is `Grant`.
 
     It is sent again with the same `lease` if the reader needs other exports.
     """
@@ -208,7 +210,9 @@ class Declined(_Message):
 
 
 class Stage(_Message):
-    """Asks for (buffer, offset, nbytes) ranges to be packed into a window. Answered by `Staged`."""
+    """Asks a producer to pack (buffer, offset, nbytes) ranges into a window, and answer
+    `Staged`.
+    """
 
     id: int
     lease: int
@@ -227,7 +231,7 @@ class Staged(_Message):
 
 
 class Verify(_Message):
-    """Answered by `Ok` if no tensor of the lease is known to have changed."""
+    """Asks a producer to answer `Ok` if no tensor of the lease is known to have changed."""
 
     id: int
     lease: int
@@ -239,20 +243,20 @@ class Done(_Message):
 
 
 class Unmap(_Message):
-    """The sender wants to free regions. Answered by `Ok` once they are not mapped here."""
+    """Asks a reader to unmap regions that the sender wants to free, and then to answer `Ok`."""
 
     id: int
     regions: list[int]
 
 
 class Trim(_Message):
-    """Answered by `Ok` once unused slabs have gone back to the system."""
+    """Asks a process to give its unused slabs back to the system, and then to answer `Ok`."""
 
     id: int
 
 
 class AskStats(_Message):
-    """Answered by `StatsReport`."""
+    """Asks a process for its store's figures. The answer is `StatsReport`."""
 
     id: int
 
@@ -270,7 +274,7 @@ class StatsReport(_Message):
 
 
 class Announce(_Message):
-    """To the version table: the sender has a new version. Answered by `VersionInfo`."""
+    """Tells the version table that the sender has a new version. The answer is `VersionInfo`."""
 
     id: int
     channel: int
@@ -279,7 +283,7 @@ class Announce(_Message):
 
 
 class Seek(_Message):
-    """Asks the version table for a newer version. Answered by `VersionInfo`, unless it quits."""
+    """Asks the version table for a newer version. `VersionInfo` comes unless the sender quits."""
 
     id: int
     channel: int
@@ -294,7 +298,7 @@ class VersionInfo(_Message):
 
 
 class Subscribe(_Message):
-    """To the publisher, which sends `Part`s. Answered only on failure, or by `Ok` if too late."""
+    """Asks a publisher for a version's `Part`s. An `Ok` means that the version has gone."""
 
     id: int
     channel: RefId
@@ -313,7 +317,7 @@ class Part(_Message):
 
 
 class PartsRead(_Message):
-    """Answered by `Ok` if all that the reader has copied so far is of its one version."""
+    """Asks a publisher to answer `Ok` if all that the reader has copied is of one version."""
 
     id: int
     subscription: int
@@ -321,14 +325,14 @@ class PartsRead(_Message):
 
 
 class Quit(_Message):
-    """Gives up a `Seek` or an `Subscribe`."""
+    """Gives up a `Seek` or a `Subscribe`."""
 
     request: int
     reason: str
 
 
 class Retire(_Message):
-    """From the version table: free versions older than this one, or else all. Answered by `Ok`."""
+    """Asks a publisher to free its versions before this one, or all, and then to answer `Ok`."""
 
     id: int
     channel: int
@@ -336,7 +340,7 @@ class Retire(_Message):
 
 
 class Close(_Message):
-    """Closes a channel. Answered by `Ok` once every process has freed its share of it."""
+    """Closes a channel. `Ok` comes once every process has freed its share of it."""
 
     id: int
     channel: int
@@ -346,7 +350,7 @@ class Close(_Message):
 
 
 class Bundle(msgspec.Struct, frozen=True):
-    """CPUs and GPUs on one host, reserved as part of a placement group."""
+    """A bundle is CPUs and GPUs on one host, reserved as part of a placement group."""
 
     index: int
     host: str
@@ -358,7 +362,7 @@ class Bundle(msgspec.Struct, frozen=True):
 
 
 class Reserve(_Message):
-    """To the driver, for a placement group. Answered by `Reserved`."""
+    """Asks the driver for a placement group. The answer is `Reserved`."""
 
     id: int
     bundles: list[tuple[float, float]]  # (cpus, gpus)
@@ -372,7 +376,7 @@ class Reserved(_Message):
 
 
 class AskHosts(_Message):
-    """To the driver. Answered by `Hosts`."""
+    """Asks the driver for the runtime's hosts. The answer is `Hosts`."""
 
     id: int
 
@@ -392,7 +396,7 @@ class Method(_Part):
 
 
 class Actor(_Part):
-    """What a handle knows."""
+    """Holds what a handle knows about its actor."""
 
     peer: str  # its first process, which names it through every restart
     name: str
@@ -403,7 +407,7 @@ class Actor(_Part):
 
 
 class ProcessSpec(_Part):
-    """How to start an actor's process, on whichever host."""
+    """Says how to start an actor's process, on whichever host."""
 
     env: dict[bytes, bytes]
     inherited_env: dict[bytes, bytes] | None  # the driver's, for its own host, if it is the spawner
@@ -428,7 +432,11 @@ class Where(_Part):
 
 
 class Spawn(_Message):
-    """Answered by `Spawned`, and the sender then calls `__init__` itself; or else by `Found`."""
+    """Asks the driver to start an actor or a group.
+
+    After the answer `Spawned`, the sender calls `__init__` itself. The answer `Found` means that an
+    actor of this name was there already.
+    """
 
     id: int
     title: str  # the class's name
@@ -449,14 +457,14 @@ class Spawned(_Message):
 
 
 class Ready(_Message):
-    """From a named or restartable actor whose `__init__` has ended well. Answered by `Ok`."""
+    """Tells the driver that a named or restartable actor's `__init__` has ended well."""
 
     id: int
     actor: Actor
 
 
 class Lookup(_Message):
-    """Answered by `Found`."""
+    """Asks the driver for the actor of this name. The answer is `Found`."""
 
     id: int
     name: str
@@ -468,9 +476,10 @@ class Found(_Message):
 
 
 class Locate(_Message):
-    """Answered by `Spawned` once the actor is ready in a process other than `lost`.
+    """Asks the driver where a restartable actor now is.
 
-    Or by `Ended`, if it has ended for good.
+    The answer is `Spawned` once it is ready in a process other than `lost`, or `Ended` if it has
+    ended for good.
     """
 
     id: int
@@ -479,14 +488,14 @@ class Locate(_Message):
 
 
 class Undo(_Message):
-    """Ends a `Spawn` or `Reserve`, however far it got. Answered by `Ok` once nothing is left."""
+    """Ends a `Spawn` or `Reserve`, however far it got. `Ok` comes once nothing is left."""
 
     id: int
     request: RefId
 
 
 class Stop(_Message):
-    """Has the actor drained, and killed after `grace`. Answered by `Ok` once it is gone."""
+    """Asks the driver to drain an actor, and kill it after `grace`. `Ok` comes once it is gone."""
 
     id: int
     actor: str
@@ -494,7 +503,7 @@ class Stop(_Message):
 
 
 class Cause(_Part):
-    """Why a process can no longer be reached."""
+    """Says why a process can no longer be reached."""
 
     event: str  # a clause: "Learner (pid 41 on gpu-3) was killed by SIGKILL"
     details: str = ""  # what to do about it, and its last output
@@ -503,7 +512,7 @@ class Cause(_Part):
 
 
 class AwaitEnd(_Message):
-    """Answered by `Ended` once the actor has ended for good."""
+    """Asks the driver to answer `Ended` once the actor has ended for good."""
 
     id: int
     actor: str
@@ -529,18 +538,18 @@ class Exited(_Message):
 
 
 class LastCall(_Message):
-    """From the process that stops it: refuse my calls from here on."""
+    """Tells an actor to refuse any later call from the sender, which is stopping it."""
 
 
 class Drain(_Message):
-    """From the driver: finish the calls that `callers` have sent, or cancel them all, and exit."""
+    """Tells an actor to finish the calls that `callers` have sent, or cancel them all, and exit."""
 
     cancel: bool = False
     callers: tuple[str, ...] = ()  # the one that stops it comes first
 
 
 class Leaving(_Message):
-    """An actor's last message. Its exit, and so `Exited`, may take a while yet."""
+    """This is an actor's last message. Its exit, and so `Exited`, may take a while yet."""
 
     cause: Cause
 
@@ -549,7 +558,7 @@ class Leaving(_Message):
 
 
 class Settings(_Part):
-    """What all of a runtime's processes share."""
+    """All of a runtime's processes share these settings."""
 
     transports: tuple[str, ...]
     store_limit: int | None
@@ -566,7 +575,7 @@ class Rank(_Part):
 
 
 class Assignment(_Part):
-    """Who a process is to be."""
+    """Tells a new process which actor it is, and what resources it has."""
 
     actor: str | None  # None in the actor's first process
     name: str
@@ -583,7 +592,7 @@ class Assignment(_Part):
 
 
 class Survey(_Message):
-    """Answered by `Surveyed`."""
+    """Asks a node agent for its host's GPUs. The answer is `Surveyed`."""
 
     id: int
 
@@ -595,7 +604,7 @@ class Surveyed(_Message):
 
 
 class HoldPort(_Message):
-    """For a group's rendezvous. Answered by `PortHeld`; it is held until `FreePort`."""
+    """Asks a node agent to hold a rendezvous port until `FreePort`. The answer is `PortHeld`."""
 
     id: int
 
@@ -610,7 +619,7 @@ class FreePort(_Message):
 
 
 class Launch(_Message):
-    """Answered by `Launched`."""
+    """Asks a node agent to start a worker. The answer is `Launched`."""
 
     id: int
     number: int
@@ -626,7 +635,7 @@ class Launched(_Message):
 
 
 class AwaitExit(_Message):
-    """Answered by `Ended` once the process has exited."""
+    """Asks a node agent to answer `Ended` once the process has exited."""
 
     id: int
     peer: str
@@ -637,14 +646,16 @@ class Kill(_Message):
 
 
 class Reap(_Message):
-    """After `Ended`. Answered by `Ok` once its subprocesses are gone and its output is sent."""
+    """Asks a node agent to end an exited worker's subprocesses, send its output, and
+    answer `Ok`.
+    """
 
     id: int
     peer: str
 
 
 class Print(_Message):
-    """Actors' output, from a node. Answered by `Ok` once it has been taken."""
+    """Carries actors' output from a node to the driver, which answers `Ok` once it has taken it."""
 
     id: int
     stream: str
@@ -652,7 +663,7 @@ class Print(_Message):
 
 
 class Boot(_Part):
-    """What a new worker is handed. It holds the secret, so it is no message."""
+    """A new worker is handed this as it starts. It holds the secret, so it is not a message."""
 
     peer: str
     driver: str
@@ -669,7 +680,7 @@ class Boot(_Part):
 
 
 class AskStatus(_Message):
-    """To the driver. Answered by `StatusReport`. Each process gets `timeout` seconds to answer."""
+    """Asks the driver for a `StatusReport`. Each process gets `timeout` seconds to answer."""
 
     id: int
     largest: int
@@ -682,7 +693,7 @@ class StatusReport(_Message):
 
 
 class Inspect(_Message):
-    """Answered by `Inspected`."""
+    """Asks a process for its load and its largest objects. The answer is `Inspected`."""
 
     id: int
     largest: int
@@ -697,7 +708,7 @@ class Inspected(_Message):
 
 
 class AskHolders(_Message):
-    """Answered by `Holders`: for each stored object, the peers known here to hold a ref to it."""
+    """Asks which peers are known to hold a ref to each stored object. The answer is `Holders`."""
 
     id: int
     stored: list[RefId]
@@ -709,7 +720,7 @@ class Holders(_Message):
 
 
 class AskStack(_Message):
-    """Answered by `Stack`."""
+    """Asks a process what its threads and calls are doing. The answer is `Stack`."""
 
     id: int
 
@@ -720,21 +731,21 @@ class Stack(_Message):
 
 
 class Trace(_Message):
-    """To the driver: start or stop every process's recording. Answered by `Ok`."""
+    """Asks the driver to start or stop every process's recording, and then to answer `Ok`."""
 
     id: int
     on: bool
 
 
 class Record(_Message):
-    """From the driver. Answered by `Ok`, after the last `Spans` if it is to stop."""
+    """Tells a process to start or stop recording. On a stop, `Ok` follows its last `Spans`."""
 
     id: int
     on: bool
 
 
 class Spans(_Message):
-    """To the driver."""
+    """Carries a process's recorded spans to the driver."""
 
     peer: str
     title: str
@@ -742,7 +753,7 @@ class Spans(_Message):
 
 
 class Traced(_Message):
-    """From the driver, to the process that has asked for the trace."""
+    """Carries spans from the driver to the process that has asked for the trace."""
 
     spans: Spans
 
@@ -751,7 +762,7 @@ class Traced(_Message):
 
 
 class Join(_Message):
-    """Answered by `Welcome`, or by `Dismiss` when there will be no runtime to join."""
+    """Asks to join a runtime. The answer is `Welcome`, or `Dismiss` if there will be no runtime."""
 
     release: str
     python: str
@@ -769,13 +780,13 @@ class Welcome(_Message):
 
 
 class Depart(_Message):
-    """From a client: end what I have started. Answered by `Ok` once that is gone."""
+    """Asks the driver to end all that this client has started, and then to answer `Ok`."""
 
     id: int
 
 
 class Dismiss(_Message):
-    """To a node or a client: the runtime has ended."""
+    """Tells a node or a client that the runtime has ended."""
 
     exit_code: int | None = None  # that of the script, if `actorlite run` has seen it end
 

@@ -1,10 +1,10 @@
-"""Descriptions of a runtime that users see. Their field names are the keys of `status --json`."""
+"""Describes a runtime to its users. The field names are the keys of `status --json`."""
 
 import msgspec
 
 
 class Gpu(msgspec.Struct, frozen=True, gc=False):
-    """One physical GPU."""
+    """Describes one physical GPU."""
 
     uuid: str
     index: int  # as in nvidia-smi, whatever CUDA_VISIBLE_DEVICES says
@@ -14,7 +14,7 @@ class Gpu(msgspec.Struct, frozen=True, gc=False):
 
 
 class Host(msgspec.Struct, frozen=True):
-    """One host of the runtime, as it was when `al.cluster()` was called."""
+    """Describes one host of the runtime, as it was when `al.cluster()` was called."""
 
     name: str
     cpus: int
@@ -24,7 +24,7 @@ class Host(msgspec.Struct, frozen=True):
 
 
 class ObjectRecord(msgspec.Struct):
-    """A stored object. Processes are named by `ProcessRecord.peer`."""
+    """Describes a stored object. Processes are named by `ProcessRecord.peer`."""
 
     number: int
     stored_in: str
@@ -38,7 +38,7 @@ class ObjectRecord(msgspec.Struct):
 
 
 class Load(msgspec.Struct):
-    """One process's figures."""
+    """These figures say how busy and how full one process is."""
 
     calls_queued: int
     calls_running: int

@@ -34,13 +34,13 @@ def give_up_after(sock: socket.socket, seconds: float) -> None:
 
 
 def be_patient(sock: socket.socket) -> None:
-    """From here on, a peer that has merely stopped reading keeps its connection."""
+    """Let a peer that has merely stopped reading keep its connection from now on."""
     with contextlib.suppress(OSError):
         sock.setsockopt(socket.IPPROTO_TCP, _USER_TIMEOUT, 0)
 
 
 class Watchdog:
-    """Belongs to the I/O thread, where it ticks only while there is a connection to watch."""
+    """Ticks on the I/O thread, and only while there is a connection to watch."""
 
     def __init__(self, io: IoThread, seconds: float) -> None:
         self._io = io
