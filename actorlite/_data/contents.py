@@ -1,4 +1,4 @@
-"""The memory of a stored object, and the staging of it for routes that cannot reach there."""
+"""Holds the memory of a stored object, and stages it for routes that cannot reach it there."""
 
 import functools
 import logging

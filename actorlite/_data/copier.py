@@ -34,7 +34,7 @@ _Window = list[tuple[int, int, int, int]]  # (buffer, offset in it, target, nbyt
 
 
 class Leg(NamedTuple):
-    """The buffers that one lane reads by one route. They are all on one device."""
+    """Lists the buffers that one lane reads by one route. They are all on one device."""
 
     lane: Lane
     route: Route
@@ -43,7 +43,7 @@ class Leg(NamedTuple):
 
 
 class Step(NamedTuple):
-    """As many copies as can be made without another answer from the producer."""
+    """Holds as many copies as can be made without another answer from the producer."""
 
     leg: Leg
     copies: Copies  # if the route is not staged
@@ -71,7 +71,7 @@ class Copier:
 
     @property
     def queued(self) -> bool:
-        """Whether a GPU may still be running copies."""
+        """Return whether a GPU may still be running copies."""
         return bool(self._fences)
 
     def unmapped(self, leg: Leg) -> list[int]:
@@ -182,7 +182,7 @@ class Copier:
             raise RouteRefused(leg.route.name, str(error), isinstance(error, Unavailable)) from None
 
     def _copy_mapped(self, step: Step, base: int) -> None:
-        """All buffers go in one batch, which is kept while they lie as they do to one another."""
+        """Copy all buffers in one batch, which is reused while their relative positions hold."""
         leg, regions, buffers = step.leg, self._regions[step.leg.route.name], self.buffers
         starts = [
             (regions.get(n) or self.region(leg, n)).address + buffers[n].offset for n in step.copies

@@ -1,4 +1,4 @@
-"""Descriptors, which travel with a value's pickle and say where its stored tensors are."""
+"""Defines descriptors, which travel with a value's pickle and say where its stored tensors are."""
 
 import functools
 from typing import NamedTuple

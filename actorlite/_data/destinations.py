@@ -1,4 +1,4 @@
-"""Destinations: where a transfer puts what it reads, in new tensors or in the user's own."""
+"""Defines where a transfer puts what it reads: in new tensors, or in the user's own."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -36,7 +36,7 @@ class Devices(NamedTuple):
 
 
 class Destination:
-    """Its methods run on the transfer's threads, one at a time, and may block."""
+    """Receives a transfer's bytes. Its methods run one at a time on the transfer's threads."""
 
     streams: Streams  # those that were current when the read was asked for
     views = False  # it would rather have the producer's memory itself
@@ -64,11 +64,11 @@ class Destination:
         raise NotImplementedError
 
     def whole_tensors(self) -> Mapping[int, Buffer]:
-        """Return those that it now has in their stored layout, for another read to copy."""
+        """Return the tensors that it now has in their stored layout, for another read to copy."""
         return {}
 
     def can_clone(self, whole: Mapping[int, Buffer]) -> bool:
-        """Whether another read's tensors hold all that it wants, where it can copy them."""
+        """Return whether it can copy all that it wants from another read's tensors."""
         return False
 
 
@@ -186,7 +186,7 @@ def target_of(position: int, name: str, tensor: Any) -> Target:
 
 
 def serves(source: Buffer | None, wanted: Layout) -> bool:
-    """Whether a tensor of this process can be copied straight to one of this layout."""
+    """Return whether a tensor of this process can be copied straight to one of this layout."""
     return not wanted.nbytes or (source is not None and source.layout.gpu in (None, wanted.gpu))
 
 

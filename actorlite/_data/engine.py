@@ -1,4 +1,4 @@
-"""The transfer engine, which moves stored bytes into this process for refs and weights alike."""
+"""Moves stored bytes into this process, for refs and weight channels alike."""
 
 import contextlib
 import logging
@@ -140,7 +140,7 @@ class TransferEngine:
         return producer
 
     def _is_mappable(self, transfer: Transfer) -> bool:
-        """Whether a second read would cost no more than a copy of the first."""
+        """Return whether a second read would cost no more than a copy of the first."""
         producer, descriptor = transfer.producer, transfer.descriptor
         if producer.is_self or (descriptor is not None and not descriptor.buffers):
             return True

@@ -84,7 +84,7 @@ class Match:
 
 
 class _Attributes(MutableMapping[str, Any]):
-    """An object's fields, be they in its __dict__ or in slots."""
+    """Presents an object's fields as a mapping, whether they are in `__dict__` or in slots."""
 
     def __init__(self, obj: object) -> None:
         self._obj = obj

@@ -18,7 +18,7 @@ Key = tuple[int, int, str | None, int]  # an allocation's address, size, GPU and
 
 
 class Allocation(Region):
-    """The memory under some of the user's tensors."""
+    """Describes the memory under some of the user's tensors."""
 
     pooled = False
 
@@ -31,7 +31,7 @@ class Allocation(Region):
 
 
 class AllocationTable:
-    """Has one `Allocation` for each that is published, however many objects share it.
+    """Keeps one `Allocation` for each that is published, however many objects share it.
 
     It is safe on any thread: `_lock` guards the table and the users.
     """
@@ -50,7 +50,7 @@ class AllocationTable:
         return allocation
 
     def release(self, keys: Mapping[Key, object], user: object) -> list[Region]:
-        """Return those that now have no user. Each keeps its value in `keys` until it is dropped.
+        """Return the allocations that now have no user. Each keeps its value in `keys` alive.
 
         The user need not have acquired them all, since an interrupt may have stopped it.
         """
@@ -107,7 +107,7 @@ class Live(Snapshot):
 
 
 def locate(buffer: Buffer) -> Key:
-    """What is to be exported for this tensor.
+    """Return the key of the allocation that has to be exported for this tensor.
 
     An address alone says nothing once it can be freed. A published tensor is kept alive, so it
     cannot be; on a GPU, where the allocator can still be told to let go, CUDA's serial joins it.
@@ -139,7 +139,7 @@ def _can_publish(buffer: Buffer) -> bool:
 
 
 def _own_alias(buffer: Buffer) -> Buffer:
-    """It shares memory and version counter, and keeps them if the user's tensor is repointed."""
+    """Return an alias that keeps the memory and version counter if the tensor is repointed."""
     return (
         buffer._replace(tensor=buffer.tensor.detach())
         if buffer.layout.library == "torch"

@@ -1,4 +1,4 @@
-"""One process's side of the object system, put together."""
+"""Puts together one process's store, reader, transfer engine and transports."""
 
 import asyncio
 import contextlib
@@ -51,7 +51,7 @@ Describe = Callable[[], tuple[str, Iterable[tuple[str, object]]]]
 
 
 def pack_scalars(parts: Iterable[Any], value: object) -> Packed | None:
-    """The short way for a `value` that is made of nothing but `parts`, if those are scalars."""
+    """Pickle a value the quick way if its `parts` are all scalars, or else return None."""
     for part in parts:
         if type(part) not in _SCALARS and (type(part) not in _TEXT or len(part) > _SHORT_TEXT):
             return None
@@ -60,6 +60,7 @@ def pack_scalars(parts: Iterable[Any], value: object) -> Packed | None:
 
 
 class Objects:
+    """Packs, stores and reads the values of one process."""
     def __init__(self, links: LinkTable, name: str, gpus: tuple[str, ...], settings: Settings):
         self.links = links
         self.settings = settings
@@ -167,7 +168,7 @@ class Objects:
         return self.withdraw(packed.stored[1], repr(ref), timeout)
 
     def withdraw(self, number: int, name: str, timeout: float | None) -> Future[None]:
-        """Settled once nobody reads the stored object, and its memory has been given up."""
+        """Revoke a stored object. The future is settled once nobody reads it and it is freed."""
         if (stored := self.store.revoke(number)) is None:
             return settled(None)
         if stored.unused.done:
@@ -187,7 +188,7 @@ class Objects:
         await stored.unused.value
 
     def close(self, readers_gone: bool) -> None:
-        """After the links have closed. It blocks, for a bounded time."""
+        """Free everything, after the links have closed. This blocks for a bounded time."""
         while self.on_close:
             self.on_close.pop()()
         self.reader.close()

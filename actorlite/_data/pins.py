@@ -32,7 +32,7 @@ def _range(number: int) -> int:
 
 
 class PinTable:
-    """The producer's side. The store's lock guards it."""
+    """Lists a producer's complete snapshots for its readers. The store's lock guards it."""
 
     def __init__(self) -> None:
         self._file = forks.private(memory_file("pins-of-actorlite"))
@@ -47,7 +47,7 @@ class PinTable:
             os.pwrite(self._file.fileno(), bytes(_ENTRY_BYTES), _entry(number)[1])
 
     def is_pinned(self, number: int) -> bool:
-        """Whether a read is in progress. Ask only after `remove`."""
+        """Return whether a read is in progress. Ask only after `remove`."""
         if self._file.closed:
             return False
         try:
@@ -62,7 +62,7 @@ class PinTable:
 
 
 class PeerPins:
-    """The reader's side. It is safe on any thread.
+    """Pins objects in another process's table, from any thread.
 
     Closing any descriptor of a file drops all of a process's locks on it. So a process opens each
     producer's table once, and never its own.
@@ -88,6 +88,6 @@ class PeerPins:
         fcntl.lockf(self._file, fcntl.LOCK_UN, 1, position)
 
     def __del__(self) -> None:
-        """Each read that has a pin keeps this alive, so that the locks outlast the link."""
+        """Close the table. Each read that has a pin delays this, so locks outlast the link."""
         if hasattr(self, "_file"):
             self._file.close()

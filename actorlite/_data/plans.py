@@ -1,4 +1,4 @@
-"""Copy plans, which turn a source's chunks and some target tensors into strided copies.
+"""Turns a source's chunks and some target tensors into a plan of strided copies.
 
 Everything here is arithmetic on layouts and addresses. It touches no memory, socket or clock, so
 a plan serves for as long as its source has the same layout and its targets stay where they are.
@@ -36,7 +36,7 @@ class Copy(NamedTuple):
 
 
 class Target(NamedTuple):
-    """A tensor that is to be filled where it lies."""
+    """Describes a tensor that is to be filled where it lies."""
 
     position: int  # by which its owner finds the tensor itself
     address: int
@@ -46,7 +46,7 @@ class Target(NamedTuple):
 
 
 class Role(enum.Enum):
-    """What happens to a source tensor's values, given the other targets that share its memory."""
+    """Says what happens to a source tensor's values, given the targets that share memory."""
 
     WRITE = enum.auto()
     SKIP = enum.auto()  # the target is tied to one that gets the same source tensor
@@ -55,7 +55,7 @@ class Role(enum.Enum):
 
 
 class Detour(NamedTuple):
-    """A chunk that lands in a scratch tensor, from which the target's own library takes it."""
+    """Sends a chunk to a scratch tensor, from which the target's own library takes it."""
 
     chunk: Chunk
     layout: Layout  # of the source
@@ -109,7 +109,7 @@ class Planner:
         return plan
 
     def role(self, tensor: int, target: Target) -> Role:
-        """Of several tied targets, the first to be asked about is the one that is written."""
+        """Decide a target's role. Of tied targets, the first to be asked about is written."""
         position = target.position
         if position not in self.rivals:
             return Role.WRITE
@@ -225,7 +225,7 @@ def _clusters(targets: Iterable[Target]) -> Iterator[list[Target]]:
 
 
 def _interleaved(one: Target, other: Target) -> bool:
-    """Whether two targets are known to share no byte, as two column slices of a matrix do not."""
+    """Return whether two targets are known to share no byte, like two columns of a matrix."""
     (low, high), (other_low, other_high) = _span(one), _span(other)
     if high <= other_low or other_high <= low:
         return True

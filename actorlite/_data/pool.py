@@ -21,7 +21,10 @@ _NOTHING_TO_DO = settled(None)
 
 
 class MemoryPool:
-    """Its state belongs to the I/O thread, where it ticks only while there are slabs."""
+    """Owns a process's arenas, and frees their idle slabs.
+
+    Its state belongs to the I/O thread, where it ticks only while there are slabs.
+    """
 
     def __init__(
         self,
@@ -51,7 +54,7 @@ class MemoryPool:
         return sum(arena.reserved for arena in self.arenas.of_store())
 
     def give_up(self, regions: Sequence[Region]) -> Future[None]:
-        """From any thread: release users' allocations that nobody is reading."""
+        """Release users' allocations that nobody is reading. Any thread may call this."""
         shared = [region for region in regions if region.readers or self._must_withdraw(region)]
         return self._links.io.run(self._give_up, shared) if shared else _NOTHING_TO_DO
 

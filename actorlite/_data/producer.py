@@ -1,4 +1,4 @@
-"""What a reader keeps for each process that it reads from."""
+"""Holds what a reader keeps for each process that it reads from."""
 
 import threading
 from collections.abc import Collection, Sequence
@@ -46,7 +46,7 @@ class _StoreRequest(Request[Any]):
 
 
 class Producer:
-    """Has a queue of its own, so that a producer that stalls delays no read from another.
+    """Keeps one producer's routes, pin table and queue, so that its stall delays no other.
 
     It is safe on any thread. `_lock` guards the opening of the pin table.
     """
@@ -106,7 +106,7 @@ class Producer:
         return route
 
     def remember(self, refusals: Sequence[RouteRefused]) -> None:
-        """Note routes that have failed. It is only clear that they had once another has served."""
+        """Record lasting refusals. Call it once another route has shown that the peer is alive."""
         self._refused = self._refused | {each.route: each for each in refusals if each.lasting}
 
     def pins(self, descriptor: Descriptor) -> PeerPins | None:

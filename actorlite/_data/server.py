@@ -1,4 +1,4 @@
-"""The producer's side of a read: it leases objects, exports their memory, and stages windows."""
+"""Serves the producer's side of a read: it leases objects, exports memory and stages windows."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -66,7 +66,7 @@ class ObjectServer:
         return viewing
 
     def _may_live_on(self, peer: str) -> bool:
-        """Whether nobody has seen the process end. A client goes on after it has disconnected."""
+        """Return whether nobody has seen the process end, as with a client that disconnects."""
         exit = self._links.to(peer).exit
         return exit is None or exit.exit_code is None
 
@@ -99,7 +99,7 @@ class ObjectServer:
             self._off_thread(stored, grant)
 
     def _off_thread(self, stored: StoredObject, job: Callable[[], None]) -> None:
-        """The job keeps the object, since its reader may give up, or die, before it has run."""
+        """Run a job on a helper thread, and keep the object for it even if the reader gives up."""
         if self._store.share(stored):
             self._helpers.run(job).subscribe(partial(self._store.leave, stored))
 

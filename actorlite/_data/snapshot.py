@@ -1,4 +1,4 @@
-"""Snapshots: copies of a value's tensors in this process's arenas."""
+"""Takes snapshots, which are copies of a value's tensors in this process's arenas."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -17,7 +17,7 @@ _GIL_SLICE = 8 << 20  # a copy between Python buffers holds the GIL, so it goes 
 
 
 class Snapshot(Contents):
-    """Has one block for the host, and one for each library on each GPU."""
+    """Copies tensors into one block for the host, and one for each library on each GPU."""
 
     def __init__(self, arenas: ArenaSet, sources: Sequence[Buffer]) -> None:
         super().__init__(arenas)
@@ -70,7 +70,7 @@ class Snapshot(Contents):
 
 
 def flatten_bytes(chunks: Sequence[Any]) -> Buffer:
-    """Buffers that are stored, and later read, as one run of bytes."""
+    """Describe several Python buffers as one run of bytes, to be stored and read as such."""
     nbytes = sum(map(len, chunks))
     return Buffer(Layout("bytes", "", (nbytes,), (1,), nbytes), 0, chunks)
 
@@ -84,7 +84,7 @@ def _write_chunks(target: int, chunks: Sequence[Any]) -> None:
 
 
 def _download(target: int, buffer: Buffer) -> None:
-    """By the tensor's own library, which works without CuPy."""
+    """Copy a GPU tensor to the host by its own library, which works without CuPy."""
     if buffer.layout.library == "cupy":
         buffer.tensor.data.copy_to_host_async(target, buffer.layout.nbytes)
         assert buffer.layout.gpu is not None

@@ -1,4 +1,4 @@
-"""The store: the objects that this process keeps for readers, and the count of their bytes."""
+"""Keeps this process's objects for their readers, and counts their bytes."""
 
 import threading
 import time
@@ -40,7 +40,10 @@ class StoredObject:
 
 
 class Store:
-    """Is safe on any thread: `_lock` guards the objects, their counts and the pin table."""
+    """Holds stored objects until their refs and readers have gone.
+
+    It is safe on any thread: `_lock` guards the objects, their counts and the pin table.
+    """
 
     def __init__(
         self,
@@ -150,7 +153,7 @@ class Store:
             self._pins.close()
 
     def _await_gpu(self, stored: StoredObject) -> None:
-        """The job holds the contents, so their blocks are not reused under a queued copy."""
+        """Have a helper wait for queued copies. It holds the contents, so no block is reused."""
         if stored.contents.streams:
             fences = [cuda.Fence(*stream) for stream in stored.contents.streams]
             stored.ready = self._helpers.run(stored.contents.settle, fences)

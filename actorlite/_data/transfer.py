@@ -1,4 +1,4 @@
-"""One transfer, which brings a stored object to a destination by carrying out its state machine."""
+"""Brings one stored object to a destination, by carrying out a transfer's state machine."""
 
 import threading
 from collections import Counter, deque
@@ -46,7 +46,7 @@ class Source(NamedTuple):
 
 
 class Services(Protocol):
-    """What a transfer needs of its engine."""
+    """Lists what a transfer needs of its engine."""
 
     io: IoThread
     reader: ReaderCapabilities
@@ -128,7 +128,7 @@ class Transfer:
             event = outcome
 
     def _handle(self, event: _Event) -> bool:
-        """Returns whether there is a new job. An instruction may itself post a further event."""
+        """Handle an event and any that follow from it, and return whether there is a new job."""
         with self._lock:
             self._events.append(event)
             if len(self._events) > 1:
@@ -258,7 +258,7 @@ class Transfer:
         return self.descriptor, self._wanted
 
     def _try_pin(self) -> bool:
-        """Whether the snapshot can be read without asking its producer."""
+        """Try to pin the snapshot, which lets it be read without asking its producer."""
         assert self.descriptor is not None
         link = self.producer.link
         if self.descriptor.live or self._destination.views or link.lost or link.exit is not None:

@@ -1,4 +1,4 @@
-"""The life of one transfer, as a state machine: events in, instructions out, no I/O.
+"""Models a transfer's life as a state machine, with events in, instructions out and no I/O.
 
     NEW -> DESCRIBING -> PREPARING -> LEASING -> PLANNING -> COPYING -> DRAINING -> VERIFYING
      |                       ^                                  |                       |
@@ -75,6 +75,7 @@ class NoRouteLeft(Exception):
 
 
 class TransferState:
+    """Takes one transfer's events, and returns the instructions that follow from each."""
     def __init__(self) -> None:
         self.state = State.NEW
         self.error: BaseException | None = None
@@ -135,7 +136,7 @@ class TransferState:
         return []
 
     def planned(self, staged: Sequence[bool]) -> list[Instruction]:
-        """The copies come in one or more steps, of which these need the producer to stage them."""
+        """Start copying. `staged` says of each step whether the producer has to stage it."""
         self._busy = False
         if self._setback is not None:
             return self._recover()
@@ -150,7 +151,7 @@ class TransferState:
         return [] if self._busy else self._copy_on()
 
     def job_done(self, queued: bool = False) -> list[Instruction]:
-        """The job has ended well. `queued` says that the GPU may still be running copies."""
+        """Go on after a job. `queued` says that the GPU may still be running copies."""
         self._busy, self._queued = False, queued
         if self._setback is not None:
             return self._recover()
@@ -167,7 +168,7 @@ class TransferState:
         return self._recover()
 
     def refused(self, attempt: int, error: BaseException) -> list[Instruction]:
-        """A request has failed: the producer has said no, has died, or has fallen silent."""
+        """Handle a request's failure: the producer has said no, has died, or has fallen silent."""
         return self.stop(error) if attempt == self.attempt else []
 
     def stop(self, error: BaseException) -> list[Instruction]:

@@ -1,4 +1,4 @@
-"""The destinations of a ref's value: new tensors for `await ref`, or the user's own for `into=`."""
+"""Defines where a ref's value goes: to new tensors for `await ref`, or the user's for `into=`."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence

@@ -20,7 +20,7 @@ os.register_at_fork(before=_count_fork, after_in_parent=_count_fork)
 
 
 class ViewLease:
-    """Is kept alive by each view of an object. When the last one goes, the lease ends."""
+    """Ends a lease when the last view of its object goes. Each view keeps this alive."""
 
     def __init__(self, link: Link, lease: int, io: IoThread, pool: ThreadPool) -> None:
         self._regions: dict[int, Region] = {}
