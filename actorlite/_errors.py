@@ -1,8 +1,8 @@
-"""The errors that actorlite raises."""
+"""Defines the errors that actorlite raises."""
 
 
 class ActorliteError(Exception):
-    """The base of every error below."""
+    """Every error of actorlite's own derives from this one."""
 
 
 class RemoteError(ActorliteError):
@@ -34,7 +34,7 @@ class PlacementError(ActorliteError):
 
 
 class PlacementTimeoutError(PlacementError, TimeoutError):
-    """It did not get it in time. Users catch either base."""
+    """The resources did not become free in time. It can be caught by either base."""
 
 
 class CallCancelledError(ActorliteError):
@@ -68,7 +68,7 @@ class RouteRefused(Exception):
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """torch's and CuPy's errors are known by name, since neither may be imported."""
+    """Recognise a lack of memory. torch's and CuPy's errors are known by name, unimported."""
     return isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
 
 

@@ -1,1 +1,1 @@
-"""Refs, and the distributed count that keeps their values alive."""
+"""Defines refs, and the distributed count that keeps their values alive."""

@@ -1,4 +1,4 @@
-"""Distributed reference counting, as a state machine: events in, actions out, no I/O.
+"""Counts references across processes, as a state machine with events in, actions out and no I/O.
 
 It assumes one ordered link to each peer, and that a lost link stays lost. The rules:
 
@@ -46,7 +46,7 @@ Journal = list[RefId | int | None]  # the holds and the hand-off that a `send` h
 
 
 class _Arrival:
-    """A message that waits for registrations."""
+    """Holds a message that waits for registrations."""
 
     def __init__(self, sender: str, handoff: int, message: object) -> None:
         self.sender = sender
@@ -82,7 +82,7 @@ class RefCounter:
         self.entries[ref].handles += 1
 
     def drop(self, ref: RefId) -> list[Action]:
-        """One handle is gone."""
+        """Count one handle as gone."""
         self.entries[ref].handles -= 1
         return self._retire_if_unused(ref)
 
@@ -117,7 +117,7 @@ class RefCounter:
     def receive(
         self, peer: str, refs: Sequence[RefId], handoff: int, message: object
     ) -> list[Action]:
-        """A message has come. Each of its refs is now a handle, to be dropped after delivery."""
+        """Count each ref of an incoming message as a handle, to be dropped after delivery."""
         actions: list[Action] = []
         arrival = _Arrival(peer, handoff, message)
         for ref in refs:
@@ -159,7 +159,7 @@ class RefCounter:
         return self._retire_if_unused(message.ref)
 
     def lose(self, peer: str) -> list[Action]:
-        """The link to `peer` is lost."""
+        """Drop the holds and pins of a peer whose link is lost."""
         self._lost.add(peer)
         actions: list[Action] = []
         for ref, entry in list(self.entries.items()):

@@ -1,4 +1,4 @@
-"""The `Ref` that users hold, and the outcome behind it."""
+"""Defines the `Ref` that users hold, and the outcome behind it."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ log = logging.getLogger("actorlite")
 
 
 class Packed(msgspec.Struct, eq=False):
-    """A pickled value in this process. While it lives, so does all that the value refers to."""
+    """Holds a pickled value in this process, and keeps alive all that the value refers to."""
 
     pickle: bytes
     refs: tuple[Ref[Any], ...] = ()
@@ -46,7 +46,7 @@ class Carrier(Protocol):
 
 
 class ResultSlot(Request[Packed | None]):
-    """A ref's outcome. After a failure, the value is the exception, if it could be pickled."""
+    """Holds a ref's outcome. After a failure, the value is the exception if it was picklable."""
 
     __slots__ = ("call", "requested", "seen", "carrier", "stopping", "polled")
 
@@ -62,7 +62,7 @@ class ResultSlot(Request[Packed | None]):
 
     @property
     def plain(self) -> Packed | None:
-        """The value, if it has come and has no stored tensors to be read."""
+        """Return the value if it has come and has no stored tensors to be read."""
         packed = self.value if self.done and self.error is None else None
         return packed if packed is not None and packed.stored is None else None
 
@@ -104,13 +104,13 @@ class _Unseen:
 
 
 class Hold:
-    """Is one handle in the reference counter's eyes. The table watches for its end."""
+    """Stands for one handle in the reference counter. The table watches for its end."""
 
     __slots__ = ("__weakref__",)
 
 
 class Resolver(Protocol):
-    """What a ref needs of its process: a way to get its value, and to cancel its call."""
+    """Gets a ref's value, and cancels its call, in the process that holds the ref."""
 
     def resolve(self, ref: Ref[T_co], may_poll: bool) -> Steps[T_co]: ...
 
@@ -118,7 +118,7 @@ class Resolver(Protocol):
 
 
 class Ref(Generic[T_co]):
-    """A value, finished or not. Await it for the value, or pass it to a call.
+    """Stands for a value, finished or not. Await it for the value, or pass it to a call.
 
     The value is kept while any process holds a ref to it.
     """
@@ -176,7 +176,7 @@ class Ref(Generic[T_co]):
 
 
 class ByRef(Generic[T_co]):
-    """What `al.by_ref` returns."""
+    """Marks a ref that is to be passed as it is, and not replaced by its value."""
 
     __slots__ = ("ref",)
 

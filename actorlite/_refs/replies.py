@@ -1,4 +1,4 @@
-"""The wait for a call's reply, which keeps a busy poll if the reply is about to come."""
+"""Waits for a call's reply, by a busy poll if the reply is about to come."""
 
 from functools import partial
 from time import monotonic
@@ -16,7 +16,7 @@ from actorlite._rpc.messages import Message, Result
 
 
 class Replies:
-    """A busy poll is only for a process's one wait: it would make concurrent callers take turns."""
+    """Waits for replies. Only a process's sole wait may poll, or callers would take turns."""
 
     def __init__(self, self_waits: SelfWaits) -> None:
         self._self_waits = self_waits
@@ -41,7 +41,10 @@ class Replies:
                 timeline.add("wait", slot.call or "a ref", traced)
 
     def _sole_link(self, slot: ResultSlot) -> Link | None:
-        """Not if others watch the slot: Ctrl-C could come while this thread was telling them."""
+        """Return the link to poll, if this call is alone on it and nobody else waits for it.
+
+        With other waiters, Ctrl-C could come while this thread was waking them.
+        """
         link = slot.carrier
         if self._waits or type(link) is not Link or len(link.requests) != 1 or slot.watchers:
             return None
@@ -54,7 +57,7 @@ def _watch(link: Link, ref: Ref[Any]) -> bool:
 
 
 def _take(link: Link, ref: Ref[Any], poll: BusyPoll, message: Message) -> bool:
-    """Only a plain value, since then it does no harm if the I/O thread sees it again."""
+    """Take the reply if it is a plain value, which the I/O thread could safely see again."""
     if type(message) is not Result or message.id != ref._id[1] or message.failure is not None:
         return False
     if message.value is None or message.value.refs or message.value.stored:

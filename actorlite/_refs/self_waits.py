@@ -18,7 +18,7 @@ _RECHECK = 0.25  # another process's call may still be on its way here when the 
 
 
 class SelfWaits:
-    """In the driver it stays empty, and objects to nothing."""
+    """Tracks the unanswered calls to this actor. In the driver it stays empty."""
 
     def __init__(self) -> None:
         self.calls: dict[RefId, bool] = {}  # to this actor, and unanswered; with whether urgent

@@ -1,4 +1,4 @@
-"""The shell around the reference counter: turns refs into messages and messages into refs."""
+"""Connects the reference counter to the links, turning refs into messages and back."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ FREED = ObjectLostError(
 
 
 class RefTable:
-    """Is safe on any thread: `_lock` guards the counter and the slots, and orders their messages.
+    """Tracks this process's refs. `_lock` guards the counter and slots, and orders messages.
 
     Only the I/O thread acts on dropped refs, since an interrupt could not safely cut that short.
     """
@@ -64,14 +64,14 @@ class RefTable:
 
     @property
     def handing_off(self) -> bool:
-        """Whether a peer still relies on this process to keep a ref alive."""
+        """Return whether a peer still relies on this process to keep a ref alive."""
         return bool(self._counter.pins)
 
     def __len__(self) -> int:
         return len(self._counter.entries)
 
     def create(self, slot: ResultSlot) -> Ref[Any]:
-        """A new ref, owned here, that is counted from the start."""
+        """Make a ref that is owned here, and is counted from the start."""
         ref = Ref[Any](self._resolver, (self._links.me, self._links.next_id()), slot)
         with self._lock:
             self._count(ref)
@@ -107,7 +107,7 @@ class RefTable:
             self._links.io.call(undo)
 
     def accept(self, peer: str, payload: Payload) -> tuple[Packed, Future[None] | None]:
-        """On the I/O thread. Returns the value, and anything to wait for before it is used."""
+        """Count a payload's refs, on the I/O thread. Return it with any future to wait for."""
         if not payload.refs:
             return Packed(payload.pickle, (), payload.stored, None, payload.descriptor), None
         admitted = Future[None]()
@@ -146,12 +146,12 @@ class RefTable:
                         slot.requested = not unsent or link.send_buffer.closed
 
     def expect(self, ref: Ref[Any], link: Link, number: int) -> None:
-        """Its owner will send the outcome unasked, as the `Result` with this id."""
+        """Expect the ref's owner to send its outcome unasked, as the `Result` with this id."""
         if self._is_first_request(ref._slot):
             link.expect(number, ref._slot)
 
     def cancel(self, ref: RefId, slot: ResultSlot | None) -> Future[Any]:
-        """Settled once the ref's call has ended in its actor."""
+        """Cancel a ref's call. The future is settled once the call has ended in its actor."""
         links, (owner, number) = self._links, ref
         if slot is None or slot.done or number < 0 or self.forked:
             return (slot and slot.stopping) or settled(None)
@@ -172,7 +172,7 @@ class RefTable:
             raise
 
     def should_promise(self, ref: Ref[Any], peer: str) -> bool:
-        """Before it is exported. A holder may have the outcome, and promises must not pile up."""
+        """Return whether to send `peer` the outcome unasked. Call it before `export`."""
         entry = self._counter.entries.get(ref._id)
         is_holder = entry is not None and peer in (entry.holders or ())
         return (
@@ -214,7 +214,7 @@ class RefTable:
                 self._dropped.popleft()  # only now, so that `flush` waits for it
 
     def holders(self, stored: list[RefId]) -> list[list[str]]:
-        """For each stored object, the peers that are known here to hold a ref to its value."""
+        """Return, for each stored object, the peers that are known here to hold a ref to it."""
         me, found = self._links.me, {each: set[str]() for each in stored}
         with self._lock:
             entries, accounted = dict(self._counter.entries), set[RefId]()  # finalizers may run

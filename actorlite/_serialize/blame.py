@@ -14,7 +14,7 @@ _WIDEST = 10_000
 
 
 def explain(action: str, parts: Iterable[tuple[str, object]], error: Exception) -> Exception:
-    """`parts` are the value's named pieces, such as a call's arguments."""
+    """Make the error for a value that failed to pickle. `parts` are its named pieces."""
     path, culprit = "it", None
     visited: set[int] = set()
     for _ in range(_DEEPEST):

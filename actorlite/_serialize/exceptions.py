@@ -1,4 +1,4 @@
-"""Users' exceptions: described where they are raised, and raised again where they are read."""
+"""Describes users' exceptions where they are raised, and raises them again where they are read."""
 
 import contextlib
 import traceback
@@ -14,11 +14,11 @@ _CAUSE, _TRACEBACK = vars(BaseException)["__cause__"], vars(BaseException)["__tr
 
 
 class RemoteTraceback(Exception):
-    """The cause of an exception from an actor: its traceback there, as text."""
+    """Carries an actor's traceback as text, as the cause of the exception that it raised."""
 
 
 def describe(error: BaseException, where: str, relayed: bool) -> Failure:
-    """`relayed`: the error is that of a ref argument, and keeps the traceback of its origin."""
+    """Describe an exception. One `relayed` from a ref argument keeps its original traceback."""
     if relayed and isinstance(cause := _CAUSE.__get__(error), RemoteTraceback):
         text = str(cause)
     else:
@@ -28,7 +28,7 @@ def describe(error: BaseException, where: str, relayed: bool) -> Failure:
 
 
 def _format(error: BaseException, stack: TracebackType | None) -> str:
-    """Formatting runs the exception's own code, which may raise anything."""
+    """Format a traceback, even though that runs the exception's code, which may raise anything."""
     with contextlib.suppress(BaseException):
         return "".join(traceback.format_exception(type(error), error, stack))
     lines, text = ["Traceback (most recent call last):\n"], "<it cannot be formatted>"
@@ -39,12 +39,12 @@ def _format(error: BaseException, stack: TracebackType | None) -> str:
 
 
 def can_travel(error: BaseException) -> bool:
-    """The rest would end the reader's process, task or generator, not just its wait."""
+    """Return whether raising it would end only the reader's wait, and not its task or process."""
     return issubclass(type(error), Exception) and not issubclass(type(error), StopIteration)
 
 
 def revive(error: BaseException, rebuilt: object) -> BaseException:
-    """The exception to raise. `rebuilt` is the unpickled one, if there is one."""
+    """Return the exception to raise. `rebuilt` is the unpickled one, if there is one."""
     if not isinstance(error, MethodRaised):
         return copy_of(error)
     if isinstance(rebuilt, Exception):

@@ -1,4 +1,4 @@
-"""A torch module stands for its `state_dict()`, of which not every entry is its own memory."""
+"""Lets a torch module stand for its `state_dict()`, as a source or as a target."""
 
 import contextlib
 import sys
@@ -19,7 +19,7 @@ def state_of(module: Any) -> dict[str, Any]:
 
 
 class ModuleState(dict[str, Any]):
-    """Of a module that is to be filled. Raises ValueError if a write to it would be lost."""
+    """Holds the state of a module to be filled, and raises ValueError if a write would be lost."""
 
     def __init__(self, module: Any, path: str) -> None:
         super().__init__(state_of(module))
@@ -40,7 +40,7 @@ class ModuleState(dict[str, Any]):
                 )
 
     def set_extra_state(self, streams: Streams) -> None:
-        """Once it is filled. On a GPU, the fill may only be queued on those streams."""
+        """Hand the module its extra state, behind any fill that is queued on these streams."""
         with contextlib.ExitStack() as stack:
             for (library, _), stream in streams.items():
                 if library == "torch":
@@ -50,7 +50,7 @@ class ModuleState(dict[str, Any]):
 
 
 def _addresses(value: object) -> list[int]:
-    """Leaves out the tensors that no read can fill, which are refused for that."""
+    """Return the addresses of a value's tensors, leaving out those that no read can fill."""
     found = []
     for tensor in tensors_in(value):
         library = libraries.name_of(tensor)

@@ -9,7 +9,7 @@ from actorlite_transports.arrays import libraries
 
 
 class _Collector(Pickler):
-    """Pickling is the one walk that reaches into every kind of object."""
+    """Collects tensors by pickling, the one walk that reaches into every kind of object."""
 
     def __init__(self) -> None:
         super().__init__([])
@@ -23,14 +23,14 @@ class _Collector(Pickler):
 
 
 def tensors_in(value: object) -> list[Any]:
-    """The placeholders and tensors anywhere in a value."""
+    """Return the placeholders and tensors anywhere in a value."""
     collector = _Collector()
     collector.dump(value)
     return collector.found
 
 
 def has_tensors(value: object) -> bool:
-    """Quick for a tensor, and for a list or a dict that starts with one."""
+    """Return whether a value has tensors. It is quick if a list or a dict starts with one."""
     parts = value.values() if type(value) is dict else value if type(value) is list else [value]
     return type(next(iter(parts), None)) is Placeholder or bool(tensors_in(value))
 

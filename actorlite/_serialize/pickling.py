@@ -57,7 +57,7 @@ class Placeholder:
 
 
 class Sideband:
-    """What a read supplies to the unpickler, and the count of inline bytes that it gets back."""
+    """Supplies a read's refs and tensors to the unpickler, and counts the inline bytes."""
 
     __slots__ = ("refs", "tensors", "place", "outline", "inline_bytes")
 
@@ -71,7 +71,7 @@ class Sideband:
         self.refs = refs
         self.tensors = tensors
         self.place = place  # moves an inline tensor to the device that was asked for
-        self.outline = outline  # leave inline tensors placeholder too
+        self.outline = outline  # leave inline tensors as placeholders too
         self.inline_bytes = 0
 
     def load(self, data: bytes) -> Any:
@@ -79,7 +79,7 @@ class Sideband:
 
 
 class _Chunks(list[Any]):
-    """A file that keeps what it is given. The pickler hands it large buffers without a copy."""
+    """Acts as a file that keeps what it is given, so that large buffers are not copied."""
 
     write = list.append
 
@@ -101,7 +101,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         super().__init__(self.chunks, protocol=5, buffer_callback=_stays_in_band)
 
     def reducer_override(self, obj: Any) -> Any:
-        """The C pickler calls this for everything but plain built-in values."""
+        """Take out refs and tensors. The C pickler calls this for all but plain built-ins."""
         kind = type(obj)
         if kind is types.FunctionType and obj in _REBUILDERS:
             return NotImplemented  # by name, without asking cloudpickle
@@ -167,7 +167,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def _reduce_exception(error: Any) -> Any:
-    """By default pickle calls `cls(*error.args)`, which is wrong for most custom constructors."""
+    """Pickle an exception without `cls(*error.args)`, which most custom constructors break."""
     kind: Any = type(error)
     base = builtin_base(kind)
     if (

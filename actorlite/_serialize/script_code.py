@@ -1,4 +1,4 @@
-"""Classes and functions that cannot be imported by their reader, and so travel by value.
+"""Sends by value the classes and functions that their reader cannot import.
 
 cloudpickle does that work. This fills the gaps that scripts and notebooks run into.
 """

@@ -1,4 +1,4 @@
-"""The ways in which a route can fail.
+"""Defines the ways in which a route can fail.
 
 An OSError or a MemoryError from a transport is taken to be passing: another route serves this
 read, and the next read tries this one again.
@@ -18,5 +18,5 @@ class Stalled(Exception):
 
 
 def is_shortage(error: BaseException) -> bool:
-    """Whether the system was out of descriptors, memory or threads, which can pass."""
+    """Return whether the system was out of descriptors, memory or threads, which can pass."""
     return isinstance(error, MemoryError) or getattr(error, "errno", None) in _SHORTAGES

@@ -1,4 +1,4 @@
-"""What every transport does: it quotes for a pair of places, and then exports, copies and releases.
+"""Defines what a transport does: it quotes for two places, then exports, copies and releases.
 
 A transport is a subclass of `Transport` in `backends/`, listed in `registry.py`. Nothing else
 knows one from another by its name.
@@ -14,14 +14,14 @@ from actorlite_transports.memory.region import Region
 
 
 class Place(msgspec.Struct, array_like=True, frozen=True, gc=False):
-    """Where a process runs."""
+    """Says where a process runs."""
 
     host: str  # "<kernel>/<pid namespace>"
     rdma: bool = False  # it has a network that reads remote memory, which TCP cannot use
 
 
 class Pair(NamedTuple):
-    """Where some bytes are, and where they are wanted. A GPU is a UUID, and None is the host."""
+    """Says where some bytes are and where they are wanted. A GPU is a UUID, and None the host."""
 
     producer: Place
     reader: Place
@@ -37,7 +37,7 @@ class Pair(NamedTuple):
 
     @property
     def same_kernel(self) -> bool:
-        """Whether they are on one machine, though perhaps in two containers."""
+        """Return whether they are on one machine, though perhaps in two containers."""
         return self.producer.host.partition("/")[0] == self.reader.host.partition("/")[0]
 
     @property
@@ -46,7 +46,7 @@ class Pair(NamedTuple):
 
 
 class Quote(NamedTuple):
-    """How a transport would serve a pair."""
+    """Says how a transport would serve a pair."""
 
     cost: int  # the cheapest is tried first
     lands_on: str | None  # the GPU that it can read from and write to, or None for the host
@@ -54,7 +54,7 @@ class Quote(NamedTuple):
 
 
 class Export(NamedTuple):
-    """A region that its producer has exported."""
+    """Describes a region that its producer has exported."""
 
     region: int
     size: int
@@ -63,7 +63,7 @@ class Export(NamedTuple):
 
 
 class Range(NamedTuple):
-    """Some of an exported region's bytes, and where they go."""
+    """Names some of an exported region's bytes, and where they go."""
 
     offset: int
     target: int  # an address in the reader
@@ -71,7 +71,7 @@ class Range(NamedTuple):
 
 
 class Context(NamedTuple):
-    """What a process gives to each of its transports."""
+    """Holds what a process gives to each of its transports."""
 
     timeout: float  # seconds that a producer may be silent
     interface: Callable[[], str | None]  # names the network interface that the process listens on
@@ -79,7 +79,7 @@ class Context(NamedTuple):
 
 
 class Transport:
-    """One way to move bytes. Every method is safe on any thread, and may block unless it says not.
+    """Moves bytes by one route. Each method is safe on any thread, and may block by default.
 
     A transport either `maps`, and implements `map` and `mappings`, or else implements `submit`.
     """
@@ -106,7 +106,7 @@ class Transport:
     # In the producer
 
     def exports_at_once(self, region: Region) -> bool:
-        """Whether `export` would return without blocking."""
+        """Return whether `export` would return without blocking."""
         return True
 
     def export(self, region: Region) -> bytes:
@@ -114,11 +114,11 @@ class Transport:
         raise NotImplementedError
 
     def reader_holds(self, region: Region) -> bool:
-        """Whether a reader keeps the region's memory taken, until it is told to `forget` it."""
+        """Return whether a reader keeps the memory taken until it is told to `forget` it."""
         return False
 
     def must_release(self, region: Region) -> bool:
-        """Whether `release` has anything to do. It never blocks."""
+        """Return whether `release` has anything to do. This never blocks."""
         return False
 
     def release(self, region: Region) -> None:

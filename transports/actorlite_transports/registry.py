@@ -22,7 +22,7 @@ ALWAYS_ON = tuple(name for name in TRANSPORTS if name not in OPTIONAL)
 
 
 class Route(NamedTuple):
-    """A transport, and how it serves one pair. See `Quote` for the other fields."""
+    """Names a transport, and says how it serves one pair. See `Quote` for the other fields."""
 
     name: str
     lands_on: str | None

@@ -1,4 +1,4 @@
-"""torch, NumPy and CuPy behind one interface: a tensor as a layout and an address, and back."""
+"""Puts torch, NumPy and CuPy behind one interface, which maps tensors to layouts and back."""
 
 import contextlib
 import functools
@@ -13,7 +13,7 @@ from actorlite_transports.memory.region import window
 
 
 class Buffer(NamedTuple):
-    """A tensor as one run of bytes. `address` is good while `tensor` lives."""
+    """Describes a tensor as one run of bytes. `address` is good while `tensor` lives."""
 
     layout: Layout
     address: int
@@ -21,10 +21,10 @@ class Buffer(NamedTuple):
 
 
 class Library:
-    """`stream` arguments are the library's own objects, or None for the default stream."""
+    """Handles one library's tensors. A `stream` is one of its own, or None for the default."""
 
     def describe(self, tensor: Any) -> Buffer:
-        """The tensor as it lies. It is one run of bytes only if `is_flat` says so."""
+        """Describe the tensor as it lies. It is one run of bytes only if `is_flat` says so."""
         raise NotImplementedError
 
     def is_flat(self, tensor: Any) -> bool:
@@ -37,7 +37,7 @@ class Library:
         return tuple(tensor.strides)
 
     def has_lazy_sign(self, tensor: Any) -> bool:
-        """Whether its bytes are not its values, as a conjugation or negation is still to come."""
+        """Return whether a conjugation or negation has yet to be applied to its bytes."""
         return False
 
     def why_unreadable(self, tensor: Any) -> str | None:
@@ -49,7 +49,7 @@ class Library:
         raise NotImplementedError
 
     def flatten(self, tensor: Any) -> Buffer:
-        """Copies only if the elements have gaps or overlap, or a lazy sign is to be applied."""
+        """Return the tensor as one run of bytes, copying it only if `is_flat` is false."""
         if reason := self.why_unreadable(tensor):
             raise ValueError(reason)
         return self.describe(tensor if self.is_flat(tensor) else self._compact(tensor))
@@ -61,7 +61,7 @@ class Library:
         raise NotImplementedError
 
     def wrap(self, layout: Layout, address: int, gpu: str | None, keep: object) -> Any:
-        """A tensor over existing memory. `keep` lives as long as it and its views do."""
+        """Make a tensor over existing memory. `keep` lives as long as it and its views do."""
         raise NotImplementedError
 
     def assign(self, target: Any, source: Any, stream: Any) -> None:
@@ -74,11 +74,11 @@ class Library:
         return stream or contextlib.nullcontext()
 
     def version(self, tensor: Any) -> int | None:
-        """A count of in-place changes, if the library keeps one."""
+        """Return the count of in-place changes, if the library keeps one."""
         return None
 
     def mark_changed(self, tensor: Any) -> None:
-        """We have written to its memory behind the library's back."""
+        """Tell the library that we have written to the tensor's memory."""
 
 
 class Torch(Library):
@@ -171,7 +171,7 @@ class Torch(Library):
 
 
 def is_plain_torch(tensor: Any) -> bool:
-    """Whether its elements are simply in its storage, on the CPU or a CUDA GPU."""
+    """Return whether a tensor's elements are simply in its storage, on the CPU or a CUDA GPU."""
     import torch
 
     return bool(
@@ -264,7 +264,7 @@ class CuPy(Library):
 
 
 class Bytes(Library):
-    """A large pickle, which is stored and read like a tensor."""
+    """Lets a large pickle be stored and read like a tensor."""
 
     def wrap(self, layout: Layout, address: int, gpu: str | None, keep: object) -> Any:
         return window(address, layout.nbytes, keep)
@@ -274,7 +274,7 @@ BY_NAME: dict[str, Library] = {"torch": Torch(), "numpy": NumPy(), "cupy": CuPy(
 
 
 def name_of(value: object) -> str | None:
-    """The library that `value` is a tensor of. Imports none."""
+    """Return the name of the library that `value` is a tensor of, without importing any."""
     for name, kind in (("torch", "Tensor"), ("numpy", "ndarray"), ("cupy", "ndarray")):
         if issubclass(type(value), getattr(sys.modules.get(name), kind, ())):
             return name
@@ -283,7 +283,7 @@ def name_of(value: object) -> str | None:
 
 @functools.lru_cache(256)
 def dtype_name(dtype: Any) -> str:
-    """Spelled as torch spells it where it has that type. A structured one is just its size."""
+    """Spell a dtype as torch does where it has that type. A structured one is just its size."""
     plain = dtype.isnative and dtype.kind in "biufc"
     return str(dtype.name if plain else dtype.str)
 

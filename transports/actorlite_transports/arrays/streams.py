@@ -1,4 +1,4 @@
-"""The CUDA streams that are current in torch and in CuPy. Each read and each snapshot asks."""
+"""Finds the CUDA streams that are current in torch and CuPy, for each read and snapshot."""
 
 import contextlib
 import functools
@@ -15,7 +15,7 @@ _AS_IT_IS = contextlib.nullcontext()
 
 
 def current_streams() -> Streams:
-    """The calling thread's. Imports nothing and starts nothing."""
+    """Return the calling thread's streams, without importing a library or starting CUDA."""
     streams = {}
     # Another thread may be half-way through importing either module.
     torch = sys.modules.get("torch.cuda")
@@ -30,7 +30,7 @@ def current_streams() -> Streams:
 
 
 def in_torch(stream: Any) -> contextlib.AbstractContextManager[object]:
-    """Make one of torch's current. Switching costs more than a small copy, and is seldom needed."""
+    """Make a torch stream current, unless it is already: switching costs more than a copy."""
     if stream is None or stream.cuda_stream == _torch_handle(stream.device_index):
         return _AS_IT_IS
     switch: contextlib.AbstractContextManager[object] = sys.modules["torch.cuda"].stream(stream)
@@ -44,5 +44,5 @@ def _torch_handle(index: int) -> int:
 
 @functools.lru_cache(256)
 def _torch_stream(index: int, handle: int) -> Any:
-    """`handle` is that of the current one. torch would build a new object for it each time."""
+    """Return torch's current stream, cached by its handle, as torch builds a new one each time."""
     return sys.modules["torch.cuda"].current_stream(index)

@@ -19,7 +19,7 @@ POOLED_FROM = 64 << 10
 
 
 def moved(layout: Layout, gpu: str | None, library: str | None = None) -> Layout:
-    """The same tensor on `gpu`, or on the host. An array is NumPy's here and CuPy's there."""
+    """Return a layout as it would be on `gpu` or the host, where CuPy's arrays are NumPy's."""
     library = library or layout.library
     if library in ("numpy", "cupy"):
         library = "numpy" if gpu is None else "cupy"
@@ -41,7 +41,7 @@ def on_stream(layout: Layout, streams: Streams) -> AbstractContextManager[object
 
 
 def keep_until_read(buffer: Buffer, streams: Streams) -> None:
-    """Freed on another stream, a tensor's memory could be reused before our copy has run."""
+    """Keep a GPU tensor's memory from being reused on another stream before our copy has run."""
     if buffer.layout.gpu is not None and buffer.layout.library == "torch":
         buffer.tensor.record_stream(stream_for(buffer.layout, streams))
     elif buffer.layout.gpu is not None:
@@ -49,7 +49,7 @@ def keep_until_read(buffer: Buffer, streams: Streams) -> None:
 
 
 def allocate(layout: Layout, streams: Streams, pool: Arena | None = None) -> Buffer:
-    """An unfilled tensor."""
+    """Make an unfilled tensor, in the pool if it is a large one on the host."""
     library = libraries.BY_NAME[layout.library]
     if pool is not None and layout.gpu is None and layout.nbytes >= POOLED_FROM:
         block = pool.allocate(layout.nbytes)
@@ -63,7 +63,7 @@ def assign(target: Buffer, source: Any, streams: Streams) -> None:
 
 
 def place(buffer: Buffer, gpu: str | None, streams: Streams) -> Any:
-    """The tensor itself if it is on `gpu` already, and otherwise a copy there."""
+    """Return the tensor itself if it is on `gpu` already, and otherwise a copy there."""
     if gpu == buffer.layout.gpu:
         return buffer.tensor
     target = allocate(moved(buffer.layout, gpu), streams)

@@ -1,1 +1,1 @@
-"""The transports, with one module for each route."""
+"""Holds the transports, with one module for each route."""

@@ -1,4 +1,4 @@
-"""What the transports share whose reader maps another process's memory."""
+"""Holds what is common to the transports whose reader maps another process's memory."""
 
 import threading
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""The "nixl" route: one-sided reads of host or GPU memory, through UCX."""
+"""Implements the "nixl" route, which makes one-sided reads of host or GPU memory through UCX."""
 
 import contextlib
 import ctypes
@@ -35,7 +35,7 @@ class _Handle(msgspec.Struct, array_like=True, frozen=True, gc=False):
 
 
 class Nixl(Transport):
-    """Threads share its sets and dictionaries through single operations."""
+    """Reads registered regions. Threads share its tables through single operations."""
 
     name = extra = "nixl"
     trials: ClassVar = {
@@ -132,9 +132,10 @@ class Nixl(Transport):
         self._mapped.clear()
 
     def _keep_mapped(self, peer: str, export: Export, gpu: str, handle: bytes) -> None:
-        """UCX's own cache of mappings never lets go of a peer's GPU memory, so it is turned off.
+        """Keep a peer's GPU region mapped, so that UCX's own mapping for each read is free.
 
-        CUDA counts the opens of a handle. While we hold one, UCX's for each read cost nothing.
+        CUDA counts the opens of a handle. UCX's cache of mappings is turned off, because it never
+        lets go of a peer's memory.
         """
         mapped = self._mapped.setdefault(peer, {})
         if export.region not in mapped:
@@ -144,11 +145,11 @@ class Nixl(Transport):
                 mapped[export.region] = None  # UCX has other ways between two GPUs
 
     def _read_by_bounce(self, peer: str, remote: Remote, copies: Sequence[Range]) -> None:
-        """Over TCP the peer sends the bytes, so a read stalls with it, and cannot be called off.
+        """Read host memory into a buffer of ours, and copy it on from there.
 
-        It lands in a buffer of ours, which a stalled read can keep for as long as it takes.
-        NIXL does not say what carries a read, and one that has ended at once may still have gone
-        by TCP, so all host reads come this way.
+        Over TCP the peer sends the bytes, so a read stalls with it and cannot be called off. It can
+        keep our buffer for as long as that takes. NIXL does not say what carries a read, so all
+        host reads come this way.
         """
         size = min(sum(copy.nbytes for copy in copies), BOUNCE_BYTES)
         buffer = ctypes.create_string_buffer(size)

@@ -1,4 +1,4 @@
-"""This process's NIXL agent, with its caches: what is registered here, and what peers offered.
+"""Runs this process's NIXL agent, and caches what is registered here and what peers offer.
 
 NIXL matches memory by address and "device id", adds to what it knows of a peer, and never replaces
 any of it. Its UCX back end makes no other use of that id, so each registration gets a new one, its
@@ -29,7 +29,7 @@ class Memory(NamedTuple):
 
 
 class Remote(msgspec.Struct, array_like=True, frozen=True, gc=False):
-    """A region that a peer has registered."""
+    """Describes a region that a peer has registered."""
 
     agent: str
     tag: int
@@ -66,7 +66,7 @@ class _Peer:
 
 
 class Ticket:
-    """A read in flight."""
+    """Tracks one read in flight."""
 
     def __init__(self, peer: _Peer, targets: set[Memory], agent: str) -> None:
         self.peer = peer
@@ -76,7 +76,7 @@ class Ticket:
 
 
 class Agent:
-    """Safe on any thread. `_lock` guards everything, and only these methods take it."""
+    """Wraps NIXL's agent for any thread. `_lock` guards it all, and only these methods take it."""
 
     def __init__(self, interface: Callable[[], str | None]) -> None:
         self.registrations = 0  # so far
@@ -95,7 +95,7 @@ class Agent:
         return len(self._registered)
 
     def offer(self, memory: Memory, user: Hashable) -> Remote:
-        """Keep it registered until each `user` has withdrawn. Repeating it costs nothing."""
+        """Register memory until each `user` has withdrawn it. Repeating this costs nothing."""
         with self._lock:
             entry = self._register(memory, user)
             entry.metadata = entry.metadata or self._nixl.getLocalPartialMD(entry.descriptors, True)
@@ -119,7 +119,7 @@ class Agent:
             return ticket
 
     def is_done(self, ticket: Ticket) -> bool:
-        """Raises if the read has failed."""
+        """Return whether the read has ended, or raise its error if it has failed."""
         with self._lock:
             if ticket.agent != self.name:
                 raise ConnectionAbortedError("the agent has been stopped")

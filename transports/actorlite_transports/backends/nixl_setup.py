@@ -28,7 +28,7 @@ _starting = threading.Lock()  # guards the import, and the environment
 
 @functools.cache
 def bindings() -> Any:
-    """NIXL's extension module alone.
+    """Load NIXL's extension module without its Python wrapper.
 
     `import nixl` would reconfigure the logging module, which closes the user's handlers, and may
     import torch just to learn its CUDA version.
@@ -55,7 +55,7 @@ def bindings() -> Any:
 
 
 def has_rdma() -> bool:
-    """Whether UCX has anything better than TCP to reach another host by."""
+    """Return whether UCX has anything better than TCP to reach another host by."""
     chosen = os.environ.get("UCX_TLS", "all").lower().replace(" ", "")
     names = chosen.removeprefix("^").split(",")
     listed = any(name.startswith(("all", "ib", "rc", "dc", "ud", "srd")) for name in names)
@@ -84,7 +84,7 @@ def check_resources() -> None:
 
 
 def start_agent(name: str, interface: str | None) -> Any:
-    """Takes half a second, most of it holding the GIL."""
+    """Start an agent. That takes half a second, most of it holding the GIL."""
     try:
         with _starting:
             nixl = bindings()
@@ -103,7 +103,7 @@ def start_agent(name: str, interface: str | None) -> Any:
 
 @contextlib.contextmanager
 def _ucx_defaults(interface: str | None) -> Iterator[None]:
-    """UCX reads these as the agent starts. They never replace the user's, and do not stay."""
+    """Set UCX's variables for as long as the agent starts, unless the user has set them."""
     wanted = {}
     if interface == "lo" or (interface is not None and not has_rdma()):
         wanted["UCX_NET_DEVICES"] = interface  # UCX listens outside our handshake

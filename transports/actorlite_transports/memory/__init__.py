@@ -1,1 +1,1 @@
-"""Regions of host and GPU memory, the arenas that pool them, and raw copies."""
+"""Manages regions of host and GPU memory, pools them in arenas, and copies between them."""

@@ -1,11 +1,11 @@
-"""Best-fit allocation of offsets within one slab. No memory, lock or clock."""
+"""Allocates offsets within one slab by best fit, with no memory, lock or clock."""
 
 from bisect import bisect_left, insort
 from collections.abc import Iterable
 
 
 class FreeList:
-    """The holes in a range of `size` bytes. Neighbouring holes are always merged."""
+    """Tracks the holes in a range of `size` bytes. Neighbouring holes are always merged."""
 
     def __init__(self, size: int, taken: Iterable[tuple[int, int]] = ()) -> None:
         """`taken` are the (offset, nbytes) that are in use already."""
@@ -23,7 +23,7 @@ class FreeList:
         return [(start, size) for size, start in self._by_size]
 
     def take(self, nbytes: int) -> int | None:
-        """The offset of `nbytes` from the smallest hole that has them, if there is one."""
+        """Take `nbytes` from the smallest hole that has them, and return the offset or None."""
         position = bisect_left(self._by_size, (nbytes, 0))
         if position == len(self._by_size):
             return None

@@ -1,4 +1,4 @@
-"""Pools of slabs, handed out in blocks. The same class serves host and GPU memory."""
+"""Pools slabs of host or GPU memory, and hands them out in blocks."""
 
 import functools
 import math
@@ -26,7 +26,7 @@ T = TypeVar("T")
 
 
 class Block:
-    """Part of a slab. It returns to its arena when the last reference to it goes."""
+    """Holds part of a slab, which returns to its arena when the last reference goes."""
 
     __slots__ = ("region", "offset", "size", "address", "__weakref__")
 
@@ -53,12 +53,12 @@ class _Slab:
 
     @property
     def is_empty(self) -> bool:
-        """Whether it can be closed. Closing a GPU slab would pull it from under a mapping."""
+        """Return whether it can be closed. A GPU slab cannot while a block is abandoned."""
         lost = sum(block.size for block in self.abandoned) if self.region.gpu is None else 0
         return self.holes.used == lost
 
     def accepts(self, nbytes: int) -> bool:
-        """Whether a block may go here. A small one must not pin a large slab that has no holes."""
+        """Return whether a block may go here. A small one must not pin a large dense slab."""
         size = self.region.size
         fits = self.region.sparse or size <= USUAL_SLAB or 3 * nbytes >= 2 * size
         return fits and not self.abandoned
@@ -120,7 +120,7 @@ class Arena:
 
     @property
     def reserved(self) -> int:
-        """The resident bytes of its slabs, used or not."""
+        """Return the resident bytes of its slabs, used or not."""
         return sum(slab.resident for slab in self._slabs.copy())
 
     def allocate(self, nbytes: int) -> Block:
@@ -264,14 +264,14 @@ class ArenaSet:
         self._by_gpu: dict[tuple[object, str], Arena] = {}
 
     def device(self, gpu: str) -> Arena:
-        """For snapshots of GPU tensors."""
+        """Return the arena for snapshots of this GPU's tensors."""
         return self._of(DeviceSlab, gpu)
 
     def for_snapshots(self, gpu: str | None) -> Arena:
         return self.shared if gpu is None else self.device(gpu)
 
     def pinned(self, gpu: str) -> Arena:
-        """For GPU tensors on their way to the host."""
+        """Return the arena for this GPU's tensors on their way to the host."""
         return self._of(PinnedSlab, gpu)
 
     def of_store(self) -> list[Arena]:

@@ -1,4 +1,4 @@
-"""Many copies, prepared once and run again and again."""
+"""Prepares many copies once, so that they can be run again and again."""
 
 import array
 import functools

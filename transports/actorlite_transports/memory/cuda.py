@@ -1,4 +1,4 @@
-"""GPU identity, copies and events.
+"""Identifies GPUs, and queues copies and events on them.
 
 CuPy makes the runtime calls. What it has no binding for is asked of the driver library directly.
 """
@@ -23,7 +23,7 @@ _BRIEF_WAIT = 0.005
 
 @functools.cache
 def driver() -> Any:
-    """libcuda, or None where there is none. Loading it starts nothing."""
+    """Load libcuda, or return None where there is none. Loading it starts nothing."""
     try:
         return ctypes.CDLL("libcuda.so.1")
     except OSError:
@@ -60,7 +60,7 @@ def count_if_started() -> int:
 
 @functools.cache
 def gpus() -> list[str]:
-    """This process's GPUs by CUDA index, as NVML spells their UUIDs. Makes no context."""
+    """Return the UUIDs of this process's GPUs by CUDA index, without making a context."""
     if driver() is None or driver().cuInit(0):
         return []
     found, raw = [], ctypes.create_string_buffer(16)
@@ -78,7 +78,7 @@ def index_of(gpu: str) -> int:
 
 
 class on:
-    """CuPy's runtime with `gpu` current, and the user's own device put back afterwards."""
+    """Makes `gpu` current in CuPy's runtime, and puts the user's own device back afterwards."""
 
     __slots__ = ("_runtime", "_index", "_previous")
 
@@ -113,7 +113,7 @@ def enqueue_copies(gpu: str, stream: int, copies: Iterable[tuple[int, int, int]]
 
 @functools.cache
 def side_stream(gpu: str) -> int:
-    """A stream of our own, which neither waits for the user's work nor holds it up."""
+    """Return a stream of our own, which neither waits for the user's work nor holds it up."""
     with on(gpu) as cuda:
         return int(cuda.streamCreateWithFlags(_INDEPENDENT_STREAM))
 
@@ -124,13 +124,13 @@ def synchronize(gpu: str) -> None:
 
 
 def is_idle(gpu: str, stream: int) -> bool:
-    """Far cheaper than a fence, for which the GPU must first switch to this process."""
+    """Return whether a stream has no work. Unlike a fence, this needs no turn on the GPU."""
     with on(gpu) as cuda:
         return bool(cuda.streamQuery(stream) == 0)
 
 
 class Fence:
-    """An event after the work queued on a stream so far. Wait for it exactly once.
+    """Marks the end of the work queued on a stream so far. Wait for it exactly once.
 
     A waiter that spins wakes sooner, and one that sleeps leaves its core free behind a long queue.
     So we spin only while waits are brief.

@@ -1,4 +1,4 @@
-"""Regions that CUDA manages: our GPU slabs, peers' slabs, users' allocations, and pinned slabs."""
+"""Defines the regions that CUDA manages: GPU slabs, peers' slabs and pinned host slabs."""
 
 import contextlib
 import ctypes
@@ -25,9 +25,10 @@ def ipc_handle(gpu: str, address: int) -> bytes | None:
 
 
 def allocation_at(gpu: str, address: int) -> tuple[int, int, int] | None:
-    """The (address, size, serial) of the cudaMalloc around `address`, if that is what made it.
+    """Return the (address, size, serial) of the cudaMalloc around `address`.
 
-    None for expandable segments, managed memory and stream-ordered pools, which have no IPC handle.
+    The result is None for expandable segments, managed memory and stream-ordered pools, which have
+    no IPC handle.
     """
     values = [ctypes.c_uint64() for _ in _ATTRIBUTES]
     pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
@@ -57,7 +58,7 @@ class Serials:
 
 
 class DeviceSlab(Region):
-    """Plain cudaMalloc memory: torch's allocator may hand out memory that cannot be exported.
+    """Holds plain cudaMalloc memory, since torch's allocator may give some that has no handle.
 
     It has no finalizer. Freeing it under a reader's mapping is undefined, so it is closed once
     every reader has let go, or left to the end of the process.
@@ -79,7 +80,7 @@ class DeviceSlab(Region):
 
 
 class PeerDeviceSlab(Region):
-    """Another process's GPU memory. It stays taken until this is dropped, even if that one dies."""
+    """Maps another process's GPU memory, and keeps it taken even if that process dies."""
 
     gpu: str
     size = 0
@@ -100,7 +101,7 @@ class PeerDeviceSlab(Region):
 
 
 class PinnedSlab(SharedSlab):
-    """Shared memory that a GPU writes to at the bus's full speed, four times that of pageable."""
+    """Holds pinned shared memory, which a GPU writes to four times as fast as pageable."""
 
     sparse = False  # the GPU would go on writing to pages that we had given back
 

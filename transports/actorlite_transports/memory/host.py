@@ -1,4 +1,4 @@
-"""Host slabs: shared ones that hold snapshots, and private ones that reads land in."""
+"""Defines host slabs: shared ones that hold snapshots, and private ones that reads land in."""
 
 import contextlib
 import ctypes
@@ -64,7 +64,7 @@ def open_by_handle(handle: bytes) -> io.FileIO:
 
 
 def open_memory_files(name: str) -> Iterator[tuple[int, str]]:
-    """Each of this user's processes that has one of this name open, and a path to open it by."""
+    """Yield the pid and a path for each of this user's processes that has such a file open."""
     for pid in filter(str.isdigit, os.listdir("/proc")):
         with contextlib.suppress(OSError):
             ours = os.stat(f"/proc/{pid}").st_uid == os.getuid()
@@ -76,7 +76,7 @@ def open_memory_files(name: str) -> Iterator[tuple[int, str]]:
 
 
 class _Mapping(Region):
-    """Unmapped with its last reference, so a tensor or a copy in progress never dangles."""
+    """Unmaps its memory with its last reference, so that no tensor or copy ever dangles."""
 
     size = 0
 
@@ -93,7 +93,7 @@ class _Mapping(Region):
 
 
 class PrivateSlab(_Mapping):
-    """Memory that only this process sees."""
+    """Holds memory that only this process sees."""
 
     sparse = True
 
@@ -111,7 +111,7 @@ class PrivateSlab(_Mapping):
 
 
 class SharedSlab(_Mapping):
-    """A memfd: it has no name that could outlive us, and /dev/shm's size does not limit it."""
+    """Holds a memfd, which has no name that could outlive us, and no limit from /dev/shm."""
 
     sparse = True
 
@@ -145,7 +145,7 @@ class SharedSlab(_Mapping):
 
 
 class PeerSlab(_Mapping):
-    """Another process's shared slab, read-only."""
+    """Maps another process's shared slab, read-only."""
 
     def __init__(self, handle: bytes, size: int) -> None:
         with open_by_handle(handle) as file:
@@ -153,7 +153,7 @@ class PeerSlab(_Mapping):
 
 
 def host_id() -> str:
-    """The kernel, and the pid namespace: shared memory is opened through /proc, and needs both."""
+    """Identify the kernel and the pid namespace, as opening shared memory needs both to match."""
     try:
         with open("/proc/sys/kernel/random/boot_id") as file:
             return f"{file.read().strip()}/{os.stat('/proc/self/ns/pid').st_ino}"

@@ -1,4 +1,4 @@
-"""How a tensor's bytes are arranged, and how tensors are packed side by side."""
+"""Describes how a tensor's bytes are arranged, and packs tensors side by side."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -12,7 +12,7 @@ Library = Literal["torch", "numpy", "cupy", "bytes"]
 
 
 class Layout(msgspec.Struct, array_like=True, frozen=True, gc=False):
-    """In the store, a tensor's elements fill `nbytes` with no gap and no overlap."""
+    """Describes a tensor. In the store, its elements fill `nbytes` with no gap or overlap."""
 
     library: Library
     dtype: str
@@ -31,7 +31,7 @@ class Layout(msgspec.Struct, array_like=True, frozen=True, gc=False):
 
 
 class Lane(NamedTuple):
-    """A library and a device. The tensors of one lane are copied together, on one stream."""
+    """Names a library and a device. The tensors of one lane are copied together, on one stream."""
 
     library: str
     gpu: str | None
@@ -42,7 +42,7 @@ def round_up(nbytes: int, step: int = ALIGNMENT) -> int:
 
 
 def pack(sizes: Iterable[int]) -> tuple[list[int], int]:
-    """Aligned offsets for pieces of these sizes, and the room that they take together."""
+    """Return aligned offsets for pieces of these sizes, and the room that they take together."""
     offsets, end = [], 0
     for size in sizes:
         offsets.append(end)
@@ -51,7 +51,7 @@ def pack(sizes: Iterable[int]) -> tuple[list[int], int]:
 
 
 def is_dense(shape: Sequence[int], strides: Sequence[int], unit: int = 1) -> bool:
-    """Whether some order of the axes is contiguous, so that one flat copy moves the tensor."""
+    """Return whether some order of the axes is contiguous, so that one copy moves the tensor."""
     for stride, length in sorted(zip(strides, shape, strict=True)):
         if length != 1:
             if stride != unit:

@@ -1,4 +1,4 @@
-"""How much memory and CPU this process may use, under its own cgroup and that one's ancestors."""
+"""Finds how much memory and CPU this process may use, under its cgroup and that one's ancestors."""
 
 import contextlib
 import math

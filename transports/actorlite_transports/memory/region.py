@@ -1,4 +1,4 @@
-"""Regions of memory, known by address, and Python's way into the host ones."""
+"""Defines regions of memory, and reads, writes and copies host memory by address."""
 
 import _thread
 import ctypes
@@ -21,7 +21,7 @@ _Unbounded = ctypes.c_char * (1 << 46)
 
 
 class Region:
-    """One allocation from the system: the unit that is exported to readers and mapped by them."""
+    """Describes one allocation from the system, which is the unit that readers map."""
 
     pooled = True  # a slab of ours, and not the memory under a user's tensor
     sparse = False  # its pages are resident only between `commit` and `decommit`
@@ -43,11 +43,11 @@ class Region:
         return False
 
     def close(self) -> None:
-        """Called once no reader has it mapped. Host regions wait for their last reference."""
+        """Free the memory, once no reader has it mapped. Host memory waits for its references."""
 
 
 def window(address: int, nbytes: int, keep: object = None) -> memoryview:
-    """Writable bytes at a host address. `keep` lives as long as anything made from them."""
+    """Return writable bytes at a host address. `keep` lives as long as anything made from them."""
     anchor = _Unbounded.from_address(address)
     anchor.keep = keep  # type: ignore[attr-defined]
     return memoryview(anchor).cast("B")[:nbytes]
