@@ -1,1 +1,1 @@
-"""The caller's side of a call: handles, submitting, streams and a group's results."""
+"""Runs the caller's side of a call: it sends calls through handles, and reads their results."""

@@ -1,4 +1,4 @@
-"""Handles: an actor's methods as attributes."""
+"""Defines handles, which present an actor's methods as attributes."""
 
 import inspect
 import sys
@@ -28,7 +28,7 @@ def calling_process(signature: Signature) -> Process:
 
 
 class Method:
-    """`actor.method`. Calling it sends the call, and returns a Ref or a Stream at once."""
+    """Stands for `actor.method`. Calling it sends the call, and returns a Ref or a Stream."""
 
     __slots__ = ("_actor", "_signature")
 
@@ -55,7 +55,7 @@ class Method:
 
 
 class Handle(Generic[A_co]):
-    """An actor, as seen from any process. Each public attribute is one of its methods."""
+    """Stands for an actor in any process. Each public attribute is one of its methods."""
 
     __slots__ = ("_actorlite", "__dict__", "__weakref__")
 
@@ -106,7 +106,7 @@ def signature_of(actor: Actor, name: str) -> Signature:
 
 
 def signature_for(actor: Actor, fn: Any) -> Signature:
-    """For `al.call`. Unless the target is a method, `fn` goes along as the first argument."""
+    """Describe a call by `al.call`. A function that is no method goes as the first argument."""
     scope, _, name = getattr(fn, "__qualname__", type(fn).__name__).rpartition(".")
     if name in actor.methods and _names_a_method(fn, scope, name, actor):
         return signature_of(actor, name)
@@ -116,7 +116,7 @@ def signature_for(actor: Actor, fn: Any) -> Signature:
 
 
 def _names_a_method(fn: Any, scope: str, name: str, actor: Actor) -> bool:
-    """Whether `fn` is `Cls.method`, for one of the actor's classes or for a protocol."""
+    """Return whether `fn` is `Cls.method`, for one of the actor's classes or a protocol."""
     if inspect.ismethod(fn) and not isinstance(fn.__self__, type):
         return False
     cls: Any = sys.modules.get(getattr(fn, "__module__", ""))

@@ -27,7 +27,7 @@ def urgent(method: F) -> F:
 
 
 def methods_of(cls: type, instance: object = None) -> dict[str, Method]:
-    """Found without running a property or a __getattr__ of the user's."""
+    """Find the methods by name, without running a property or a __getattr__ of the user's."""
     methods: dict[str, Method] = {}
     for base in reversed(cls.__mro__[:-1]):
         for name, member in vars(base).items():

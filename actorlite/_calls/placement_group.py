@@ -1,4 +1,4 @@
-"""The handle of a placement group, and the undoing of a request to the driver."""
+"""Defines the handle of a placement group, and undoes requests to the driver."""
 
 from collections.abc import Sequence
 from typing import Any, overload
@@ -11,7 +11,7 @@ from actorlite._rpc.messages import Bundle, RefId, Undo
 
 
 class PlacementGroup(Sequence[Bundle]):
-    """Bundles of CPUs and GPUs that are reserved for the actors placed in them."""
+    """Holds bundles of CPUs and GPUs that are reserved for the actors placed in them."""
 
     __slots__ = ("_bundles",)
 

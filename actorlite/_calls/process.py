@@ -1,4 +1,4 @@
-"""This process's part in a runtime, be it the driver, an actor or a client."""
+"""Holds this process's part in a runtime, whether it is the driver, an actor or a client."""
 
 import os
 import socket
@@ -36,7 +36,7 @@ class Process:
         self.links.handlers[Item] = lambda link, item: streams.on_item(self.objects, link, item)
 
     def open(self) -> None:
-        """Once every message has its handler."""
+        """Start accepting connections. Call this once every message has its handler."""
         Process.current = self
         self.io.call(self.links.listener.open)
 

@@ -1,4 +1,4 @@
-"""What a call to a group returns."""
+"""Defines what a call to a group returns."""
 
 from collections.abc import Iterator, Sequence
 from typing import NoReturn, Self, TypeVar, overload
@@ -18,7 +18,7 @@ T_co = TypeVar("T_co", covariant=True)
 
 
 def name_rank(error: BaseException, rank: int, size: int, call: str | None) -> None:
-    """The user's own exception keeps its arguments, and gets a note."""
+    """Say in an error which rank it is from. The user's own exception gets a note."""
     if isinstance(error, ActorliteError) and len(error.args) == 1:
         error.args = (f"On rank {rank} of {size}: {error.args[0]}",)
     else:
@@ -26,7 +26,7 @@ def name_rank(error: BaseException, rank: int, size: int, call: str | None) -> N
 
 
 class GroupResults(Operation[list[T_co]]):
-    """A ref for each rank. Awaiting it gives their values, or raises the first failure at once."""
+    """Holds a ref for each rank. Awaiting it gives their values, or the first failure."""
 
     def __init__(self, refs: Sequence[Ref[T_co]]) -> None:
         self._refs = refs

@@ -32,7 +32,7 @@ def check_room(calls: int, nbytes: int) -> BaseException | None:
 
 
 class ActorRoute:
-    """The way to one restartable actor. Safe on any thread: `_lock` guards it all."""
+    """Leads to one restartable actor. It is safe on any thread, as `_lock` guards it all."""
 
     def __init__(self, links: LinkTable, actor: str) -> None:
         self.link: Link | None = None
@@ -120,7 +120,7 @@ class _End(Request[Ended]):
 
 
 class Router:
-    """Threads share its dictionaries through single operations."""
+    """Keeps a route for each restartable actor. Threads share it through single operations."""
 
     def __init__(self, links: LinkTable) -> None:
         self._links = links
@@ -133,7 +133,7 @@ class Router:
         )
 
     def ask(self, actor: Actor, message: Any) -> Request[Any]:
-        """After the calls made so far."""
+        """Send a request to an actor, after the calls made so far."""
         request = Request[Any]()
         self.with_link(actor, lambda link: link.ask(message, request), request)
         return request
@@ -145,7 +145,7 @@ class Router:
             job(self._links.to(actor.peer))
 
     def load(self, actor: Actor) -> tuple[int, int]:
-        """Lower is better: whether it is up (0), restarting or gone, and our calls in flight."""
+        """Return its state (0 up, 1 restarting, 2 gone) and our calls in flight, for sorting."""
         if not actor.restartable:
             link = self._links.to(actor.peer)
             return 2 * link.closing, len(link.requests)
@@ -156,7 +156,7 @@ class Router:
         return (2 if route.end else int(route.link is not None)), len(route.held)
 
     def end_of(self, actor: str) -> Request[Ended]:
-        """Shared by all who watch, so that a watch that is given up leaves nothing behind."""
+        """Return the request for its end. Watchers share one, so giving up leaves nothing."""
         links, mine = self._links, _End()
         if (request := self._ends.setdefault(actor, mine)) is mine:
             links.to(links.driver).ask(AwaitEnd(links.next_id(), actor), mine)

@@ -1,4 +1,4 @@
-"""The reader's side of a call to a generator."""
+"""Reads the items of a call to a generator."""
 
 import threading
 from collections import deque
@@ -32,7 +32,7 @@ _END = object()
 
 
 class StreamBuffer(ResultSlot):
-    """The items that have come. Its own outcome is the generator's end."""
+    """Holds the items that have come. Its own outcome is the generator's end."""
 
     __slots__ = ("items", "signal", "link")
 
@@ -57,7 +57,7 @@ def on_item(objects: Objects, link: Link, item: Item) -> None:
 
 
 class Stream(Generic[T_co]):
-    """The items of an actor's generator, for `async for` or `for`, by one reader at a time.
+    """Gives the items of an actor's generator to one reader, by `async for` or `for`.
 
     The generator is closed by `aclose()`, by leaving a `with` block, by cancelling the reader, and
     by dropping the stream.

@@ -1,4 +1,4 @@
-"""The caller's side of a call: snapshot the arguments, send them, and return a ref."""
+"""Makes a call: it snapshots the arguments, sends them, and returns a ref."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -25,7 +25,7 @@ class Arguments(msgspec.Struct, frozen=True):
 
 
 class Signature(msgspec.Struct, frozen=True):
-    """What is being called."""
+    """Describes what is being called."""
 
     target: Target
     name: str
@@ -38,7 +38,7 @@ class Signature(msgspec.Struct, frozen=True):
 def pack_arguments(
     objects: Objects, signature: Signature, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> Arguments:
-    """Refs among the arguments are set aside, for the actor to replace by their values."""
+    """Pickle the arguments, setting refs aside for the actor to replace by their values."""
     if not kwargs and (packed := pack_scalars(args, (args, kwargs))):
         return Arguments(packed, ())
     return _pack_any(objects, signature, args, kwargs)
@@ -83,7 +83,7 @@ _NO_ARGUMENTS = Payload(b"")
 
 
 def send(process: Process, actor: Actor, signature: Signature, arguments: Arguments | None) -> Any:
-    """Returns a Ref, or a Stream for a generator."""
+    """Send a call, and return a Ref, or a Stream for a generator."""
     links, objects = process.links, process.objects
     number = links.next_id()
     slot = StreamBuffer(signature.label) if signature.streams else ResultSlot(signature.label)
@@ -119,6 +119,7 @@ def transmit(
         objects.self_waits.calls[link.peer, number] = signature.urgent
     unsent: Journal = [None]
     try:
+        # Behind a long queue, promised values would only pile up in the actor.
         if arguments is not None and arguments.awaited and len(link.requests) < BUSY_FROM:
             _ask_with_promises(objects, number, slot, signature, arguments, link, unsent)
         else:
@@ -139,7 +140,7 @@ def _ask_with_promises(
     link: Link,
     unsent: Journal,
 ) -> None:
-    """Saves the actor a round trip. Not behind a queue, where the values would only pile up."""
+    """Send a call, and later its ref arguments' outcomes, to save the actor a round trip."""
     table, refs = objects.table, arguments.packed.refs
     indices = [i for _, i in arguments.awaited if table.should_promise(refs[i], link.peer)]
     call = to_message(objects, number, signature, arguments, link.peer, unsent)
@@ -166,7 +167,7 @@ def to_message(
     peer: str,
     unsent: Journal | None = None,
 ) -> Call:
-    """Keep the arguments until it has been sent."""
+    """Build the `Call`. The caller must keep the arguments until it has been sent."""
     target, name = signature.target, signature.name
     urgent, streams = signature.urgent, signature.streams
     if arguments is None:
@@ -187,7 +188,7 @@ def send_init(objects: Objects, peer: str, signature: Signature, arguments: Argu
 
 
 def keep_init(objects: Objects, link: Link, call: Call) -> Callable[[str], ResultSlot]:
-    """In the driver: holds an actor's first arguments, and gives a way to send them again."""
+    """Hold an actor's first arguments in the driver, and return a way to send them again."""
     arguments = Arguments(objects.table.accept(link.peer, call.arguments)[0], call.awaited)
     signature = Signature(Target.INIT, call.name, call.name, ())
     return lambda peer: send_init(objects, peer, signature, arguments)._slot

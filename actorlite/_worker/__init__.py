@@ -1,1 +1,1 @@
-"""The actor's side of a call: booting, the mailbox, the runner and introspection."""
+"""Runs an actor's side of a call: it boots the process, queues calls and runs them."""

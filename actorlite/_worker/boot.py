@@ -1,4 +1,4 @@
-"""An actor's process, from its first line to its last."""
+"""Runs an actor's process, from its first line to its last."""
 
 import asyncio
 import contextlib
@@ -91,7 +91,7 @@ def _die_with_agent(process: Process, fd: int) -> None:
         fcntl.fcntl(fd, fcntl.F_SETOWN, -os.getpgrp())
         fcntl.fcntl(fd, fcntl.F_SETSIG, signal.SIGKILL)
         fcntl.fcntl(fd, fcntl.F_SETFL, os.O_ASYNC)
-    # For a agent that died before we got here, and for kernels that lack the above.
+    # For an agent that died before we got here, and for kernels that lack the above.
     process.io.call(process.io.loop.add_reader, fd, os.killpg, 0, signal.SIGKILL)
 
 
@@ -137,9 +137,8 @@ async def _serve(process: Process, boot: Boot, mailbox: Mailbox) -> None:
                 raise
             runner.fail(job, error, relayed)  # the spawner reads the error, then has us killed
         else:
-            if (
-                assignment.named or assignment.restartable
-            ):  # the driver must know before anyone else does
+            # The driver must know that it is ready before anyone else does.
+            if assignment.named or assignment.restartable:
                 links = process.links
                 await links.to(links.driver).ask(Ready(links.next_id(), actor))
             self_waits.task, self_waits.opened = None, True
@@ -151,7 +150,7 @@ async def _serve(process: Process, boot: Boot, mailbox: Mailbox) -> None:
 
 
 async def _leave(process: Process, inspector: Inspector, cause: Cause) -> None:
-    """Neither wait has a limit of its own: whoever stopped us kills us when our grace is over."""
+    """Hand over the last refs and replies. Whoever stopped us kills us if that takes too long."""
     while process.objects.table.handing_off:
         await asyncio.sleep(0.002)
     inspector.recorder.stop()

@@ -1,4 +1,4 @@
-"""`al.context`: what an actor can know about itself."""
+"""Tells an actor about itself, through `al.context`."""
 
 import os
 from typing import Any
@@ -52,7 +52,7 @@ def own_placement_group() -> PlacementGroup | None:
 
 
 def context() -> Context:
-    """This actor's handle, name, host, GPUs, device, rank and placement."""
+    """Return this actor's handle, name, host, GPUs, device, rank and placement."""
     if _context is None:
         raise RuntimeError("al.context() works only inside an actor, and this process is not one.")
     return _context

@@ -11,7 +11,7 @@ from actorlite._worker.job import Job
 
 
 class IdlePoller:
-    """Belongs to the actor's loop. `admit` makes a job, which is in `jobs` until it has ended."""
+    """Polls on the actor's loop. `admit` makes a job, which is in `jobs` until it has ended."""
 
     def __init__(
         self, jobs: Sized, admit: Callable[[Link, Call], Job | None], take: Callable[[Job], None]
@@ -44,7 +44,7 @@ class IdlePoller:
                 self._take(job)
 
     def _on_message(self, poll: BusyPoll, call: Message) -> bool:
-        """Not one with refs or a stream: those must be in order with the loss of the link."""
+        """Take a plain call. One with refs or a stream must stay in order with a link's loss."""
         if type(call) is not Call or call.arguments.refs or call.streams or self.link is None:
             return False
         if not poll.consume():

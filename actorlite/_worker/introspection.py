@@ -21,7 +21,7 @@ from actorlite._worker.recorder import Recorder
 
 
 class Inspector:
-    """All of it runs on the I/O thread, so that a busy actor answers too."""
+    """Answers on the I/O thread, so that a busy actor answers too."""
 
     def __init__(self, objects: Objects) -> None:
         self.mailbox: Mailbox | None = None
@@ -92,7 +92,7 @@ class Inspector:
 
 
 def _answer(make: Callable[[Any], Message], link: Link, ask: Any) -> None:
-    """An error in a handler would cost the link, and looking must never harm the program."""
+    """Send an answer or a refusal. An error in a handler would cost the program its link."""
     try:
         link.send(make(ask))
     except Exception as error:

@@ -1,4 +1,4 @@
-"""A call that has reached its actor, and the reading of its arguments."""
+"""Tracks a call that has reached its actor, and reads its arguments."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from actorlite._rpc.messages import Call, RefId
 
 
 class Job(msgspec.Struct, eq=False):
-    """The I/O thread makes it, and sets `cancelled`. The rest belongs to the actor's loop."""
+    """Holds one call. The I/O thread makes it and sets `cancelled`; the loop owns the rest."""
 
     link: Link
     call: Call
@@ -39,14 +39,14 @@ class Job(msgspec.Struct, eq=False):
         return self.packed is None
 
     def is_ready(self) -> bool:
-        """Whether all of its arguments are here, with nothing to read."""
+        """Return whether all of its arguments are here, with nothing to read."""
         packed, awaited = self.packed, self.call.awaited
         if packed is None or self.admitted is not None or packed.stored is not None:
             return False
         return not awaited or all(packed.refs[index]._slot.plain for _, index in awaited)
 
     async def await_refs(self, objects: Objects) -> None:
-        """Until every ref argument has finished, or one has failed. Moves no tensor."""
+        """Wait until every ref argument has finished, or one has failed, and move no tensor."""
         assert self.packed is not None
         refs = [self.packed.refs[index] for _, index in self.call.awaited]
         for ref in refs:
@@ -56,7 +56,7 @@ class Job(msgspec.Struct, eq=False):
             await wait_until(slots, has_failed)
 
     async def read_arguments(self, objects: Objects) -> None:
-        """Until every argument is in this process, or one has failed."""
+        """Wait until every argument is in this process, or one has failed."""
         assert self.packed is not None
         if self.is_ready():
             return
@@ -75,7 +75,7 @@ class Job(msgspec.Struct, eq=False):
             await self.admitted
 
     def take_arguments(self, objects: Objects) -> tuple[Any, dict[str, Any]]:
-        """Raises a ref argument's error as the call's own."""
+        """Return the (args, kwargs), or raise a ref argument's error as the call's own."""
         packed, reads = self.packed, self.reads
         self.packed = self.reads = None
         if timeline.on:

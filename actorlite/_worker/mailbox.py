@@ -31,7 +31,7 @@ _STRAGGLERS = 1.0  # seconds that a stop waits for calls that other processes ha
 
 
 class Mailbox:
-    """The `_on_` handlers and `_close` run on the I/O thread. All else is the actor's loop's."""
+    """Queues calls on the actor's loop. Only `_close` and the `_on_` handlers run elsewhere."""
 
     def __init__(self, process: Process, name: str, max_concurrency: int | None, max_pending: int):
         self.loop = asyncio.get_running_loop()
@@ -67,11 +67,11 @@ class Mailbox:
 
     @property
     def jobs(self) -> list[Job]:
-        """For any thread."""
+        """Return the unfinished jobs. Any thread may ask."""
         return list(self._jobs.values())
 
     def open(self) -> None:
-        """__init__ has ended well."""
+        """Let calls start, now that __init__ has ended well."""
         self._opened.set()
 
     def _on_call(self, link: Link, call: Call) -> None:
@@ -79,7 +79,7 @@ class Mailbox:
             post(self.loop, self._take, job)
 
     def _admit(self, link: Link, call: Call) -> Job | None:
-        """On the thread that has read the call."""
+        """Make a job for a call, or refuse it, on the thread that has read it."""
         packed, admitted = self._objects.table.accept(link.peer, call.arguments)
         for index, number in call.promised:
             self._objects.table.expect(packed.refs[index], link, number)
@@ -117,13 +117,13 @@ class Mailbox:
             link.send(messages.Ok(cancel.id))
 
     def _on_lost(self, peer: str) -> None:
-        """A dead caller's calls still run, but nobody will read its streams."""
+        """Cancel a dead caller's streams, which nobody will read. Its other calls still run."""
         for job in self.jobs:
             if job.call.streams and job.link.peer == peer and not job.cancelled:
                 self._mark_cancelled(job)
 
     def _mark_cancelled(self, job: Job) -> Future[None]:
-        """It is marked from here, so that it never starts, even behind a long plain method."""
+        """Mark a job on the I/O thread, so that it never starts, even behind a plain method."""
         job.cancelled = ended = Future[None]()
         post(self.loop, self._cancel, job)
         return ended
@@ -134,7 +134,7 @@ class Mailbox:
         self._links.io.start(self._close(drain))
 
     async def _close(self, drain: Drain) -> None:
-        """A call made before the stop may be on a slower link. An answered ping has followed it."""
+        """Stop taking calls, once a ping has flushed out those that are still on their way."""
         links = self._links
         pings = [links.to(peer).ask(Ping(links.next_id())) for peer in drain.callers]
         with contextlib.suppress(TimeoutError):

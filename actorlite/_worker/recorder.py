@@ -15,7 +15,7 @@ _SPANS_A_MESSAGE = 5000
 
 
 class Recorder:
-    """All of it belongs to the I/O thread."""
+    """Sends recorded spans to the driver at intervals, on the I/O thread."""
 
     def __init__(self, links: LinkTable, title: str, jobs: Callable[[], list[Job]]) -> None:
         self._links = links

@@ -29,7 +29,7 @@ log = logging.getLogger("actorlite")
 
 
 class Runner:
-    """Belongs to the actor's loop."""
+    """Runs calls on the actor's loop: plain methods at once, and async ones as tasks."""
 
     def __init__(
         self,
@@ -59,7 +59,7 @@ class Runner:
         self._answered: set[Link] = set()  # links that may still be merging our answers
 
     def open(self, instance: object) -> None:
-        """Calls start from the context variables that __init__ has left."""
+        """Begin to run calls, each from the context variables that __init__ has left."""
         self.instance, self._context = instance, contextvars.copy_context()
 
     def is_async(self, job: Job) -> bool:
@@ -74,7 +74,7 @@ class Runner:
         return known
 
     def start(self, job: Job) -> None:
-        """Jobs begin in the order of these calls, each in a context of its own."""
+        """Begin a job, in a context of its own, after those that were started before it."""
         if job.call.urgent:
             self._urgent.append(job)
         else:
@@ -138,7 +138,7 @@ class Runner:
             self.succeed(job, result)
 
     def _bind(self, job: Job) -> tuple[Callable[..., Any], Any, dict[str, Any]] | None:
-        """The function and its arguments, or None if the call has failed already."""
+        """Return the function and its arguments, or None if the call has failed already."""
         call = job.call
         if self.abandoned:
             return None
@@ -216,7 +216,7 @@ class Runner:
 
 
 def _end_fork(error: BaseException) -> NoReturn:
-    """A method has forked, and the child has run off its end. It must not serve as the actor."""
+    """End a forked child that has run off the end of a method, so that it serves no call."""
     if isinstance(error, SystemExit) and isinstance(error.code or 0, int):
         os._exit(int(error.code or 0))
     traceback.print_exception(error)

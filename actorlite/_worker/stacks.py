@@ -37,7 +37,7 @@ def of_calls(jobs: Sequence[Job]) -> str:
 
 
 def of_threads() -> list[str]:
-    """The main thread first. Our own idle ones are left out."""
+    """Describe each thread's stack, the main thread first, leaving out our idle ones."""
     names, found = {thread.ident: thread.name for thread in threading.enumerate()}, []
     for ident, frame in _current_frames().items():
         name = names.get(ident, str(ident))
@@ -49,7 +49,7 @@ def of_threads() -> list[str]:
 
 
 def of_tasks(loop: asyncio.AbstractEventLoop, jobs: Sequence[Job]) -> list[str]:
-    """Those that wait at the same place are listed once."""
+    """Describe each task's stack. Tasks that wait at the same place are listed once."""
     calls = {job.task: f"{job.call.name}()" for job in jobs}
     alike: dict[tuple[object, ...], list[tuple[str, list[FrameType]]]] = {}
     for task in asyncio.all_tasks(loop):
@@ -66,7 +66,7 @@ def of_tasks(loop: asyncio.AbstractEventLoop, jobs: Sequence[Job]) -> list[str]:
 
 
 def _current_frames() -> dict[int, FrameType]:
-    """Before Python 3.11.9, a collection that starts inside it can deadlock the interpreter."""
+    """Get each thread's frame. Before Python 3.11.9, a collection meanwhile can deadlock."""
     pause = sys.version_info < (3, 11, 9) and gc.isenabled()
     if pause:
         gc.disable()
@@ -82,7 +82,7 @@ def _is_ours(frame: FrameType) -> bool:
 
 
 def _format(frames: list[FrameType]) -> str:
-    """Outermost first, and without the frames by which actorlite has come to the user's code."""
+    """Format frames outermost first, without those by which we came to the user's code."""
     if frames and frames[0].f_code.co_filename == "<string>":  # a worker's first line
         frames = frames[1:]
     frames = list(itertools.dropwhile(_is_ours, frames[:-1])) + frames[-1:]
@@ -90,7 +90,7 @@ def _format(frames: list[FrameType]) -> str:
 
 
 def _awaiting(awaitable: Any) -> Iterator[FrameType]:
-    """By exact type, since another awaitable's attributes would be the user's code."""
+    """Yield the frames of an await chain, by exact type, so that no user code runs."""
     while True:
         if type(awaitable) is CoroutineType:
             frame, awaitable = awaitable.cr_frame, awaitable.cr_await
@@ -109,7 +109,7 @@ _files: list[io.FileIO] = []  # open for as long as the process lives
 
 
 def allow_dumps(peer: str) -> None:
-    """In the actor. Reading the frames of other threads, while one runs, would crash it."""
+    """Let a signal dump this actor's main thread. Dumping running threads would crash it."""
     with contextlib.suppress(OSError):
         _files.append(forks.private(memory_file(_name(peer))))
         os.fchmod(_files[0].fileno(), 0o600)
@@ -117,7 +117,7 @@ def allow_dumps(peer: str) -> None:
 
 
 def dump_main_thread(peer: str) -> str | None:
-    """From another process on its machine. Empty if it is stopped, and None if it is not here."""
+    """Return a local actor's main stack: empty if it is stopped, and None if it is not here."""
     for pid, path in open_memory_files(_name(peer)):
         with contextlib.suppress(OSError), open(path, "rb", buffering=0) as file:
             file.seek(0, os.SEEK_END)

@@ -1,4 +1,4 @@
-"""The actor's side of a stream: advances a generator while its reader has room."""
+"""Advances an actor's generator, and sends its items, while the reader has room."""
 
 import asyncio
 from collections import deque
@@ -18,7 +18,7 @@ _END = object()
 
 
 class StreamSender:
-    """`credit` runs on the I/O thread, and alone writes `_taken`. The rest is the loop's."""
+    """Sends one stream from the actor's loop. Only `credit` runs on the I/O thread."""
 
     def __init__(self, objects: Objects, job: Job, where: str) -> None:
         self._objects = objects
@@ -37,7 +37,7 @@ class StreamSender:
             self._signal.settle(None)
 
     async def run(self, source: Any) -> None:
-        """Whatever ends it, the generator's `finally` has run by then."""
+        """Send every item. However this ends, the generator's `finally` has run by then."""
         if isinstance(source, AsyncIterator):
             try:
                 async for item in source:

@@ -1,1 +1,1 @@
-"""The driver's control plane: it places, starts, restarts and ends actors."""
+"""Places, starts, restarts and ends actors, as the driver's control plane."""

@@ -1,4 +1,4 @@
-"""The life of one actor, as a state machine: events in, decisions out, no I/O.
+"""Models an actor's life as a state machine, with events in, decisions out and no I/O.
 
     LAUNCHING -> STARTING -> READY -> REAPING -> GONE
         ^            |                 ^   |
@@ -40,6 +40,7 @@ _NEXT = {
 
 
 class ActorState:
+    """Takes the events of one actor's life, and returns what is to be done about each."""
     def __init__(self, name: str, max_restarts: float) -> None:
         self.phase = Phase.LAUNCHING
         self.restarts = 0
@@ -58,13 +59,13 @@ class ActorState:
 
     @property
     def is_ending(self) -> bool:
-        """Whether it has been stopped, or has crashed for the last time."""
+        """Return whether it has been stopped, or has crashed for the last time."""
         crashed = self.phase in (Phase.REAPING, Phase.GONE) or self._fault is not None
         return self.stop_reason is not None or (crashed and not self._may_restart)
 
     @property
     def takes_calls(self) -> bool:
-        """Whether callers should use the present process.
+        """Return whether callers should use the present process.
 
         They wait for a restarted one to be ready, so that they outlast an __init__ that fails.
         """

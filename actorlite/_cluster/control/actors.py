@@ -101,7 +101,7 @@ class ActorRecord:
 
     @property
     def process(self) -> Incarnation | None:
-        """The process that it has now, if any."""
+        """Return the process that it has now, if any."""
         return self.incarnation if self.state.has_process else None
 
     async def launch(self) -> Incarnation:

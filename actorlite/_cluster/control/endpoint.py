@@ -1,4 +1,4 @@
-"""Where a driver listens, and the address that it gives out."""
+"""Decides where a driver listens, and which address it gives out."""
 
 import os
 import socket
@@ -52,7 +52,7 @@ def open_endpoint(
 
 
 def hand_down(endpoint: Endpoint, fd: int) -> dict[str, str]:
-    """The environment in which a child's plain `al.start()` uses this endpoint."""
+    """Return the environment in which a child's plain `al.start()` uses this endpoint."""
     fields = os.getpid(), fd, *endpoint.address, endpoint.interface, endpoint.hosts
     return {HANDED_DOWN: msgspec.json.encode(fields).decode()}
 
@@ -71,7 +71,7 @@ def _from_launcher(hosts: int | None) -> Endpoint | None:
 
 
 def _to_bind(host: str) -> str:
-    """Empty for every interface."""
+    """Return the numeric address to bind, or an empty string for every interface."""
     if host in ("", "0.0.0.0", "::", "*"):
         return ""
     found = addresses.resolve(host)

@@ -1,4 +1,4 @@
-"""The driver's side of joining: admits nodes and clients, and deals with their loss."""
+"""Admits nodes and clients to the driver's runtime, and deals with their loss."""
 
 import itertools
 import logging
@@ -23,7 +23,7 @@ log = logging.getLogger("actorlite")
 
 
 class Members:
-    """All of it belongs to the I/O thread."""
+    """Tracks the nodes and clients that have joined. It belongs to the I/O thread."""
 
     def __init__(self, supervisor: Supervisor, settings: Settings, sink: Sink) -> None:
         self._supervisor = supervisor
@@ -54,7 +54,7 @@ class Members:
             ) from None
 
     def dismiss(self) -> bool:
-        """Returns whether there was anyone to tell."""
+        """Tell every member that the runtime has ended, and return whether there was any."""
         self._dismissed = True
         for peer in (*self._nodes, *self.clients):
             self._links.to(peer).send(messages.Dismiss())
@@ -97,7 +97,7 @@ class Members:
             joined.settle(None)
 
     async def _keep_pinging(self, link: Link) -> None:
-        """A node that is stopped, as by Ctrl-Z, is on a host that is not silent.
+        """Give up on a node that is stopped, as by Ctrl-Z, although its host is not silent.
 
         Ticks are counted, and not timed, so that our own stall is not blamed on it.
         """

@@ -1,4 +1,4 @@
-"""Actors' names, each of which is taken from its spawn until its actor is gone."""
+"""Keeps actors' names, each of which is taken from its spawn until its actor is gone."""
 
 from collections.abc import Sequence
 from typing import Protocol
@@ -20,7 +20,7 @@ class Holder(Protocol):
 
 
 class Names:
-    """Belongs to the I/O thread."""
+    """Maps each name to the gang and rank that hold it. It belongs to the I/O thread."""
 
     def __init__(self) -> None:
         self._holders: dict[str, tuple[Holder, int]] = {}  # and the rank

@@ -1,4 +1,4 @@
-"""The driver's list of the processes that are alive, and of who wants to hear of their exits."""
+"""Lists the processes that are alive, and who wants to hear of their exits."""
 
 import itertools
 from collections.abc import Callable
@@ -23,7 +23,7 @@ class ProcessTable:
 
     @property
     def peers(self) -> list[str]:
-        """The driver, the clients, and each actor's process that has not exited."""
+        """Return the driver, the clients, and each actor's process that has not exited."""
         return [self._links.me, *self.watchers]
 
     def add(self, peer: str) -> None:

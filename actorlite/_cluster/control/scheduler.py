@@ -23,7 +23,7 @@ log = logging.getLogger("actorlite")
 
 
 class Scheduler:
-    """Is used from the I/O thread, which a long search for a placement must not hold up.
+    """Places claims for the I/O thread, which a long search must not hold up.
 
     The planner, its pools and `_waiting` belong to the planner's thread. That does its jobs in
     order, so a claim sees every release that came before it.

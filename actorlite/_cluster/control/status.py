@@ -1,4 +1,4 @@
-"""The driver's survey of its whole runtime, for `actorlite status` and for metrics."""
+"""Surveys the whole runtime from the driver, for `actorlite status` and for metrics."""
 
 import contextlib
 
@@ -17,7 +17,7 @@ from actorlite._rpc.records import BundleRecord, ObjectRecord, ProcessRecord, St
 
 
 class StatusCollector:
-    """All of it belongs to the I/O thread."""
+    """Puts a status snapshot together from each process's answer, on the I/O thread."""
 
     def __init__(self, supervisor: Supervisor, members: Members) -> None:
         self._supervisor = supervisor
@@ -64,7 +64,7 @@ class StatusCollector:
     async def _find_holders(
         self, objects: list[ObjectRecord], peers: list[str], timeout: float
     ) -> None:
-        """A value's ref belongs to whoever made the call, and only that one knows its holders."""
+        """Ask every process who holds these objects, since only a call's owner knows."""
         stored = [(found.stored_in, found.number) for found in objects]
         answers = await self._links.ask_all(
             peers if stored else (), lambda number: AskHolders(number, stored), timeout

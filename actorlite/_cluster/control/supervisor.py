@@ -1,4 +1,4 @@
-"""The driver's answers to requests that start, find and stop actors and placement groups."""
+"""Answers the requests that start, find and stop actors and placement groups."""
 
 from collections.abc import Callable
 
@@ -23,7 +23,7 @@ _LOST_BY_DRIVER, _LOST_BY_CALLER = 0.5, 0.8
 
 
 class Supervisor:
-    """Belongs to the I/O thread. `keep` holds on to the arguments of an __init__."""
+    """Handles control messages on the I/O thread. `keep` holds an __init__'s arguments."""
 
     def __init__(self, links: LinkTable, host_timeout: float, keep: Callable[[Link, Call], Init]):
         self.links = links
@@ -98,7 +98,7 @@ class Supervisor:
             self.tasks.start(self._kill_if_it_stays, record, record.process)
 
     async def _kill_if_it_stays(self, record: ActorRecord, process: Incarnation) -> None:
-        """A lost link is final. It usually means that the process is exiting, so give it time."""
+        """Kill a process whose link is lost, after giving it time to exit by itself."""
         with anyio.move_on_after(_LOST_BY_DRIVER * self._host_timeout) as limit:
             await process.exit
         if limit.cancelled_caught:

@@ -1,4 +1,4 @@
-"""The task group that all of the driver's control code runs in."""
+"""Runs all of the driver's control code in one task group."""
 
 import asyncio
 import logging

@@ -1,4 +1,4 @@
-"""The driver's part in a trace: has every process record, and passes on what they send."""
+"""Has every process record a trace, and relays their spans through the driver."""
 
 import logging
 
@@ -12,7 +12,7 @@ log = logging.getLogger("actorlite")
 
 
 class TraceRelay:
-    """All of it belongs to the I/O thread."""
+    """Passes spans on to the process that has asked for them, on the I/O thread."""
 
     def __init__(self, supervisor: Supervisor) -> None:
         self._supervisor = supervisor
@@ -44,7 +44,7 @@ class TraceRelay:
         return silent
 
     async def _tell_all(self, on: bool) -> int:
-        """Returns how many that are still there have not answered."""
+        """Start or stop every recording, and return how many live processes did not answer."""
         links, peers, self._recording = self._links, self._supervisor.processes.peers, on
         answers = await links.ask_all(peers, lambda number: Record(number, on), _TIMEOUT)
         return sum(peer not in answers and not links.to(peer).closing for peer in peers)

@@ -1,4 +1,4 @@
-"""Workloads, which are what a process has asked the driver to keep going until it is stopped.
+"""Defines workloads, which the driver keeps going for a process until they are stopped.
 
 There are two kinds: a reservation, which is here, and a gang of actors, which is in `actors.py`.
 """
