@@ -1,4 +1,4 @@
-"""asyncio actors for GPU work, with tensors that go straight from producer to reader."""
+"""Runs asyncio actors for GPU work, with tensors that go straight from producer to reader."""
 
 from actorlite._api.groups import Group, balance, scatter
 from actorlite._api.options import options, spawn, spawn_group

@@ -1,4 +1,4 @@
-"""`python -m actorlite`, which is also how torchrun starts it."""
+"""Runs the command as `python -m actorlite`, which is also how torchrun starts it."""
 
 import sys
 

@@ -1,1 +1,1 @@
-"""The functions that users call, and the checks of their arguments."""
+"""Defines the functions that users call, and checks their arguments."""

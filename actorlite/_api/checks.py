@@ -32,7 +32,7 @@ def amount(name: str, value: object) -> float:
 
 
 def duration(name: str, value: object, least: float = 0) -> float:
-    """Seconds. Infinity becomes thirty years, which timers can still count."""
+    """Check a number of seconds. Infinity becomes thirty years, which timers can still count."""
     seconds = 1e9 if value == math.inf else min(amount(name, value), 1e9)
     if seconds < least:
         raise ValueError(f"{name} must be at least {least} seconds, not {value!r}.")
@@ -60,7 +60,7 @@ def limit(name: str, value: object, least: int = 0) -> int | None:
 
 
 def seconds(name: str, value: object) -> float | None:
-    """A time limit, or None. A negative one has already passed."""
+    """Check a time limit, which may be None. A negative one has already passed."""
     check_seconds(name, value)
     return None if value is None else min(max(float(value), 0), 1e9)  # type: ignore[arg-type]
 
@@ -77,7 +77,7 @@ def choice(name: str, value: object, known: Collection[str]) -> str:
 
 
 def label(name: str, value: object) -> str | None:
-    """The name of an actor or a host. Space around it does not count."""
+    """Check the name of an actor or a host, and strip the space around it."""
     if value is None:
         return None
     if not isinstance(value, str):
@@ -137,7 +137,7 @@ def transport(value: object) -> str:
 
 
 def transports(value: object) -> tuple[str, ...]:
-    """The allowed routes between processes, best first, whatever order they were given in."""
+    """Check the allowed routes between processes, and put them in the registry's order."""
     names = value.split(",") if isinstance(value, str) else value
     if not isinstance(names, Iterable):
         raise TypeError(f"transports must be a list of names, such as ['shm'], not {value!r}.")
@@ -148,7 +148,7 @@ def transports(value: object) -> tuple[str, ...]:
 
 
 def device(value: object) -> str:
-    """CPU, or the UUID of the GPU that a device name means in this process."""
+    """Return CPU, or the UUID of the GPU that a device name means in this process."""
     text = f"cuda:{value}" if type(value) is int else str(value).strip().lower()
     if text in ("cpu", "cpu:0"):
         return CPU

@@ -1,4 +1,4 @@
-"""Groups: one call to every rank, or each call to the rank that is least busy."""
+"""Sends one call to every rank of a group, or each call to the rank that is least busy."""
 
 import itertools
 import threading
@@ -26,7 +26,7 @@ _sending = threading.RLock()
 
 
 class Scatter(Generic[T_co]):
-    """What `al.scatter` returns."""
+    """Marks an argument that has an item for each rank."""
 
     __slots__ = ("items",)
 
@@ -40,14 +40,14 @@ class Scatter(Generic[T_co]):
 
 
 def scatter(items: Iterable[T]) -> Scatter[T]:
-    """As an argument of a group's call: rank i receives `items[i]`, and nothing of the others."""
+    """Mark an argument of a group's call, so that rank i receives only `items[i]`."""
     if isinstance(items, str | bytes | dict | set) or not isinstance(items, Iterable):
         raise TypeError(f"al.scatter() takes an item for each rank, not a {type(items).__name__}.")
     return Scatter(list(items))
 
 
 class Group(Generic[A_co]):
-    """Actors that are called together. Each public attribute is a method of them all."""
+    """Holds actors that are called together. Each public attribute is a method of them all."""
 
     __slots__ = ("_actorlite", "__dict__", "__weakref__")
 
@@ -110,7 +110,7 @@ class Group(Generic[A_co]):
 
 
 class Balanced(Handle[A_co]):
-    """What `al.balance` returns."""
+    """Acts as one handle, and sends each call to one rank of a group."""
 
     __slots__ = ("_actorlite_group", "_actorlite_turn")
 
@@ -139,7 +139,7 @@ class Balanced(Handle[A_co]):
 
 
 def balance(group: Group[A_co]) -> Handle[A_co]:
-    """A handle that sends each call to the live rank with the fewest of our calls in flight."""
+    """Return a handle that sends each call to the live rank with the fewest of our calls."""
     balanced = Balanced(group if isinstance(group, Group) else Group(group))
     if Process.current is not None:  # from here on we hear of each rank's end
         for actor in members(balanced):
@@ -148,14 +148,14 @@ def balance(group: Group[A_co]) -> Handle[A_co]:
 
 
 def least_busy(balanced: Balanced[A_co], signature: Signature) -> Handle[A_co]:
-    """Ties go to each rank in turn."""
+    """Choose the rank for a call. Ties go to each rank in turn."""
     load, handles = calling_process(signature).router.load, balanced._actorlite_group._actorlite
     first = balanced._actorlite_turn() % len(handles)
     return min(handles[first:] + handles[:first], key=lambda handle: load(handle._actorlite))
 
 
 def members(target: object, verb: str = "call") -> list[Actor]:
-    """The actors behind a handle or a group."""
+    """Return the actors behind a handle or a group."""
     group = target._actorlite_group if isinstance(target, Balanced) else target
     return [actor_of(verb, handle) for handle in (group if isinstance(group, Group) else [group])]
 
@@ -166,7 +166,7 @@ def call_all(
     args: Sequence[Any],
     kwargs: dict[str, Any],
 ) -> Any:
-    """Returns `GroupResults`, or for a generator a list of streams."""
+    """Call every rank, and return `GroupResults`, or for a generator a list of streams."""
     process = calling_process(signatures[0])
     if len({signature.streams for signature in signatures}) > 1:
         raise TypeError(f"{signatures[0].name}() is a generator on only some of these ranks.")
@@ -179,7 +179,7 @@ def call_all(
 def pack_for_ranks(
     objects: Objects, signature: Signature, size: int, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> list[Arguments]:
-    """What all ranks get is pickled and stored once. A scattered item goes as a ref to it."""
+    """Pickle and store the shared arguments once, and pass each scattered item as a ref."""
     places: Iterable[tuple[int | str, Any]] = [*enumerate(args), *kwargs.items()]
     scattered = {place: value.items for place, value in places if type(value) is Scatter}
     for items in scattered.values():

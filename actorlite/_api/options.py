@@ -1,4 +1,4 @@
-"""`al.options`, `al.spawn` and `al.spawn_group`."""
+"""Defines `al.options`, `al.spawn` and `al.spawn_group`."""
 
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -84,7 +84,7 @@ def _typed_for_groups(function: Any) -> "typed.SpawnGroup":
 
 
 class Options:
-    """An immutable set of options for actors."""
+    """Holds an immutable set of options for actors."""
 
     __slots__ = ("_given",)
 
@@ -92,7 +92,7 @@ class Options:
         self._given = given
 
     def options(self, **changes: Unpack[Settings]) -> "Options":
-        """These options with further ones. `env` is merged; the others are replaced."""
+        """Return these options with further ones. `env` is merged; the others are replaced."""
         given = dict(self._given)
         for name, value in changes.items():
             if name not in _CHECKS:
@@ -125,7 +125,7 @@ class Options:
 
     @_typed
     def get_or_spawn(self, cls: type[A], /, *args: Any, **kwargs: Any) -> Operation[Handle[A]]:
-        """The actor that has this `name`, or else a new one, which belongs to the runtime."""
+        """Give the actor that has this `name`, or else a new one that belongs to the runtime."""
         if self._given.get("name") is None:
             raise ValueError("get_or_spawn() needs a name: al.options(name=...).get_or_spawn(Cls).")
         return spawning.spawn(self._given, cls, args, kwargs, shared=True)
@@ -141,7 +141,7 @@ class Options:
 
 
 def options(**given: Unpack[Settings]) -> Options:
-    """Options for actors: `await al.options(gpus=0.5).spawn(Cls, ...)`.
+    """Return options for actors, as in `await al.options(gpus=0.5).spawn(Cls, ...)`.
 
     gpus: a fraction of one GPU, or a whole number. 0, the default, hides every GPU.
     cpus: a share of the host's CPUs, for scheduling and for OMP_NUM_THREADS.

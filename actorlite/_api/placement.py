@@ -1,4 +1,4 @@
-"""`al.placement_group` and `al.cluster`."""
+"""Defines `al.placement_group` and `al.cluster`."""
 
 from collections.abc import Iterable, Mapping
 
@@ -34,9 +34,7 @@ def placement_group(
     amounts = [_amounts(n, bundle) for n, bundle in zip(range(MOST_BUNDLES + 1), bundles)]  # noqa: B905
     if not 0 < len(amounts) <= MOST_BUNDLES:
         raise ValueError(f"A placement group takes 1 to {MOST_BUNDLES:,} bundles.")
-    from actorlite._cluster.placement import (
-        packing,
-    )  # here, so that most actors' processes do without it
+    from actorlite._cluster.placement import packing  # most actors' processes do without it
 
     strategy = checks.choice("strategy", strategy, packing.BY_NAME)
     limit, links = checks.seconds("timeout", timeout), current().links
@@ -51,7 +49,7 @@ def placement_group(
 
 
 def cluster() -> Operation[Cluster]:
-    """The runtime's hosts, with the CPUs and GPUs that each has, and has free."""
+    """List the runtime's hosts, with the CPUs and GPUs that each has, and has free."""
     links = current().links
     request = links.to(links.driver).ask(AskHosts(links.next_id()))
     return Operation("al.cluster()", request, lambda answer: Cluster(answer.hosts))

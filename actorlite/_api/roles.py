@@ -1,4 +1,4 @@
-"""The two ways to be in a runtime without being an actor: as its driver, or as a client."""
+"""Defines the two ways to be in a runtime without being an actor: as its driver or a client."""
 
 import os
 import socket
@@ -28,7 +28,7 @@ _LINGER = 1.0  # seconds for nodes and clients to read their dismissal and hang 
 
 
 class Role:
-    """`end` runs on the I/O thread, and `close` there too, after its loop has stopped."""
+    """Runs this process's side of a runtime. `end` and then `close` run on the I/O thread."""
 
     address: str
     ready: Future[None]
@@ -127,7 +127,7 @@ class Client(Role):
             raise ConnectionError("The connection was given up before it was made.")
 
     def _on_lost(self, peer: str) -> None:
-        """Without the driver, nobody would tell us of any process's end."""
+        """Close every link once the driver is lost, as nobody would report any process's end."""
         assert self.process is not None
         if peer == self.process.links.driver and not self.orphaned:
             self.orphaned = True

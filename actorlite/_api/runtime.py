@@ -1,4 +1,4 @@
-"""`al.start`, `al.connect` and `al.shutdown`: this process's runtime, and who is using it."""
+"""Defines `al.start`, `al.connect` and `al.shutdown`, and counts the users of the runtime."""
 
 from __future__ import annotations
 
@@ -32,28 +32,28 @@ _DEFAULTS = Settings(registry.OPTIONAL, store_limit=None, read_timeout=30.0, hos
 _SHORTEST_HOST_TIMEOUT = 3  # the kernel's keep-alive probes are a second apart at least
 
 
-class _Session:
-    """A role, and its users. `lock` guards the class's attributes, and the count."""
+class _SharedRuntime:
+    """Counts the users of a role. `lock` guards the count and the class's attributes."""
 
     lock = threading.RLock()
-    running: _Session | None = None
-    ending: _Session | None = None  # the last one that was told to end
+    running: _SharedRuntime | None = None
+    ending: _SharedRuntime | None = None  # the last one that was told to end
 
     def __init__(self, role: Role, given: dict[str, Any]) -> None:
         self.role = role
         self.given = given  # what a further `start` or `connect` must agree with
         self.users = 0
         self.pid = os.getpid()
-        self._earlier = _Session.ending
-        _Session.running = self
+        self._earlier = _SharedRuntime.ending
+        _SharedRuntime.running = self
         atexit.unregister(_end_at_exit)
         atexit.register(_end_at_exit)
 
     def end(self) -> Operation[None]:
         io = self.role.io
-        with _Session.lock:
-            if _Session.running is self:
-                _Session.running, _Session.ending, Process.current = None, self, None
+        with _SharedRuntime.lock:
+            if _SharedRuntime.running is self:
+                _SharedRuntime.running, _SharedRuntime.ending, Process.current = None, self, None
                 io.call(lambda: io.start(self._end()))
         return Operation("al.shutdown()", io.ended, lambda _: io.join())
 
@@ -68,23 +68,23 @@ class _Session:
 
     def _close(self) -> None:
         self.role.close()
-        with _Session.lock:
-            if _Session.ending is self:
-                _Session.ending = None
+        with _SharedRuntime.lock:
+            if _SharedRuntime.ending is self:
+                _SharedRuntime.ending = None
 
 
 class Runtime:
-    """One user's hold on the runtime. Leaving its `with` or `async with` block gives it up."""
+    """Keeps the runtime going for one user, until its `with` or `async with` block ends."""
 
-    def __init__(self, session: _Session | None) -> None:
-        self._session = session  # None in an actor, and once it has left
-        if session is None:
+    def __init__(self, shared: _SharedRuntime | None) -> None:
+        self._shared = shared  # None in an actor, and once it has left
+        if shared is None:
             assert Process.current is not None
             self.address = endpoint_of(Process.current.links.driver)
             self._ready = settled(None)
         else:
-            session.users += 1
-            self.address, self._ready = session.role.address, session.role.ready
+            shared.users += 1
+            self.address, self._ready = shared.role.address, shared.role.ready
 
     def __await__(self) -> Generator[Any, None, Self]:
         return awaiting(self._steps())
@@ -123,12 +123,12 @@ class Runtime:
         return self
 
     def _leave(self) -> Operation[None]:
-        with _Session.lock:
-            session, self._session = self._session, None
-            if session is not None and session.pid == os.getpid():
-                session.users -= 1
-                if not session.users or session is not _Session.running:
-                    return session.end()
+        with _SharedRuntime.lock:
+            shared, self._shared = self._shared, None
+            if shared is not None and shared.pid == os.getpid():
+                shared.users -= 1
+                if not shared.users or shared is not _SharedRuntime.running:
+                    return shared.end()
         return Operation("al.shutdown()", settled(None))
 
 
@@ -173,45 +173,47 @@ def start(
     }
     join_timeout = checks.duration("join_timeout", join_timeout)
     named = {name: value for name, value in where.items() if value is not None}
-    with _Session.lock:
-        session, process = _usable_session(), Process.current
-        if session is None and process is None:
+    with _SharedRuntime.lock:
+        shared, process = _usable_runtime(), Process.current
+        if shared is None and process is None:
             # Imported here, so that an actor's process does without them.
             from actorlite._api.roles import Driver
             from actorlite._cluster.control.endpoint import open_endpoint
 
             endpoint, chosen = open_endpoint(**where), msgspec.structs.replace(_DEFAULTS, **given)
             return Runtime(
-                _Session(Driver(chosen, endpoint, join_timeout), {**where, "hosts": endpoint.hosts})
+                _SharedRuntime(
+                    Driver(chosen, endpoint, join_timeout), {**where, "hosts": endpoint.hosts}
+                )
             )
         for name, value in given.items() if process is not None else ():
             _check_same(name, value, getattr(process and process.objects.settings, name))
-        if session is not None:
+        if shared is not None:
             for name, value in named.items():
-                _check_same(name, value, session.given.get(name))
-        return Runtime(session)
+                _check_same(name, value, shared.given.get(name))
+        return Runtime(shared)
 
 
 def connect(address: str, *, interface: str | None = None, timeout: float = 30) -> Runtime:
-    """Like `start`, but join the runtime at "host:port" as a further client.
+    """Join the runtime at "host:port" as a further client. Use the result as that of `start`.
 
     It keeps trying for `timeout` seconds. Leaving ends only what this process has spawned.
     """
     where = addresses.split("address", address)
     interface = checks.label("interface", interface)
     timeout = checks.duration("timeout", timeout)
-    with _Session.lock:
-        session = _usable_session()
-        if session is None and Process.current is None:
+    with _SharedRuntime.lock:
+        shared = _usable_runtime()
+        if shared is None and Process.current is None:
             from actorlite._api.roles import Client
             from actorlite._cluster.joining import chosen_interface
 
             role = Client(where, chosen_interface(interface), timeout, _open_if_wanted)
-            return Runtime(_Session(role, {"address": where}))
-        runtime = Runtime(session)
+            return Runtime(_SharedRuntime(role, {"address": where}))
+        runtime = Runtime(shared)
         if where not in (
             addresses.split("address", runtime.address),
-            session and session.given.get("listen"),
+            shared and shared.given.get("listen"),
         ):
             runtime._leave()
             _check_same("address", addresses.join(*where), runtime.address)
@@ -223,10 +225,10 @@ def shutdown() -> Operation[None]:
 
     In a client, this ends only the connection, and what the client has spawned.
     """
-    with _Session.lock:
-        session = _Session.running or _Session.ending
-        if session is not None:
-            return session.end()
+    with _SharedRuntime.lock:
+        shared = _SharedRuntime.running or _SharedRuntime.ending
+        if shared is not None:
+            return shared.end()
         if Process.current is not None:
             raise RuntimeError(
                 "al.shutdown() is for the driver. To end this actor, use "
@@ -235,15 +237,15 @@ def shutdown() -> Operation[None]:
     return Operation("al.shutdown()", settled(None))
 
 
-def _usable_session() -> _Session | None:
-    if _Session.running is not None and _Session.running.role.orphaned:
-        _Session.running.end()
-    return _Session.running
+def _usable_runtime() -> _SharedRuntime | None:
+    if _SharedRuntime.running is not None and _SharedRuntime.running.role.orphaned:
+        _SharedRuntime.running.end()
+    return _SharedRuntime.running
 
 
 def _open_if_wanted(role: Role) -> bool:
-    with _Session.lock:
-        wanted = _Session.running is not None and _Session.running.role is role
+    with _SharedRuntime.lock:
+        wanted = _SharedRuntime.running is not None and _SharedRuntime.running.role is role
         if wanted and role.process is not None:
             role.process.open()
         return wanted
@@ -258,12 +260,16 @@ def _check_same(name: str, asked: object, running: object) -> None:
 
 
 def _end_at_exit() -> None:
-    if _Session.running or _Session.ending:
+    if _SharedRuntime.running or _SharedRuntime.ending:
         shutdown().result()
 
 
 def _forget_in_fork() -> None:
-    _Session.lock, _Session.running, _Session.ending = threading.RLock(), None, None
+    _SharedRuntime.lock, _SharedRuntime.running, _SharedRuntime.ending = (
+        threading.RLock(),
+        None,
+        None,
+    )
 
 
 os.register_at_fork(after_in_child=_forget_in_fork)

@@ -1,4 +1,4 @@
-"""The spawner's side of starting actors: has the driver start them, and calls their __init__."""
+"""Has the driver start actors' processes, and then calls their __init__."""
 
 import math
 import os
@@ -140,7 +140,7 @@ async def _construct(
 async def _first_failure(
     process: Process, peers: list[str], reads: list[Read[Any]]
 ) -> dict[int, Read[Any]] | None:
-    """A rank that dies after its own __init__ counts too: the others may be waiting for it."""
+    """Wait for every __init__, or return the first rank to fail or die, even after its own."""
     links, objects, number = process.links, process.objects, process.links.next_id()
     deaths = (
         {ResultSlot("spawn_group"): rank for rank in range(len(peers))} if len(peers) > 1 else {}

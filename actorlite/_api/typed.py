@@ -1,4 +1,4 @@
-"""How type checkers see `al.call` and the spawns. Nothing imports it at run time.
+"""Tells type checkers how to see `al.call` and the spawns. Nothing imports it at run time.
 
 ParamSpec checks arguments against the user's own signature, but cannot say "or a ref to one". So
 each form is repeated for up to three leading arguments that may be refs.
@@ -27,7 +27,7 @@ X_co = TypeVar("X_co", covariant=True)
 
 
 class Becomes(Protocol[X_co]):
-    """An argument that is replaced on its way: a `Ref`, or what `al.by_ref` returns."""
+    """Matches an argument that is replaced on its way: a `Ref`, or what `al.by_ref` returns."""
 
     def _arrives_as(self) -> X_co: ...
 
@@ -39,7 +39,7 @@ Items = AsyncIterator[T] | Iterator[T]
 
 # fmt: off
 class Spawn(Protocol):
-    """`al.spawn`, and an option set's `spawn` and `get_or_spawn`."""
+    """Types `al.spawn`, and an option set's `spawn` and `get_or_spawn`."""
 
     @overload
     def __call__(self, cls: Callable[P, A], /,
@@ -58,7 +58,7 @@ class Spawn(Protocol):
 
 
 class SpawnGroup(Protocol):
-    """`al.spawn_group`, and an option set's."""
+    """Types `al.spawn_group`, and an option set's `spawn_group`."""
 
     @overload
     def __call__(self, cls: Callable[P, A], size: int, /,
@@ -77,7 +77,7 @@ class SpawnGroup(Protocol):
 
 
 class Call(Protocol):
-    """`al.call`: on a handle or a group, of an async method, a generator or a plain one."""
+    """Types `al.call` on a handle or a group, for async methods, generators and plain ones."""
 
     @overload
     def __call__(self, actor: Handle[A], fn: Callable[With[A, P], Async[T]], /,

@@ -1,4 +1,4 @@
-"""The verbs for values: `put`, `get`, `wait`, `by_ref`, `revoke`, `trim` and `stats`."""
+"""Defines the verbs for values: `put`, `get`, `wait`, `by_ref`, `revoke`, `trim` and `stats`."""
 
 import sys
 from collections import Counter
@@ -60,7 +60,7 @@ def get(
     select: Iterable[Any] | None = None,
     transport: str | None = None,
 ) -> Operation[T]:
-    """`await ref`, with choices.
+    """Read a ref's value as `await ref` does, with choices.
 
     device: where the tensors arrive.
     into: a structure like the value's, to be filled in place and returned.
@@ -124,13 +124,13 @@ def wait(
 
 
 def by_ref(ref: Ref[T]) -> ByRef[T]:
-    """As an argument: the method receives the ref itself, and not its value."""
+    """Mark an argument, so that the method receives the ref itself and not its value."""
     check_ref("al.by_ref()", ref)
     return ByRef(ref)
 
 
 def stats(actor: Handle[Any] | None = None) -> Operation[Stats]:
-    """What an actor, or this process, stores and has received. A busy actor answers too."""
+    """Report what an actor, or this process, stores and has received. A busy actor answers too."""
     return Operation("al.stats()", _ask("stats", actor, AskStats), _to_stats)
 
 
@@ -143,9 +143,7 @@ def _ask(verb: str, actor: Handle[Any] | None, kind: type[AskStats | Trim]) -> F
     known = None if actor is None else actor_of(verb, actor)
     process = current()
     links = process.links
-    process.objects.table.flush(
-        _FLUSH_TIMEOUT
-    )  # so that it allows for refs that we have just dropped
+    process.objects.table.flush(_FLUSH_TIMEOUT)  # to allow for refs that we have just dropped
     message = kind(links.next_id())
     if known is None:
         return links.to(links.me).ask(message)

@@ -1,4 +1,4 @@
-"""The verbs for actors and their calls: `call`, `cancel`, `stop`, `kill`, `watch`, `lookup`."""
+"""Defines the verbs for actors: `call`, `cancel`, `stop`, `kill`, `watch` and `lookup`."""
 
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -105,7 +105,7 @@ def watch(actor: Actors) -> Operation[ActorExit]:
 
 
 def lookup(name: str) -> Operation[Handle[Any]]:
-    """The actor that was spawned with this `name=`. Raises LookupError if there is none."""
+    """Find the actor that was spawned with this `name=`, or raise LookupError."""
     if (checked := checks.label("name", name)) is None:
         raise TypeError("al.lookup() takes an actor's name, not None.")
     links = current().links

@@ -1,4 +1,4 @@
-"""`al.wait`: which of some refs have finished."""
+"""Implements `al.wait`, which says which of some refs have finished."""
 
 import threading
 from collections.abc import Callable, Sequence

@@ -1,1 +1,1 @@
-"""The `actorlite` command."""
+"""Implements the `actorlite` command."""

@@ -32,7 +32,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 @contextlib.contextmanager
 def attached(options: argparse.Namespace) -> Iterator[float]:
-    """Gives the time to wait for each process."""
+    """Join the runtime for the length of a block, and give the time to wait for each process."""
     timeout = checks.duration("--timeout", options.timeout, least=0.01)
     given, ours = options.address, list(discovery.find())
     address = _the_only_one(ours) if given is None else addresses.split("--address", given)
@@ -53,7 +53,7 @@ def attached(options: argparse.Namespace) -> Iterator[float]:
 
 
 def snapshot(largest: int, timeout: float) -> StatusSnapshot:
-    """Of the runtime without this command's own process."""
+    """Return the runtime's status, without this command's own process."""
     taken = ask_status(largest, timeout)
     taken.processes = [each for each in taken.processes if each.peer != current().links.me]
     return taken

@@ -1,4 +1,4 @@
-"""`actorlite doctor`."""
+"""Implements `actorlite doctor`, which checks this machine and times each route."""
 
 import argparse
 import importlib.metadata
@@ -112,7 +112,7 @@ def _has(module: str) -> bool:
 
 
 def _try(route: str, memory: str) -> tuple[str, str]:
-    """A verdict, in capitals if it is a fault, and the rest of its line."""
+    """Time a route, and return a verdict, in capitals if it is a fault, with a remark."""
     on_host = "numpy" if _has("numpy") else None, _ON_HOST
     try:
         speeds = probes.probe(route, *(("cupy", _ON_GPU) if memory == "GPU" else on_host), _TIMEOUT)

@@ -1,4 +1,4 @@
-"""The first host of `actorlite run`: runs the script, then tells the others how it ended."""
+"""Runs the script on the first host of `actorlite run`, and tells the others how it ended."""
 
 import asyncio
 import contextlib
@@ -25,7 +25,7 @@ _ON_PARENTS_DEATH = 1  # PR_SET_PDEATHSIG
 
 
 def listen_for_hosts(task: launchers.Task, interface: str | None) -> Endpoint:
-    """It stays open between the script's runtimes, so that the other hosts wait at it."""
+    """Open an endpoint that outlasts the script's runtimes, for other hosts to wait at."""
     host, port = task.first
     if joining.chosen_interface(interface) is None:
         with contextlib.suppress(OSError):  # the name may be a service's, or not in DNS yet
@@ -34,7 +34,7 @@ def listen_for_hosts(task: launchers.Task, interface: str | None) -> Endpoint:
 
 
 def run_script(command: list[str], endpoint: Endpoint) -> tuple[int, bool]:
-    """Its exit code, as a shell would give it, and whether we were told to end."""
+    """Run the script, and return its exit code as a shell would, and whether we were signalled."""
     received: list[int] = []
     prctl = ctypes.CDLL(None).prctl
     fd = os.dup(endpoint.listener.fileno())  # the listener itself is closed in any fork

@@ -1,4 +1,4 @@
-"""`actorlite run` and `actorlite node`."""
+"""Implements `actorlite run` and `actorlite node`."""
 
 import argparse
 import os
@@ -52,7 +52,7 @@ def add_commands(commands: Any) -> None:
 
 
 def split_at_script(arguments: list[str]) -> tuple[list[str], list[str]]:
-    """Ours and the script's. argparse would drop a "--" from those, and look for options there."""
+    """Split our arguments from the script's, where argparse would drop "--" and take options."""
     at = 1
     while arguments[:1] == ["run"] and at < len(arguments):
         if not arguments[at].startswith("-"):

@@ -11,14 +11,16 @@ _READS = 3
 
 
 class Speeds(NamedTuple):
-    """In bytes a second, once warm."""
+    """Holds two warm speeds, in bytes a second."""
 
     route: float
     copy: float  # within the reader
 
 
 class End:
-    """Either end. With no array library it has bytes, which go by the same routes."""
+    """Acts as producer or reader. With no array library it uses bytes, which take the
+    same routes.
+    """
 
     def __init__(self, library: str | None, nbytes: int) -> None:
         self._library: Any = library and importlib.import_module(library)
@@ -56,7 +58,7 @@ class End:
 
 
 def probe(route: str, library: str | None, nbytes: int, timeout: float) -> Speeds:
-    """Raises what the route does. The runtime allows no other, so none can stand in for it."""
+    """Time one route in a runtime that allows no other, or raise the route's error."""
     chosen = options.options(gpus=0.5 * (library == "cupy"), logs="off")
     with runtime.start(transports=[route]):
         starting = [chosen.spawn(End, library, nbytes) for _ in range(2)]

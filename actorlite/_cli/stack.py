@@ -1,4 +1,4 @@
-"""`actorlite stack`."""
+"""Implements `actorlite stack`, which prints where an actor's threads and tasks are."""
 
 import argparse
 from typing import Any

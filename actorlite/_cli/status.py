@@ -1,4 +1,4 @@
-"""`actorlite status`."""
+"""Implements `actorlite status`, which shows a runtime's hosts, actors and objects."""
 
 import argparse
 import json
@@ -80,7 +80,9 @@ def _urgency(process: ProcessRecord) -> tuple[bool, int, int, int]:
 
 
 def fit(text: str, columns: int, lines: int) -> list[str]:
-    """For one screen. The longest tables lose rows first, so that each is still there."""
+    """Cut the text to one screen. The longest tables lose rows first, so that each is
+    still there.
+    """
     parts = [part.splitlines() for part in text.split("\n\n")]
     shown = list(map(len, parts))
     while sum(shown) >= lines and max(shown) > _LEAST_LINES:

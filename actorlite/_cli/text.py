@@ -1,4 +1,4 @@
-"""Plain tables and figures for a terminal. Whatever a slot holds, it stays text on one line."""
+"""Formats plain tables and figures for a terminal. Whatever a cell holds, it stays on one line."""
 
 import unicodedata
 from collections.abc import Iterable, Sequence
@@ -7,15 +7,15 @@ from actorlite._core.text import printable
 
 
 def table(title: str, head: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    """A heading that starts with ">" is set right. A column with nothing in it is left out."""
-    body = [["" if slot is None else printable(str(slot)) for slot in row] for row in rows]
+    """Format a table without its empty columns. A heading that starts with ">" is set right."""
+    body = [["" if cell is None else printable(str(cell)) for cell in row] for row in rows]
     lines = [[name.lstrip(">").upper() for name in head], *body]
     columns = []
-    for name, slots in zip(head, zip(*lines, strict=True), strict=True):
-        if any(slots[1:]):
-            widest = max(map(_width, slots))
-            pairs = ((" " * (widest - _width(slot)), slot) for slot in slots)
-            columns.append([gap + slot if name[:1] == ">" else slot + gap for gap, slot in pairs])
+    for name, cells in zip(head, zip(*lines, strict=True), strict=True):
+        if any(cells[1:]):
+            widest = max(map(_width, cells))
+            pairs = ((" " * (widest - _width(cell)), cell) for cell in cells)
+            columns.append([gap + cell if name[:1] == ">" else cell + gap for gap, cell in pairs])
     text = "".join(f"  {'  '.join(line)}".rstrip() + "\n" for line in zip(*columns, strict=True))
     return f"{title}\n{text}" if body else ""
 

@@ -1,1 +1,1 @@
-"""Hosts and their processes: placement, GPU identity, NUMA, starting, reaping and joining."""
+"""Manages hosts and their processes: it joins hosts, and places, starts and reaps actors."""

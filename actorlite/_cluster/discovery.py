@@ -33,7 +33,7 @@ def publish(address: tuple[str, int], secret: bytes) -> io.FileIO:
 
 
 def find() -> Iterator[DiscoveryFile]:
-    """The runtimes of this user that can be reached from here."""
+    """Yield the runtimes of this user that can be reached from here."""
     for pid, path in open_memory_files(_NAME):
         found = None
         with contextlib.suppress(OSError, msgspec.DecodeError), open(path, "rb") as file:

@@ -19,7 +19,7 @@ _REASONS = {
 
 
 def of_exit(code: int, tail: list[str]) -> Cause:
-    """What its host knows. The event lacks its subject."""
+    """Describe an exit as its host saw it. The event still lacks its subject."""
     if code >= 0:
         how = f"exited with code {code}"
     elif -code in set(signal.Signals):
@@ -31,7 +31,10 @@ def of_exit(code: int, tail: list[str]) -> Cause:
 
 
 def describe(who: str, facts: Cause, stop_reason: str | None, restarts: int, again: bool) -> Cause:
-    """`stop_reason` says why we ended it, if we did. `again`: it is to be restarted."""
+    """Say how a worker ended, and what to do about it.
+
+    `stop_reason` says why we ended it, if we did. `again` says that it is to be restarted.
+    """
     how, advice = facts.event, "Spawn a new actor to go on."
     if stop_reason is not None:
         how = f"{stop_reason} ({how.removeprefix('was killed by ')})"

@@ -1,4 +1,4 @@
-"""A node's or a client's side of joining a runtime. It runs on the I/O thread."""
+"""Joins a runtime as a node or a client, on the I/O thread."""
 
 import asyncio
 import contextlib
@@ -33,13 +33,13 @@ class Admission(NamedTuple):
 
 
 def chosen_interface(given: str | None) -> str | None:
-    """The address of the interface that the user has chosen, if any."""
+    """Return the address of the interface that the user has chosen, if any."""
     choice = (given or os.environ.get("ACTORLITE_INTERFACE", "")).strip()
     return addresses.of_interface(choice) if choice else None
 
 
 def check_versions(join: Join) -> None:
-    """Code travels as bytecode, so the first two numbers of Python's version must match."""
+    """Refuse another release, or another minor version of Python, as code travels as bytecode."""
     ours = RELEASE, "{}.{}".format(*sys.version_info)
     if (join.release, ".".join(join.python.split(".")[:2])) != ours:
         raise ValueError(
@@ -57,7 +57,7 @@ async def join(
 ) -> Admission | Dismiss:
     """Keep trying for `timeout` seconds, since the driver may not have started yet.
 
-    `patient`: there is no limit while we are connected, as `actorlite run` keeps its endpoint open.
+    If `patient`, time spent connected does not count, as `actorlite run` keeps its endpoint open.
     """
     where, obstacle, rejections = addresses.join(*address), "it did not answer", 0
     helpers = ThreadPool("lookup", most=1)

@@ -1,4 +1,4 @@
-"""Where the secret of a runtime that others may join comes from."""
+"""Finds or makes the secret of a runtime that others may join."""
 
 import os
 
@@ -12,7 +12,7 @@ ADVICE = (
 
 
 def given() -> bytes | None:
-    """The one that the user has put in the environment, or in a file named there."""
+    """Return the secret that the user has put in the environment, or in a file named there."""
     if (token := os.environb.get(b"ACTORLITE_TOKEN")) is not None:
         return _checked("ACTORLITE_TOKEN", token)
     if path := os.environ.get("ACTORLITE_TOKEN_FILE", "").strip():
@@ -37,7 +37,7 @@ def at_home() -> bytes | None:
 
 
 def make_at_home() -> bytes:
-    """Nobody sees it half written, and racing drivers all get the first one made."""
+    """Return the home directory's secret, making it atomically if there is none yet."""
     if (found := at_home()) is not None:
         return found
     path = os.path.expanduser(HOME_FILE)

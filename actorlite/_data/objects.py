@@ -61,6 +61,7 @@ def pack_scalars(parts: Iterable[Any], value: object) -> Packed | None:
 
 class Objects:
     """Packs, stores and reads the values of one process."""
+
     def __init__(self, links: LinkTable, name: str, gpus: tuple[str, ...], settings: Settings):
         self.links = links
         self.settings = settings

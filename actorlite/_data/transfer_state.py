@@ -76,6 +76,7 @@ class NoRouteLeft(Exception):
 
 class TransferState:
     """Takes one transfer's events, and returns the instructions that follow from each."""
+
     def __init__(self) -> None:
         self.state = State.NEW
         self.error: BaseException | None = None

@@ -1,1 +1,1 @@
-"""What a program can record about its runtime: traces and metrics."""
+"""Records traces and metrics of a runtime."""

@@ -1,4 +1,4 @@
-"""`al.prometheus_collector`."""
+"""Defines `al.prometheus_collector`."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -34,7 +34,7 @@ _FAMILIES: dict[str, tuple[str, str, tuple[str, ...]]] = {
 
 
 class Collector:
-    """What `al.prometheus_collector` returns."""
+    """Gives a Prometheus registry the runtime's figures at each scrape."""
 
     def __init__(self, timeout: float) -> None:
         try:
@@ -68,7 +68,7 @@ class Collector:
 
 
 def prometheus_collector(*, timeout: float = 1) -> Collector:
-    """For a Prometheus registry's `register`. Each scrape asks every process of the runtime.
+    """Return a collector for a Prometheus registry. Each scrape asks every process.
 
     A process that has not answered in `timeout` seconds is reported as down. It can be registered
     before the runtime starts.

@@ -6,7 +6,7 @@ from actorlite._rpc.records import StatusSnapshot
 
 
 def ask_status(largest: int, timeout: float) -> StatusSnapshot:
-    """Blocks. Each process has `timeout` seconds for each of the driver's three questions."""
+    """Block for a snapshot. Each process has `timeout` seconds for each of three questions."""
     links, limit = current().links, 3 * timeout + 1
     link, number = links.to(links.driver), links.next_id()
     request = link.ask(AskStatus(number, largest, timeout))

@@ -19,7 +19,7 @@ _TRACKS = {"run": "runs", "call": "calls made", "wait": "waits", "transfer": "tr
 
 
 class TraceFile:
-    """For one thread at a time. An earlier file at the path stays until the first span has come.
+    """Writes a trace, for one thread at a time. An earlier file stays until the first span.
 
     The format takes only slices that nest, so those that overlap are put on further tracks.
     """

@@ -1,4 +1,4 @@
-"""`al.trace`."""
+"""Defines `al.trace`."""
 
 import os
 from typing import Any, Self
@@ -18,7 +18,7 @@ from actorlite._rpc.messages import Trace, Traced
 
 
 class Tracing:
-    """What `al.trace` returns. A helper thread alone writes the file."""
+    """Records a trace for the length of a block. A helper thread alone writes the file."""
 
     def __init__(self, path: str) -> None:
         self._path = path
@@ -59,7 +59,7 @@ class Tracing:
         )
 
     def _end(self, keep: bool = True) -> Operation[None]:
-        """It goes on to the end, even if its wait is cancelled."""
+        """End the trace. That goes on to its end even if the wait is cancelled."""
         links, file, writer, written = self._links, self._file, self._writer, Future[None]()
         assert file is not None
         if os.getpid() != self._pid:  # a forked child is leaving its copy of the block

@@ -1,1 +1,1 @@
-"""Weight channels: whole versions of a model, from a trainer to its readers."""
+"""Carries whole versions of a model from a trainer to its readers, through weight channels."""

@@ -1,4 +1,4 @@
-"""Stored objects that are just bytes: buckets and snapshots, and the user's own allocations."""
+"""Stores objects that are only bytes: buckets, snapshots and the user's own allocations."""
 
 from collections.abc import Sequence
 
@@ -21,7 +21,7 @@ class _OneBlock(Contents):
 
 
 class Bucket:
-    """Is a block of the store. Whoever fills it tells readers when they may look."""
+    """Holds a block of the store. Whoever fills it tells readers when they may look."""
 
     def __init__(self, objects: Objects, gpu: str | None, nbytes: int) -> None:
         contents = _OneBlock(objects.pool.arenas, gpu, nbytes)

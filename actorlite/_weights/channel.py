@@ -1,4 +1,4 @@
-"""`al.WeightChannel`."""
+"""Defines `al.WeightChannel`."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ _binding = threading.Lock()
 
 
 class _Lifetime(ResultSlot):
-    """Behind the ref that every copy of a channel holds. When the last goes, it is closed."""
+    """Closes a channel when the last copy of it, in any process, has dropped its ref."""
 
     __slots__ = ("close",)
     close: Callable[[], None]
@@ -52,7 +52,7 @@ class WeightChannel:
     """
 
     def __init__(self, bucket_bytes: int = 256 << 20) -> None:
-        """`bucket_bytes`: the size of the two buffers that `readers=` publishes through."""
+        """`bucket_bytes` is the size of the two buffers that `readers=` publishes through."""
         self._bucket_bytes = layout.round_up(checks.whole("bucket_bytes", bucket_bytes, least=1))
         self._token: Ref[Any] | None = None  # from its first use on
 
@@ -124,7 +124,7 @@ class WeightChannel:
         return pulling.Pull(service.objects, reader_state, target, manifest.Named(mapping))
 
     def stream(self, *, newer_than: int = 0, timeout: float | None = None) -> WeightStream:
-        """Such a version as (name, tensor), for an engine that has a loader of its own."""
+        """Give the next version as (name, tensor), for an engine that has a loader of its own."""
         from actorlite._weights import streaming
 
         service, reader_state = self._reader_state(newer_than, timeout)
@@ -192,7 +192,7 @@ def _lazy(source: Any) -> Iterator[Any]:
 
 
 def _gathering(mapping: Mapping[str, Any]) -> Iterator[Any] | None:
-    """A lazy source that gathers each DTensor, if there are any."""
+    """Return a lazy source that gathers each DTensor, or None if there are none."""
     sharded: Any = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
     if sharded not in set(map(type, mapping.values())):
         return None

@@ -1,4 +1,4 @@
-"""What a version holds and where its bytes lie, and a quick check that tensors are as before."""
+"""Lists what a version holds, and checks quickly that a model's tensors are as they were."""
 
 import operator
 import sys
@@ -49,7 +49,7 @@ class Fingerprint(NamedTuple):
 
 
 class Named:
-    """A mapping's tensors. If they fit another's fingerprint, a plan made for that serves them."""
+    """Holds a mapping's tensors. If they fit a fingerprint, a plan made for that serves them."""
 
     def __init__(self, mapping: Mapping[Any, Any]) -> None:
         self.names, self.tensors = list(mapping), list(mapping.values())
@@ -75,9 +75,8 @@ class Named:
             if _library_of(name, tensor) == "torch" and (
                 tensor.is_complex() or tensor.numel() == 1 or not tensor.is_contiguous()
             ):
-                quirks[position] = _quirks(
-                    tensor
-                )  # any other has no lazy sign, and the usual strides
+                # Any other tensor has no lazy sign, and the usual strides.
+                quirks[position] = _quirks(tensor)
         columns = [list(map(mark, self.tensors)) for mark in self._marks]
         addresses = list(map(self._address, self.tensors))
         return Fingerprint(self.names, addresses, columns, quirks, self._storage_sizes())
@@ -99,7 +98,7 @@ class Named:
     def moved(
         self, fingerprint: Fingerprint, start: int = 0, stop: int | None = None
     ) -> str | None:
-        """The name of one that has been given other memory, as by `module.to()`, if any has."""
+        """Name a tensor that has been given other memory, as by `module.to()`, if any has."""
         now = list(map(self._address, self.tensors[start:stop]))
         was = fingerprint.addresses[start:stop]
         return None if now == was else str(self.names[start + _first_difference(now, was)])
@@ -138,7 +137,7 @@ class Named:
         return _versions(self.torch)
 
     def mark_changed(self) -> None:
-        """We have written to them behind torch's back."""
+        """Tell torch that we have written to these tensors' memory."""
         if self.torch:
             sys.modules["torch"].autograd.graph.increment_version(self.torch)
 
@@ -147,7 +146,7 @@ class Named:
 
 
 def _versions(tensors: list[Any]) -> list[int]:
-    """torch's counts of in-place changes. Tensors made in inference mode have none."""
+    """Return torch's counts of in-place changes, with 0 for tensors made in inference mode."""
     try:
         return list(map(operator.attrgetter("_version"), tensors))
     except RuntimeError:
@@ -192,7 +191,7 @@ def _library_of(name: object, tensor: Any) -> str:
 
 
 def describe(name: object, tensor: Any) -> Buffer:
-    """With the layout that it travels in. Its address is 0 unless it already lies like that."""
+    """Describe a tensor in the layout that it travels in, with address 0 if it lies otherwise."""
     library = _library_of(name, tensor)
     if reason := libraries.BY_NAME[library].why_unreadable(tensor):
         raise ValueError(f"{name!r} cannot be published: {reason}.")
@@ -210,7 +209,7 @@ def describe(name: object, tensor: Any) -> Buffer:
 
 
 def laid_out(buffer: Buffer) -> Buffer:
-    """A copy, if it does not lie as it travels."""
+    """Return the tensor in the layout that it travels in, copying it if need be."""
     if buffer.address or not buffer.layout.nbytes:
         return buffer
     if buffer.layout.library == "torch":

@@ -1,4 +1,4 @@
-"""What `publish` returns: it drives a publisher's packing, on the thread that they need."""
+"""Defines what `publish` returns, which drives the packing on the thread that it needs."""
 
 import collections
 from collections.abc import Iterator
@@ -21,8 +21,10 @@ _ABANDONED = TransferError("Its publish() was cancelled, or dropped.")
 
 
 class PublishOperation(Operation[int]):
-    """`lazy` is the user's iterator. It is advanced only by whoever waits, and always to its end:
-    other ranks may be waiting in its collectives.
+    """Waits for one publish. `lazy` is the user's iterator, if the source is one.
+
+    Only whoever waits advances that, and always to its end, since other ranks may be waiting in its
+    collectives.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""A process's side of publishing to one channel: turns a source into a version's parts."""
+"""Turns a source into a version's parts, in the process that publishes it."""
 
 import threading
 from collections.abc import Generator, Iterable, Iterator
@@ -23,15 +23,13 @@ from actorlite_transports.arrays.streams import current_streams
 from actorlite_transports.memory import cuda, layout
 from actorlite_transports.memory.batch import Batch
 
-Packing = Generator[
-    Future[Any], None, None
-]  # whoever drives it waits for each thing that it yields
+Packing = Generator[Future[Any], None, None]  # its driver waits for each future that it yields
 
 _FIRST_BLOCK = 1 << 20  # of a snapshot of a lazy source, whose size is not known; they double
 
 
 class Publisher:
-    """`_lock` guards the versions. The plan and the buckets are the running publish's."""
+    """Publishes to one channel. `_lock` guards the versions; a publish owns plan and buckets."""
 
     def __init__(self, objects: Objects, channel: RefId, sender: ThreadPool) -> None:
         self.versions: dict[int, Version] = {}
@@ -90,7 +88,7 @@ class Publisher:
             self._send(version, [queue], plan.key, plan.manifest, bucket.number, last, named)
 
     def from_iterator(self, version: Version, source: Iterator[Any], bucket_bytes: int) -> Packing:
-        """Each tensor is copied before the next is asked for, as the source may reuse it."""
+        """Pack a lazy source. Each tensor is copied before the next, which may reuse its memory."""
         queues: set[tuple[str | None, int]] = set()
         memory = version.keep, version.buckets
         try:
@@ -163,9 +161,8 @@ class Publisher:
         with self._lock:
             version = self.versions.get(subscribe.found.version_id)
             if version is not None:
-                version.number = (
-                    subscribe.found.version
-                )  # the version table's answer to us may come later
+                # The version table's own answer to us may come later.
+                version.number = subscribe.found.version
             if version is None or not version.is_open:
                 version = self._newest
             if version is None or not version.is_open or version.number < subscribe.found.version:
@@ -229,7 +226,7 @@ class Publisher:
         last: bool,
         keep: object,
     ) -> None:
-        """Once the work on those streams has run. `keep` is what that work reads or writes."""
+        """Send a part once the work on those streams has run. `keep` is what that work uses."""
         fences, held = _fences(queues), (keep, version.keep, version.buckets)
 
         def send(held: object) -> None:
@@ -244,7 +241,7 @@ class Publisher:
         self._sender.submit(send, held)
 
     def _announce_in_turn(self, version: Version) -> None:
-        """An earlier snapshot may still be with the sender, and must get the lower number."""
+        """Announce a version after any earlier snapshot, which must get the lower number."""
         if any(e is not version and not e.outcome.done for e in list(self.versions.values())):
             self._sender.submit(self._announce, version)
         else:

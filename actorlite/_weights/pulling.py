@@ -1,4 +1,4 @@
-"""`pull`, which fills the user's tensors with one version, a part at a time."""
+"""Implements `pull`, which fills the user's tensors with one version, a part at a time."""
 
 from functools import partial
 from typing import Any
@@ -41,7 +41,7 @@ class Pull(Operation[int]):
 
 
 class _Weights(InPlace):
-    """Is the destination of each part in turn."""
+    """Acts as the destination of each part in turn."""
 
     def __init__(self, state: ReaderState, named: Named, plan: TargetPlan) -> None:
         super().__init__(current_streams())

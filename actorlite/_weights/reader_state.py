@@ -1,4 +1,4 @@
-"""A reader's conversation about one version: finding it, receiving its parts, confirming them."""
+"""Finds a version for a reader, receives its parts, and has the publisher confirm them."""
 
 import asyncio
 import contextlib
@@ -22,7 +22,7 @@ from actorlite._weights.manifest import Manifest
 
 
 class Inbox(Request[Any]):
-    """The parts that have come. It is settled only if no more will."""
+    """Holds the parts that have come. It is settled only if no more will."""
 
     __slots__ = ("parts", "signal")
 
@@ -43,7 +43,7 @@ def on_part(link: Link, part: Part) -> None:
 
 
 class Known:
-    """What a process remembers of a channel between versions. Each field is replaced whole."""
+    """Holds what a process remembers of a channel between versions. Fields are replaced whole."""
 
     def __init__(self) -> None:
         self.manifest: tuple[str, int, Manifest] = ("", 0, Manifest())  # by publisher and key
@@ -95,7 +95,7 @@ class ReaderState:
         (self._inbox if self._inbox.error or not answer.done else answer).result()
 
     def end(self, reason: str | None) -> None:
-        """With a reason if it has not had the whole version."""
+        """End the subscription, telling the publisher the reason if the read is unfinished."""
         if self.link.requests.pop(self._request, None) is not None:
             self._inbox.settle(None)  # which ends the watch on a silent publisher
             if reason is not None:

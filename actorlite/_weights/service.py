@@ -1,4 +1,4 @@
-"""All that a process does for weight channels. It is set up when the process first uses one."""
+"""Serves a process's weight channels, from the time when it first uses one."""
 
 import threading
 from typing import Any
@@ -29,7 +29,7 @@ def of(process: Process) -> "Service":
 
 
 class Service:
-    """The `_on_` handlers run on the I/O thread. Threads share the rest by single operations."""
+    """Routes channels' messages on the I/O thread. Threads share it by single operations."""
 
     def __init__(self, process: Process) -> None:
         self.objects, links = process.objects, process.links

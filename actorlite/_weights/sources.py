@@ -1,4 +1,4 @@
-"""The plan for publishing a mapping: which tensors are read in place, and how the rest pack."""
+"""Plans the publishing of a mapping: which tensors are read in place, and how the rest pack."""
 
 import contextlib
 import weakref
@@ -22,7 +22,7 @@ from actorlite_transports.memory.batch import Batch, Move
 
 
 def can_export(buffer: Buffer) -> bool:
-    """Whether it may be worth asking CUDA. Plain host memory cannot be mapped by a reader."""
+    """Return whether CUDA might export it. Plain host memory cannot be mapped by a reader."""
     return buffer.layout.gpu is not None
 
 
@@ -31,7 +31,7 @@ def is_exportable(key: live.Key) -> bool:
 
 
 class Load:
-    """What goes in one bucket."""
+    """Lists what goes in one bucket."""
 
     def __init__(self, like: layout.Layout) -> None:
         self.like = like  # all of it is of this library, on this device
@@ -39,9 +39,7 @@ class Load:
         self.positions = (0, 0)  # the range of the source that its tensors are in
         self.chunks: list[Chunk] = []
         self.moves: list[Move] = []
-        self.awkward: list[
-            tuple[int, Chunk]
-        ] = []  # (position in the source, chunk): to be laid out
+        self.awkward: list[tuple[int, Chunk]] = []  # to be laid out first, with their positions
         self._batches: dict[str | None, Batch] = {}
 
     def fill(self, bucket: Bucket, named: Named, streams: Streams) -> int:
@@ -60,7 +58,7 @@ class Load:
 
 
 class SourcePlan:
-    """Good for as long as the source's fingerprint stays the same, and its memory is not freed.
+    """Serves for as long as the source's fingerprint stays the same and its memory is not freed.
 
     Readers keep what they read in place mapped, as mapping costs more than copying. So that this
     pins no memory, the plan ends, and waits for them to unmap, when any such tensor is freed.
@@ -102,7 +100,7 @@ class SourcePlan:
         return all(serials.unchanged() for serials in self._serials)
 
     def end(self) -> Future[None]:
-        """Settled once no reader has the source mapped."""
+        """End the plan. The future is settled once no reader has the source mapped."""
         ref, self.in_place, self._watches, self._ended = self.in_place, None, [], True
         if ref is None or self._objects.table.forked:
             return settled(None)
@@ -173,7 +171,7 @@ def _weakly(method: Callable[[], None]) -> Callable[[object], None]:
 
 
 def _owner(buffer: Buffer) -> Any:
-    """What lives exactly as long as its memory."""
+    """Return the object that lives exactly as long as the tensor's memory."""
     if buffer.layout.library == "torch":
         return buffer.tensor.untyped_storage()
     return buffer.tensor if buffer.tensor.base is None else buffer.tensor.base

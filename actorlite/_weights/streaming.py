@@ -1,4 +1,4 @@
-"""`stream`, which gives one version as new tensors, about a bucket at a time."""
+"""Implements `stream`, which gives one version as new tensors, about a bucket at a time."""
 
 import asyncio
 import itertools
@@ -28,7 +28,7 @@ _Batches = AsyncGenerator[list[tuple[str, Any]], None]
 
 
 class WeightStream:
-    """One version as (name, tensor), for `for` or `async for`. The tensors are the reader's own.
+    """Gives one version as (name, tensor), by `for` or `async for`. The tensors are new.
 
     They are read about a bucket at a time. `version` is None until the first has come.
     """
@@ -114,7 +114,7 @@ async def _close(running: Future[Any] | None, batches: _Batches) -> None:
 
 
 class _Chunks(NewTensors):
-    """Is the destination of each group of chunks in turn. A tensor stays until it is whole."""
+    """Acts as the destination of each group of chunks in turn, and keeps unfinished tensors."""
 
     manifest: Manifest
     group: list[Chunk]

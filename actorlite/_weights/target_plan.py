@@ -1,4 +1,4 @@
-"""The plan for filling a target: it checks the target against a manifest, and plans each part."""
+"""Checks a pull's target against a manifest, and plans the copies of each part."""
 
 from actorlite._core.text import listing
 from actorlite._data.destinations import target_of

@@ -1,4 +1,4 @@
-"""One version in its publisher: the parts made so far, and who is reading them."""
+"""Tracks one version in its publisher: the parts made so far, and who is reading them."""
 
 import threading
 from collections.abc import Callable
@@ -25,7 +25,7 @@ class _Subscriber:
 
 
 class Version:
-    """Safe on any thread: `_lock` guards it all.
+    """Sends a version's parts to its readers. It is safe on any thread: `_lock` guards it all.
 
     With `readers` None it is a snapshot, which anyone may read for as long as it is the newest.
     """
@@ -60,17 +60,17 @@ class Version:
                 self._send(link, number, subscriber, self._parts[-1])
 
     def watch(self, changed: Callable[[], str | None]) -> None:
-        """`changed` names a tensor of the source that has been written to, if it knows of one."""
+        """Check the source with `changed`, which names any tensor that has been written to."""
         with self._lock:
             if not self.outcome.done:
                 self._changed = changed
 
     def taken(self, count: int) -> Future[None]:
-        """Settled once every reader is done with that many parts, or the version has failed."""
+        """Return a future for when every reader is done with that many parts, or it has failed."""
         with self._lock:
-            pending = self._taken.setdefault(count, Future())
+            future = self._taken.setdefault(count, Future())
             self._wake()
-            return pending
+            return future
 
     def subscribe(self, link: Link, subscribe: Subscribe) -> None:
         with self._lock:
@@ -85,9 +85,8 @@ class Version:
             done = (
                 bool(self._parts) and self._parts[-1][3] and acknowledge.parts == len(self._parts)
             )
-            checks = (
-                done or acknowledge.parts == self.subscribers[key].acknowledged
-            )  # a stream asks for each batch
+            # A stream has each batch confirmed, by acknowledging the same parts again.
+            checks = done or acknowledge.parts == self.subscribers[key].acknowledged
             if checks and (name := self._changed()) is not None:
                 self.fail(was_changed(name))
             if self.outcome.error is not None:

@@ -20,7 +20,7 @@ class _Channel:
 
 
 class VersionTable:
-    """`open` is for any thread. The rest belongs to the I/O thread."""
+    """Tracks this process's channels on the I/O thread. Any thread may call `open`."""
 
     def __init__(self, links: LinkTable) -> None:
         self._links = links
@@ -40,7 +40,7 @@ class VersionTable:
         return until(ends, has_failed)  # type: ignore[return-value]
 
     def forget(self, link: Link, request: int | None) -> None:
-        """One of a peer's searches, or all of them."""
+        """Drop one of a peer's searches for a version, or all of them."""
         for channel in list(self._channels.values()):
             for key in [k for k in channel.seekers if k[0] is link and request in (None, k[1])]:
                 del channel.seekers[key]

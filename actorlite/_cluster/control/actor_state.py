@@ -41,6 +41,7 @@ _NEXT = {
 
 class ActorState:
     """Takes the events of one actor's life, and returns what is to be done about each."""
+
     def __init__(self, name: str, max_restarts: float) -> None:
         self.phase = Phase.LAUNCHING
         self.restarts = 0

@@ -1,1 +1,1 @@
-"""What each host runs: the node agent, which starts and reaps its processes."""
+"""Runs the node agent, which starts and reaps the processes of one host."""

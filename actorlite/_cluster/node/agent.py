@@ -1,4 +1,4 @@
-"""One host's processes: starts, kills and reaps them as the driver says.
+"""Starts, kills and reaps one host's processes, as the driver says.
 
 It runs in the driver for the driver's own host, and in the node process on every other.
 """
@@ -29,7 +29,7 @@ _NO_GPUS = gpus.Topology([], {}, None, "")
 
 
 class NodeAgent:
-    """All of it belongs to the I/O thread."""
+    """Answers the driver's requests for one host. It belongs to the I/O thread."""
 
     def __init__(
         self, links: LinkTable, secret: bytes, settings: Settings, sink: Sink, interface: str | None
@@ -87,7 +87,7 @@ class NodeAgent:
         self._helpers.submit(look)
 
     def _on_hold_port(self, link: Link, hold: messages.HoldPort) -> None:
-        """A port that is bound, but not listened on, is given to nobody who asks for a free one.
+        """Bind a port without listening on it, so that it is given to nobody else.
 
         Rank 0 can still listen on it, since both sockets allow their address to be reused.
         """
@@ -126,7 +126,7 @@ class NodeAgent:
             link.refuse(launch.id, ActorDiedError(text))
 
     def _start_process(self, launch: Launch) -> tuple[Child, Launched]:
-        """Run on the launcher's thread, since a fork or a slow file system can take seconds."""
+        """Start a worker on the launcher's thread, as a fork or a slow disk can take seconds."""
         if self._closing:
             raise OSError("its host is shutting down")
         links, settings = self._links, self._settings

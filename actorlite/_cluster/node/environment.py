@@ -1,4 +1,4 @@
-"""The environment that a worker starts with."""
+"""Builds the environment that a worker starts with."""
 
 import os
 import re
@@ -22,7 +22,7 @@ def for_worker(
     rank: Rank | None,
     interface: str | None,
 ) -> dict[bytes, bytes]:
-    """`interface` is the one that the user has chosen, if any."""
+    """Return a worker's variables. `interface` is the one that the user has chosen, if any."""
     env = {name: value for name, value in inherited.items() if not _NOT_INHERITED.fullmatch(name)}
     # Plain indices, because other tools parse them, and the order in which NVML counts.
     ours: dict[str, object] = {"CUDA_VISIBLE_DEVICES": ",".join(str(g.index) for g in visible)}

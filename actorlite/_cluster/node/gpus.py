@@ -1,4 +1,4 @@
-"""Which GPUs this host may hand out, by UUID, and the CPUs near each. Starts no CUDA."""
+"""Finds the GPUs that this host may hand out, and the CPUs near each, without starting CUDA."""
 
 import contextlib
 import logging
@@ -36,7 +36,7 @@ class Topology(NamedTuple):
 
 
 def discover() -> Topology:
-    """NVML is only ever given its own indices: it counts in PCI order, and ignores the mask."""
+    """Ask NVML for the GPUs, by its own indices: it counts in PCI order, and ignores the mask."""
     import pynvml
 
     mask = os.environ.get("CUDA_VISIBLE_DEVICES")
@@ -72,7 +72,7 @@ def _bits(words: Iterable[int]) -> set[int]:
 
 
 def _in_cudas_order(physical: list[Gpu]) -> list[Gpu]:
-    """By default CUDA counts the fastest first. Among unlike GPUs, only it knows which that is."""
+    """Sort the GPUs as CUDA counts them. Among unlike GPUs, only it knows which is fastest."""
     by_bus = os.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"
     if by_bus or len({gpu.name for gpu in physical}) < 2:
         return physical

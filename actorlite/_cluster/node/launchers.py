@@ -1,4 +1,4 @@
-"""Reads this task's place in a job from the launcher's variables. No I/O."""
+"""Reads this task's place in a job from the launcher's variables, with no I/O."""
 
 import re
 from collections.abc import Mapping
@@ -21,7 +21,10 @@ class Task(NamedTuple):
 def find(
     environ: Mapping[str, str], own_name: str, hosts: int | None = None, address: str | None = None
 ) -> Task | None:
-    """None if this task is alone. `own_name` is the host's full name; the rest are overrides."""
+    """Return this task's place in its job, or None if it is alone.
+
+    `own_name` is the host's full name. `hosts` and `address` override what the launcher says.
+    """
     env = {name: value.strip() for name, value in environ.items() if value.strip()}
     hosts = hosts or _number(env, "ACTORLITE_HOSTS")
     host: str | None = env.get("MASTER_ADDR")
@@ -60,7 +63,7 @@ def find(
 
 
 def first_of_hostlist(hostlist: str) -> str:
-    """Of one of Slurm's compressed lists: "gpu[03-05,9],cpu1" gives "gpu03"."""
+    """Return the first host of a Slurm list, such as "gpu03" of "gpu[03-05,9],cpu1"."""
     entry = re.match(r"(?:[^\s,\[\]]|\[[0-9][0-9,\s-]*\])+(?=[,\s]|$)", hostlist.strip())
     if entry is None:
         raise ValueError(f"Slurm's host list {hostlist[:200]!r} cannot be read. Pass --address.")
@@ -68,7 +71,7 @@ def first_of_hostlist(hostlist: str) -> str:
 
 
 def _slurm_step(env: Mapping[str, str]) -> int | None:
-    """The batch script itself has a rank too, though it is alone."""
+    """Return the job step's number, or None in the batch script, which has a rank but is alone."""
     step = env.get("SLURM_STEP_ID") or env.get("SLURM_STEPID", "")
     return int(step) if step.isdecimal() and int(step) < _FIRST_SPECIAL_STEP else None
 

@@ -24,7 +24,7 @@ _MASK_WORDS = 16
 
 
 class Binding:
-    """What is wanted for some GPUs and, once `run` has begun its job, what was applied."""
+    """Binds a new process to the CPUs and memory near some GPUs, and records what worked."""
 
     def __init__(self, topology: Topology, gpus: Sequence[Gpu], wanted: bool) -> None:
         self.node: int | None = None  # set if anything was applied
@@ -37,7 +37,7 @@ class Binding:
 
     @property
     def cpus_per_gpu(self) -> float:
-        """The CPUs near these GPUs, shared among all the visible GPUs that are near them."""
+        """Return the CPUs near these GPUs, divided among all the visible GPUs near them."""
         cpus, topology = (self._near & self._allowed) or self._allowed, self._topology
         rivals = [gpu for gpu in topology.gpus if cpus & topology.cpus_near[gpu]]
         share = len(cpus) / len(rivals if self._near & self._allowed else topology.gpus)
@@ -86,7 +86,7 @@ class Binding:
         ]
 
     def _set_affinity(self) -> str | None:
-        """Returns why not."""
+        """Bind this thread to the nearby CPUs, or return the reason why it cannot be."""
         if not self._near:
             return "NVML names no CPU near it"
         if not self._near & self._allowed:
@@ -99,7 +99,7 @@ class Binding:
 
 
 def _prefer(node: int) -> str | None:
-    """Returns why not."""
+    """Have this thread prefer a NUMA node's memory, or return the reason why it cannot."""
     if (numbers := _SYSCALLS.get(os.uname().machine)) is None or node >= 64 * _MASK_WORDS:
         return "not supported on this machine"
     syscall, long, mode = ctypes.CDLL(None, use_errno=True).syscall, ctypes.c_long, ctypes.c_int()

@@ -1,4 +1,4 @@
-"""A worker's output: forwarded a line at a time with a prefix, or written to a file."""
+"""Forwards a worker's output a line at a time with a prefix, or has it written to a file."""
 
 import asyncio
 import io
@@ -27,7 +27,7 @@ def _last_lines(data: bytes) -> list[str]:
 
 
 class LogFile:
-    """The worker writes to it directly."""
+    """Opens the file that a worker writes its output to directly."""
 
     def __init__(self, cwd: bytes, env: Mapping[bytes, bytes], name: str, marker: str) -> None:
         folder = os.path.expanduser(env.get(b"ACTORLITE_LOG_DIR", b"").strip())
@@ -45,7 +45,7 @@ class LogFile:
 
 
 class Output:
-    """Reads one worker's stdout and stderr, whether or not anyone wants them. On the I/O thread."""
+    """Reads a worker's stdout and stderr on the I/O thread, whether or not anyone wants them."""
 
     def __init__(self, sink: Sink | None, prefix: str, pipes: dict[str, io.FileIO]) -> None:
         # A tail for each stream, so that a crash's stack dump does not push out the last prints.

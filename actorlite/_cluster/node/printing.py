@@ -16,7 +16,7 @@ _COST_OF_A_WRITE = 400  # as if in characters, so that many short lines are boun
 
 
 class _Bounded:
-    """`_lock` guards the counts."""
+    """Passes output on until its backlog is full, and then drops it. `_lock` guards the counts."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -52,7 +52,7 @@ class _Bounded:
 
 
 class Printer(_Bounded):
-    """In the driver. It writes on its own thread, as stdout can block."""
+    """Writes output in the driver, on a thread of its own, as stdout can block."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -66,7 +66,7 @@ class Printer(_Bounded):
 
 
 class Forwarder(_Bounded):
-    """In a node."""
+    """Sends output from a node to the driver."""
 
     def __init__(self, links: LinkTable) -> None:
         super().__init__()

@@ -53,7 +53,7 @@ def _pipe() -> tuple[io.FileIO, io.FileIO]:
 def _hand_over(
     spec: ProcessSpec, boot: Boot, listener: socket.socket, lifeline: io.FileIO
 ) -> socket.socket:
-    """A worker's standard input, with what `_BOOTSTRAP` expects waiting in it."""
+    """Return a worker's standard input, with what `_BOOTSTRAP` expects waiting in it."""
     ours, theirs = socket.socketpair()
     with ours, memory_file("actorlite-boot") as file:
         path = list(map(os.fsdecode, spec.path))
@@ -64,7 +64,7 @@ def _hand_over(
 
 
 class Child:
-    """A worker, in a session of its own. Once it has started, it belongs to the I/O thread."""
+    """Starts a worker in a session of its own. From then on it belongs to the I/O thread."""
 
     def __init__(
         self,
@@ -114,7 +114,7 @@ class Child:
         return self._output.last_lines()
 
     async def exited(self) -> int:
-        """Its exit code, negative for a signal. It stays a zombie, so its pid is still ours."""
+        """Wait for its exit code, negative for a signal. It stays a zombie, so its pid is ours."""
         loop, ended = asyncio.get_running_loop(), Future[None]()
         try:
             pidfd = os.pidfd_open(self.pid)
@@ -163,7 +163,7 @@ class Child:
 
 
 class OrphanReaper:
-    """A sleeping shell that sweeps up if the driver dies.
+    """Keeps a sleeping shell that kills the workers' subprocesses if the driver dies.
 
     Lifelines kill the workers' process groups; this finds the subprocesses that have left those.
     """
@@ -175,7 +175,7 @@ class OrphanReaper:
         self._process = None
         with reading, contextlib.suppress(OSError):  # an image may have no shell
             self._process = subprocess.Popen(
-                ["/bin/sh", "-c", 'read _ || exec "$@"', "actorlite-janitor", *script],
+                ["/bin/sh", "-c", 'read _ || exec "$@"', "actorlite-orphan-reaper", *script],
                 stdin=reading,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,

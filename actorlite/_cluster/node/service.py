@@ -1,4 +1,4 @@
-"""A node: the one small process that serves a further host to a driver."""
+"""Runs a node, the one small process that serves a further host to a driver."""
 
 import asyncio
 import contextlib
@@ -23,7 +23,7 @@ class Lost(ConnectionError):
 
 
 class Node(NamedTuple):
-    """Its methods run on the I/O thread."""
+    """Joins a driver and runs a node agent for it, on the I/O thread."""
 
     io: IoThread
     driver: tuple[str, int]

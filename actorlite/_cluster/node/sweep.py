@@ -16,7 +16,7 @@ _TIMEOUT = 5.0  # a process stuck in a driver or on a dead mount may never go
 
 
 def _stat(pid: int) -> tuple[bool, int, int, int]:
-    """Whether it has any thread left, its parent, its session, and when it started."""
+    """Return whether a process has any thread left, its parent, its session and its start time."""
     with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
         fields = file.read().rpartition(b")")[2].split()
     running = fields[0] not in (b"Z", b"X") or int(fields[17]) > 1
@@ -31,7 +31,7 @@ def start_time(pid: int) -> int:
 
 
 def _find(prefix: bytes, session: int | None, since: int, known: set[tuple[int, int]]) -> list[int]:
-    """Marked processes, members of the session, those already `known`, and their descendants."""
+    """Find marked processes, members of the session, those `known`, and their descendants."""
     children: dict[int, list[tuple[int, int]]] = {}
     found = []
     for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):

@@ -1,4 +1,4 @@
-"""The strategies: each finds a share for every need, or takes nothing. No I/O."""
+"""Defines the placement strategies. Each finds a share for every need, or takes nothing."""
 
 import heapq
 from collections import Counter
@@ -14,7 +14,7 @@ MOST_TRIES = 100_000  # packing is NP-hard, so the search for an arrangement is 
 
 
 def strict_pack(needs: Needs, pools: Pools) -> list[Share] | None:
-    """All on one host: the one with the least room to spare."""
+    """Put all on one host, the one with the least room to spare."""
     cpus, gpus = totals(needs)
     large = [pool for pool in pools if pool.free_cpus >= cpus and sum(pool.free) >= gpus]
     budget = iter(range(MOST_TRIES))
@@ -26,7 +26,7 @@ def strict_pack(needs: Needs, pools: Pools) -> list[Share] | None:
 
 
 def pack(needs: Needs, pools: Pools) -> list[Share] | None:
-    """On few hosts, with neighbours together."""
+    """Use few hosts, and keep neighbours together."""
     return (
         strict_pack(needs, pools)
         or _all_or_none(needs, _first_fit(needs, sorted(pools, key=_room, reverse=True)))
@@ -35,12 +35,12 @@ def pack(needs: Needs, pools: Pools) -> list[Share] | None:
 
 
 def spread(needs: Needs, pools: Pools) -> list[Share] | None:
-    """Evenly over as many hosts as have room."""
+    """Spread evenly over as many hosts as have room."""
     return _all_or_none(needs, _least_loaded(needs, pools)) or pack(needs, pools)
 
 
 def strict_spread(needs: Needs, pools: Pools) -> list[Share] | None:
-    """One on each host."""
+    """Put each on a host of its own."""
     if len(needs) > len(pools):
         return None
     return _all_or_none(needs, _least_loaded(needs, pools, most=1)) or _search(
@@ -49,13 +49,13 @@ def strict_spread(needs: Needs, pools: Pools) -> list[Share] | None:
 
 
 def one_each(needs: Needs, pools: Pools) -> list[Share] | None:
-    """Need i from pool i."""
+    """Take need i from pool i."""
     shares = (pool.take(need) for need, pool in zip(needs, pools, strict=False))
     return _all_or_none(needs, iter(lambda: next(shares, None), None))
 
 
 def actors(needs: Needs, pools: Pools) -> list[Share] | None:
-    """For equal needs. GPUs are packed, and distinct while there are enough; the rest is spread."""
+    """Place equal needs: on distinct GPUs while there are enough, or else on the idlest host."""
     need = needs[0]
     if need.devices > 1:
         return pack(needs, pools)
@@ -129,7 +129,7 @@ def _by_load(needs: Needs, pools: Pools) -> Iterator[Share]:
 
 
 def _on_distinct_gpus(needs: Needs, pools: Pools) -> Iterator[Share]:
-    """In rounds, each of which uses a GPU once."""
+    """Yield shares in rounds, each of which uses a GPU once."""
     need = needs[0]
 
     def preference(pool: ResourcePool) -> tuple[int, int, int]:
@@ -150,7 +150,7 @@ def _on_distinct_gpus(needs: Needs, pools: Pools) -> Iterator[Share]:
 def _search(
     needs: Needs, pools: Pools, budget: Iterator[int], apart: bool = False
 ) -> list[Share] | None:
-    """Backtracking, largest need first, for unequal needs that the quick ways could not fit."""
+    """Fit unequal needs by backtracking, largest first, where the quick ways have failed."""
     cpus, gpus = totals(needs)
     if (
         len(set(needs)) == 1

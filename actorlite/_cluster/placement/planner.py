@@ -1,4 +1,4 @@
-"""Decides which request gets which CPUs and GPUs, and when. Events in, decisions out; no I/O.
+"""Decides which request gets which CPUs and GPUs, and when, with no I/O.
 
 1. A claim gets all of its shares at once, or none.
 2. One that would not fit even if nothing else were running is refused, and does not wait.
@@ -36,22 +36,21 @@ _KINDS = ("cpus", "gpus")
 
 
 class Planner:
-    """The methods that return claims return those that they have decided."""
+    """Queues claims. A method that returns claims returns those that it has decided."""
 
     def __init__(self) -> None:
         self.hosts: dict[str, ResourcePool] = {}
         self.waiting: list[Claim] = []
         self._remarks: dict[str, str] = {}
-        self._reserved: dict[
-            tuple[ResourcePool, str], Claim
-        ] = {}  # for the first claim that waits for it
+        # Each kind of resource in a pool is kept for the first claim that waits for it.
+        self._reserved: dict[tuple[ResourcePool, str], Claim] = {}
 
     def add_host(self, name: str, cpus: int) -> list[Claim]:
         self.hosts[name] = ResourcePool(name, units(cpus))
         return self._serve()
 
     def set_gpus(self, host: str, gpus: Sequence[Gpu], remark: str = "") -> list[Claim]:
-        """Once for each host. `remark` goes in refusals."""
+        """Add a host's GPUs, once for each host. `remark` goes in refusals."""
         self.hosts[host].set_gpus(gpus)
         self._remarks[host] = remark
         return self._serve()
@@ -67,7 +66,7 @@ class Planner:
         return self.hosts.get(pool.host) is pool.root
 
     def submit(self, claim: Claim) -> None:
-        """Afterwards it has its shares, has a refusal, or waits."""
+        """Give the claim its shares or a refusal, or else make it wait."""
         if not self._try(claim):
             claim.refusal = self._why_never(claim)
             if claim.refusal is None:
@@ -107,7 +106,7 @@ class Planner:
         return claim.shares is not None
 
     def _waits_on(self, waiter: Claim, claim: Claim) -> bool:
-        """Whether the waiter needs what the claim's ancestors hold, who may need it to finish."""
+        """Return whether the waiter needs what the claim's ancestors hold."""
         if not any(share.need.cpus or share.need.devices for share in claim.permanent):
             return False
         return self._why_never(replace(waiter, permanent=claim.permanent)) is not None

@@ -1,4 +1,4 @@
-"""Who has which share of a host's, or a bundle's, CPUs and GPUs. No I/O."""
+"""Tracks who has which share of the CPUs and GPUs of a host or a bundle."""
 
 import functools
 import itertools
@@ -22,7 +22,7 @@ def units(amount: float) -> int:
 
 
 class Need(NamedTuple):
-    """Sorts largest last, with GPUs counting first."""
+    """Says what one actor or bundle asks for. Needs sort by their GPUs first."""
 
     devices: int  # how many GPUs
     each: int  # units of each of them
@@ -38,19 +38,17 @@ class Need(NamedTuple):
 
 
 class ResourcePool:
-    """All that a host has, or what a bundle has taken from one."""
+    """Holds all that a host has, or what a bundle has taken from one."""
 
     def __init__(self, host: str, cpus: int, gpus: Sequence[Gpu] = (), each: int = WHOLE) -> None:
         self.host = host
-        self.root: ResourcePool = (
-            self  # the host's own; one that rejoins under its name has another
-        )
+        self.root: ResourcePool = self  # the host's own; a host that rejoins has a new one
         self.cpus = self.free_cpus = cpus
         self.tenants = 0
         self.set_gpus(gpus, each)
 
     def set_gpus(self, gpus: Sequence[Gpu], each: int = WHOLE) -> None:
-        """Before any is taken. A *slot* is a position in this list."""
+        """Set its GPUs, before any is taken. A *slot* is a position in this list."""
         self.gpus = tuple(gpus)
         self.each = each
         self.free = [each] * len(gpus)
@@ -62,12 +60,12 @@ class ResourcePool:
         return need.cpus <= self.cpus and need.devices <= len(self.gpus) and need.each <= self.each
 
     def roomy_slots(self, need: Need) -> list[int]:
-        """Fullest first, so that fractions fill one GPU before they open the next."""
+        """Return the GPUs with room, fullest first, so that fractions fill one at a time."""
         free = self.free
         return sorted((n for n in range(len(free)) if free[n] >= need.each), key=free.__getitem__)
 
     def options(self, need: Need) -> Iterator[tuple[int, ...]]:
-        """The ways to meet a need here that differ in what they leave, best first."""
+        """Yield the ways to meet a need here that differ in what they leave, best first."""
         if need.cpus > self.free_cpus:
             return
         slots = self.roomy_slots(need) if need.devices else []
