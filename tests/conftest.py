@@ -16,7 +16,7 @@ import psutil
 import pytest
 
 import actorlite as al
-from actorlite._api.runtime import _Session
+from actorlite._api.runtime import _SharedRuntime
 from actorlite._calls.process import Process
 from actorlite._rpc.messages import AskStats
 from support import MODEL, ROOT, eventually
@@ -137,7 +137,7 @@ async def nothing_is_stored():
     gc.collect()  # pytest.raises ties the test's frame, and so its refs, into a cycle
     process = Process.current
     links = process.links
-    for peer in _Session.running.role.supervisor.processes.peers:
+    for peer in _SharedRuntime.running.role.supervisor.processes.peers:
         report = links.to(peer).ask(AskStats(links.next_id()))
         await report
         assert report.error or report.value.objects == report.value.nbytes == 0, peer
