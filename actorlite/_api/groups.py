@@ -1,7 +1,6 @@
 """Sends one call to every rank of a group, or each call to the rank that is least busy."""
 
 import itertools
-import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Generic, NoReturn, TypeVar, overload
 
@@ -12,6 +11,7 @@ from actorlite._calls.handles import Handle, actor_of, calling_process, signatur
 from actorlite._calls.process import Process
 from actorlite._calls.results import GroupResults
 from actorlite._calls.submit import Arguments, Signature
+from actorlite._core.lock import state_lock
 from actorlite._data.objects import Objects
 from actorlite._errors import Unsendable
 from actorlite._refs.ref import Ref
@@ -20,9 +20,6 @@ from actorlite._rpc.messages import Actor
 A_co = TypeVar("A_co", covariant=True)
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
-
-# Two threads' calls must reach every rank in the same order, or their collectives would cross.
-_sending = threading.RLock()
 
 
 class Scatter(Generic[T_co]):
@@ -171,7 +168,8 @@ def call_all(
     if len({signature.streams for signature in signatures}) > 1:
         raise TypeError(f"{signatures[0].name}() is a generator on only some of these ranks.")
     arguments = pack_for_ranks(process.objects, signatures[0], len(actors), args, kwargs)
-    with _sending:
+    # Two threads' calls must reach every rank in the same order, or their collectives would cross.
+    with state_lock:
         sent = [submit.send(process, *c) for c in zip(actors, signatures, arguments, strict=True)]
     return sent if signatures[0].streams else GroupResults(sent)
 

@@ -1,12 +1,12 @@
 """Implements `al.wait`, which says which of some refs have finished."""
 
-import threading
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
 from actorlite._core import timeline
 from actorlite._core.future import Future
+from actorlite._core.lock import state_lock
 from actorlite._core.operation import (
     Operation,
     Steps,
@@ -19,14 +19,13 @@ Split = tuple[list[Ref[T]], list[Ref[T]]]
 
 
 class _Tally:
-    """Counts finished refs. `_lock` guards the count and makes the end happen once."""
+    """Counts finished refs. `state_lock` guards the count and makes the end happen once."""
 
     def __init__(self, reader: Reader, refs: Sequence[Ref[Any]], count: int) -> None:
         self.outcome = Future[Split[Any]]()
         self._io = reader.links.io
         self._refs = refs
         self._missing = count
-        self._lock = threading.Lock()
         self._ended = False
         self._timer: Any = None  # belongs to the I/O thread
         # A callback each, so that a ref given twice counts twice.
@@ -50,7 +49,7 @@ class _Tally:
         self._io.call(self.end)
 
     def end(self) -> None:
-        with self._lock:
+        with state_lock:
             if self._ended:
                 return
             self._ended = True
@@ -65,7 +64,7 @@ class _Tally:
         self.outcome.settle((done, pending))
 
     def _on_finished(self) -> None:
-        with self._lock:
+        with state_lock:
             self._missing -= 1
             enough = self._missing <= 0
         if enough:

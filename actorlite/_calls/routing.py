@@ -1,11 +1,11 @@
 """Finds the process that a restartable actor has now, and holds calls while it has none."""
 
-import threading
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from actorlite._core.future import Future, settled
+from actorlite._core.lock import state_lock
 from actorlite._errors import (
     QueueFullError,
 )
@@ -32,7 +32,7 @@ def check_room(calls: int, nbytes: int) -> BaseException | None:
 
 
 class ActorRoute:
-    """Leads to one restartable actor. It is safe on any thread, as `_lock` guards it all."""
+    """Leads to one restartable actor. It is safe on any thread, as `state_lock` guards it all."""
 
     def __init__(self, links: LinkTable, actor: str) -> None:
         self.link: Link | None = None
@@ -41,14 +41,13 @@ class ActorRoute:
         self._held_bytes = 0
         self._links = links
         self._actor = actor
-        self._lock = threading.RLock()
         self._locating = False
 
     def submit(
         self, number: int, request: Request[Any], job: _Job, packed: Packed | None = None
     ) -> None:
         """Do `job`, which makes the request, now or when the actor is up. Jobs keep their order."""
-        with self._lock:
+        with state_lock:
             if self.link is not None and not self.link.lost and not self.held:
                 job(self.link)
                 return
@@ -72,7 +71,7 @@ class ActorRoute:
 
     def locate(self) -> None:
         links = self._links
-        with self._lock:
+        with state_lock:
             if not self._locating and self.end is None:
                 lost = self.link.peer if self.link is not None else None
                 answer, unsent = Request[Any](), [None]
@@ -87,7 +86,7 @@ class ActorRoute:
                     raise
 
     def cancel(self, number: int) -> Future[Any]:
-        with self._lock:
+        with state_lock:
             if number not in self.held:
                 return settled(None) if self.link is None else self.link.cancel(number)
             request, _, nbytes = self.held.pop(number)
@@ -96,7 +95,7 @@ class ActorRoute:
         return settled(None)
 
     def _on_located(self, answer: Request[Any]) -> None:
-        with self._lock:
+        with state_lock:
             held, self.held, self._held_bytes, self._locating = self.held, {}, 0, False
             if answer.error is None and not isinstance(answer.value, Ended):
                 self.link = self._links.to(answer.value.peers[0])

@@ -9,6 +9,7 @@ from contextvars import Context
 from functools import partial
 from typing import Any, Generic, TypeVar
 
+from actorlite._core.lock import without_state_lock
 from actorlite._core.tracebacks import copy_of, without_frames
 
 T = TypeVar("T")
@@ -195,7 +196,8 @@ class Future(Generic[T]):
             wake = gate.release
             self.subscribe(wake)
             try:
-                _sleep_on(gate, math.inf if timeout is None else max(float(timeout), 0))
+                seconds = math.inf if timeout is None else max(float(timeout), 0)
+                without_state_lock(_sleep_on, gate, seconds)
             finally:
                 self._callbacks.pop(wake, None)
         return self.done

@@ -14,11 +14,13 @@ from typing import Any, TypeVar
 import uvloop
 
 from actorlite._core.future import Future, this_thread
+from actorlite._core.lock import state_lock
 from actorlite._errors import (
     ActorDiedError,
 )
 
 T = TypeVar("T")
+_Job = tuple[Callable[..., object], tuple[object, ...]]
 
 _IDLE_SECONDS = 10.0
 
@@ -136,19 +138,18 @@ class ThreadPool:
     ThreadPoolExecutor does not serve: it refuses work while the interpreter exits, which is when
     the runtime shuts down, and it joins its threads there with no time limit.
 
-    `_lock` guards the threads and the count of spare ones. Each change to those is one step with no
-    call in it, so Ctrl-C leaves a job either queued or not.
+    `state_lock` guards the threads and the count of spare ones. Each change to those is one step
+    with no call in it, so Ctrl-C leaves a job either queued or not.
     """
 
     def __init__(self, name: str, most: int = 16) -> None:
         self._name = name
         self._most = most
-        self._lock = threading.RLock()  # a finalizer may submit a job
         self._threads: set[threading.Thread] = set()
         self._workers = 0
         self._spare = 0  # idle workers less queued jobs
         self._closed = False
-        self._jobs = queue.SimpleQueue[tuple[Callable[..., object], tuple[object, ...]] | None]()
+        self._jobs = queue.SimpleQueue[_Job | None]()
 
     @property
     def is_running(self) -> bool:
@@ -160,13 +161,13 @@ class ThreadPool:
 
     def enqueue(self, job: Callable[..., object], *args: object) -> None:
         """Have a thread run the job, or raise RuntimeError if there is none to be had."""
-        with self._lock:
-            if self._closed:
-                raise RuntimeError("the runtime has been shut down")
-            if self._spare <= 0 and self._workers < self._most:
+        while not self._try_put((job, args), self._most):
+            try:
                 self._grow()
-            self._spare -= 1
-            self._jobs.put((job, args))
+            except RuntimeError:
+                if self._try_put((job, args), most=1):
+                    return
+                raise
 
     def submit(self, job: Callable[..., object], *args: object) -> None:
         """Enqueue the job, or else run it here, since a job that is dropped is a hang."""
@@ -191,7 +192,7 @@ class ThreadPool:
 
     def close(self, timeout: float = 2.0) -> None:
         """Finish the queued jobs. A thread that is stuck for longer is left to end by itself."""
-        with self._lock:
+        with state_lock:
             self._closed = True
             self._jobs.put(None)
         deadline = time.monotonic() + timeout
@@ -199,24 +200,39 @@ class ThreadPool:
             if thread is not threading.current_thread():
                 thread.join(max(deadline - time.monotonic(), 0))
 
-    def _grow(self) -> None:
-        thread = threading.Thread(target=self._work, name=f"actorlite-{self._name}", daemon=True)
-        self._threads -= {each for each in list(self._threads) if not each.is_alive()}
-        try:
-            thread.start()
-        except BaseException as error:
-            # After Ctrl-C the thread may be running. It looks for itself below, and ends.
-            if not (isinstance(error, RuntimeError) and self._workers):
-                raise
-        else:
-            self._threads |= {thread}
-            self._workers += 1
-            self._spare += 1
+    def _try_put(self, item: _Job, most: int) -> bool:
+        """Queue a job if a thread is idle, or if there are `most` threads for it to wait for."""
+        with state_lock:
+            if self._closed:
+                raise RuntimeError("the runtime has been shut down")
+            if self._spare <= 0 and self._workers < most:
+                return False
+            self._spare -= 1
+            self._jobs.put(item)
+            return True
 
-    def _work(self) -> None:
-        with self._lock:
-            if threading.current_thread() not in self._threads:
-                return
+    def _grow(self) -> None:
+        """Start a thread, without the lock, which a finalizer might need before it is up."""
+        ticket, name = [True], f"actorlite-{self._name}"
+        thread = threading.Thread(target=self._work, args=[ticket], name=name, daemon=True)
+        thread.start()
+        self._enrol(thread, ticket)
+
+    def _enrol(self, thread: threading.Thread, ticket: list[bool]) -> bool:
+        """Count a new thread, unless there are enough. It does so too, in case of a Ctrl-C."""
+        ended = {each for each in list(self._threads) if not each.is_alive()}
+        with state_lock:
+            self._threads -= ended
+            if ticket and self._workers < self._most:
+                self._threads |= {thread}
+                self._workers += 1
+                self._spare += 1
+            del ticket[:]
+            return thread in self._threads
+
+    def _work(self, ticket: list[bool]) -> None:
+        if not self._enrol(threading.current_thread(), ticket):
+            return
         while True:
             try:
                 if (item := self._jobs.get(timeout=_IDLE_SECONDS)) is None:
@@ -231,11 +247,11 @@ class ThreadPool:
             except Exception:
                 log.exception("A job of actorlite's %s threads failed", self._name)
             del item  # an idle thread keeps no tensor alive
-            with self._lock:
+            with state_lock:
                 self._spare += 1
 
     def _retire(self) -> bool:
-        with self._lock:
+        with state_lock:
             if retires := self._spare > 0:
                 self._spare -= 1
                 self._workers -= 1

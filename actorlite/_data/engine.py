@@ -1,13 +1,12 @@
 """Moves stored bytes into this process, for refs and weight channels alike."""
 
-import contextlib
 import logging
-import threading
 import weakref
 from collections import Counter
 from collections.abc import Mapping
 from functools import partial
 
+from actorlite._core.lock import state_lock
 from actorlite._core.threads import ThreadPool
 from actorlite._data import descriptors
 from actorlite._data.descriptors import Descriptor
@@ -28,7 +27,8 @@ log = logging.getLogger("actorlite")
 class TransferEngine:
     """Starts transfers, from any thread. Each runs in the queue of its producer.
 
-    `_lock` guards the counts and the shared fetches. The other tables change in single operations.
+    `state_lock` guards the counts and the shared fetches. The other tables change in single
+    operations.
     """
 
     def __init__(
@@ -48,7 +48,6 @@ class TransferEngine:
         self.nothing = descriptors.encode(Descriptor(reader.place, [], b"", False, b""))
         self._links = links
         self._liveness = liveness
-        self._lock = threading.RLock()
         self._producers: dict[str, Producer] = {}
         self._closing: list[ThreadPool] = []  # the queues of producers that have gone
         self._remote = weakref.WeakSet[Transfer]()  # the I/O thread's
@@ -63,15 +62,17 @@ class TransferEngine:
 
     def start(self, transfer: Transfer) -> None:
         """Begin a transfer. An interrupt leaves it either begun or not."""
-        producer = transfer.producer
+        queue = transfer.producer.queue
         if not transfer.source.vouched and not self._is_mappable(transfer):
             self.io.call(self.dispatch, transfer)
-        elif not producer.queue.has_idle_thread:
+        elif not queue.has_idle_thread:
             self.io.call(transfer.start)  # starting a thread is no work for one that Ctrl-C can hit
         else:
-            with contextlib.suppress(RuntimeError):  # the queue has closed, with the link
-                producer.queue.enqueue(transfer.start, False, True)
-        if producer.link.lost:  # and so perhaps has the I/O thread. A second start does nothing.
+            try:
+                queue.enqueue(transfer.start, False, True)
+            except RuntimeError:  # the queue has closed, as the producer has exited
+                self.io.call(transfer.start)
+        if self.io.closed:  # so it may have dropped that. A second start does nothing.
             transfer.start()
 
     def dispatch(self, transfer: Transfer) -> None:
@@ -79,20 +80,18 @@ class TransferEngine:
         self._remote.add(transfer)
         if transfer.landed.done:
             return
-        with self._lock:
+        transfer.follow()
+        with state_lock:
             fetch = self._fetches.setdefault(_key(transfer), [])
-            if leads := not fetch:
-                fetch.append(transfer)
-            else:
-                transfer.follow()
-                fetch.append(transfer)
+            leads = not fetch
+            fetch.append(transfer)
         if leads:
             transfer.landed.subscribe(partial(self.io.call, self._on_leader_ended, transfer))
             transfer.start(leads=True)
 
     def take_followers(self, leader: Transfer) -> list[Transfer]:
         """End a shared fetch, and return those that were following it."""
-        with self._lock:
+        with state_lock:
             if self._fetches.get(_key(leader), [None])[0] is not leader:
                 return []
             return self._fetches.pop(_key(leader))[1:]
@@ -116,11 +115,11 @@ class TransferEngine:
                 log.warning("Tensors from %s take a slower route, for want of %s", peer, refusal)
 
     def count(self, moved: Mapping[str, int]) -> None:
-        with self._lock:
+        with state_lock:
             self._received.update(moved)
 
     def received(self) -> dict[str, int]:
-        with self._lock:
+        with state_lock:
             return dict(+self._received.copy())  # without the routes that moved nothing
 
     def close(self) -> None:

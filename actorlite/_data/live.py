@@ -1,9 +1,9 @@
 """Publishes users' tensors where they lie, with no copy."""
 
-import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from actorlite._core.lock import state_lock
 from actorlite._data.snapshot import Snapshot
 from actorlite_transports.arrays import libraries, tensors
 from actorlite_transports.arrays.libraries import Buffer
@@ -33,16 +33,15 @@ class Allocation(Region):
 class AllocationTable:
     """Keeps one `Allocation` for each that is published, however many objects share it.
 
-    It is safe on any thread: `_lock` guards the table and the users.
+    It is safe on any thread: `state_lock` guards the table and the users.
     """
 
     def __init__(self) -> None:
-        self._lock = threading.RLock()
         self._by_key: dict[Key, Allocation] = {}
 
     def acquire(self, key: Key, user: object) -> Allocation:
         """Return the allocation, which stays until `user` releases it."""
-        with self._lock:
+        with state_lock:
             allocation = self._by_key.get(key) or self._by_key.setdefault(key, Allocation(key))
             allocation.users.add(user)
         if allocation.gpu is not None and allocation.serial and allocation.handle is None:
@@ -54,7 +53,7 @@ class AllocationTable:
 
         The user need not have acquired them all, since an interrupt may have stopped it.
         """
-        with self._lock:
+        with state_lock:
             return self._release(keys, user)
 
     def _release(self, keys: Mapping[Key, object], user: object) -> list[Region]:

@@ -32,7 +32,7 @@ def _range(number: int) -> int:
 
 
 class PinTable:
-    """Lists a producer's complete snapshots for its readers. The store's lock guards it."""
+    """Lists a producer's complete snapshots for its readers. `state_lock` guards it."""
 
     def __init__(self) -> None:
         self._file = forks.private(memory_file("pins-of-actorlite"))

@@ -6,6 +6,7 @@ from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
 from typing import Any
 
 from actorlite._core.future import Future, settled, this_thread
+from actorlite._core.lock import state_lock
 from actorlite._core.threads import ThreadPool
 from actorlite._rpc.dispatch import LinkTable
 from actorlite._rpc.link import Link
@@ -36,6 +37,7 @@ class MemoryPool:
         """`flush` frees the objects whose refs have just been dropped."""
         self.regions_in_use: Callable[[], Iterable[Region]] = set
         self.arenas = ArenaSet(
+            state_lock,
             before_growth=flush,
             on_growth=lambda: links.io.call(self._start_ticking),
             on_shortage=self._make_room,

@@ -1,11 +1,11 @@
 """Keeps this process's objects for their readers, and counts their bytes."""
 
-import threading
 import time
 from functools import partial
 from typing import Any
 
 from actorlite._core.future import Future, settled
+from actorlite._core.lock import state_lock
 from actorlite._core.threads import IoThread, ThreadPool
 from actorlite._core.tracebacks import copy_of
 from actorlite._data.contents import Contents
@@ -42,7 +42,7 @@ class StoredObject:
 class Store:
     """Holds stored objects until their refs and readers have gone.
 
-    It is safe on any thread: `_lock` guards the objects, their counts and the pin table.
+    It is safe on any thread: `state_lock` guards the objects, their counts and the pin table.
     """
 
     def __init__(
@@ -65,7 +65,6 @@ class Store:
         self._limit = limit
         self._nothing = Contents(pool.arenas)
         self._pins = PinTable()
-        self._lock = threading.RLock()
         self._stored: dict[int, StoredObject] = {}
         self._revoked: dict[int, StoredObject] = {}  # until their refs go
         table.on_free = self._free
@@ -81,7 +80,7 @@ class Store:
         ref, stored = self._table.create(ResultSlot()), StoredObject(contents, nbytes, origin)
         number = ref._id[1]
         try:
-            with self._lock:
+            with state_lock:
                 if self._limit is not None and self.nbytes + nbytes > self._limit:
                     raise self._full(nbytes, f"its store_limit is {self._limit:,}", counted=False)
                 self._stored[number] = stored
@@ -107,7 +106,7 @@ class Store:
 
     def enter(self, number: int) -> StoredObject | ObjectLostError:
         """Keep an object until `leave`, or return the reason why it cannot be read."""
-        with self._lock:
+        with state_lock:
             stored = self._stored.get(number)
             if stored is None:
                 return _REVOKED if number in self._revoked else FREED
@@ -116,12 +115,12 @@ class Store:
 
     def share(self, stored: StoredObject) -> bool:
         """Enter an object once more, unless all have left it."""
-        with self._lock:
+        with state_lock:
             stored.users += bool(stored.users)
             return bool(stored.users)
 
     def leave(self, stored: StoredObject) -> None:
-        with self._lock:
+        with state_lock:
             stored.users -= 1
             if stored.users:
                 return
@@ -132,7 +131,7 @@ class Store:
 
     def revoke(self, number: int) -> StoredObject | None:
         """Refuse new reads. Returns the object, to wait for its readers."""
-        with self._lock:
+        with state_lock:
             if (stored := self._stored.pop(number, None)) is not None:
                 self._revoked[number] = stored
                 self._withdraw(number, stored)
@@ -140,14 +139,14 @@ class Store:
 
     def listing(self) -> dict[int, StoredObject]:
         """Return the objects whose refs are still held, by number."""
-        with self._lock:
+        with state_lock:
             return self._stored | {n: each for n, each in self._revoked.items() if each.users}
 
     def is_revoked(self, number: int) -> bool:
         return number in self._revoked
 
     def close(self) -> None:
-        with self._lock:
+        with state_lock:
             self._stored.clear()
             self._revoked.clear()
             self._pins.close()
@@ -159,7 +158,7 @@ class Store:
             stored.ready = self._helpers.run(stored.contents.settle, fences)
 
     def _list(self, number: int) -> None:
-        with self._lock:
+        with state_lock:
             if (stored := self._stored.get(number)) is not None and stored.ready.error is None:
                 self._pins.add(number)
 
@@ -169,7 +168,7 @@ class Store:
         self._leave_once_unpinned(number, stored, _FIRST_PAUSE)
 
     def _leave_once_unpinned(self, number: int, stored: StoredObject, pause: float) -> None:
-        with self._lock:
+        with state_lock:
             if stored.pinnable and self._pins.is_pinned(number):
                 again = self._leave_once_unpinned, number, stored, min(2 * pause, _LONGEST_PAUSE)
                 self._io.call(self._io.loop.call_later, pause, *again)
@@ -184,7 +183,7 @@ class Store:
         )
 
     def _free(self, number: int) -> None:
-        with self._lock:
+        with state_lock:
             self._revoked.pop(number, None)
             if (stored := self._stored.pop(number, None)) is not None:
                 self._withdraw(number, stored)

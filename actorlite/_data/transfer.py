@@ -69,7 +69,8 @@ class Transfer:
     """Feeds events to a `TransferState`, and does what that says.
 
     `_lock` guards the state. Only actorlite's own threads take it, so Ctrl-C cannot cut a change
-    short. A user's thread only puts the transfer in a queue, or asks the I/O thread to cancel it.
+    short, and never while they hold `state_lock`. A user's thread only puts the transfer in a
+    queue, or asks the I/O thread to cancel it.
     """
 
     def __init__(

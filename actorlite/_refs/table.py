@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 import weakref
 from collections import deque
 from collections.abc import Callable
@@ -10,6 +9,7 @@ from functools import partial
 from typing import Any
 
 from actorlite._core.future import Future, settled, this_thread
+from actorlite._core.lock import holds_state_lock, state_lock
 from actorlite._errors import (
     ObjectLostError,
 )
@@ -30,7 +30,7 @@ FREED = ObjectLostError(
 
 
 class RefTable:
-    """Tracks this process's refs. `_lock` guards the counter and slots, and orders messages.
+    """Tracks this process's refs. `state_lock` guards the counter and slots, and orders messages.
 
     Only the I/O thread acts on dropped refs, since an interrupt could not safely cut that short.
     """
@@ -40,7 +40,6 @@ class RefTable:
         self.self_waits = SelfWaits()
         self._resolver = resolver
         self._links = links
-        self._lock = threading.RLock()
         self._counter = RefCounter(links.me)
         self._slots: dict[RefId, ResultSlot] = {}
         # Two weak references watch each hold: one queues its drop, and one wakes the I/O thread.
@@ -73,7 +72,7 @@ class RefTable:
     def create(self, slot: ResultSlot) -> Ref[Any]:
         """Make a ref that is owned here, and is counted from the start."""
         ref = Ref[Any](self._resolver, (self._links.me, self._links.next_id()), slot)
-        with self._lock:
+        with state_lock:
             self._count(ref)
         return ref
 
@@ -92,7 +91,7 @@ class RefTable:
             refs = (*refs, packed.storage)
         ids, handoff = tuple(ref._id for ref in refs), 0
         if refs and not self._links.io.closed:
-            with self._lock:
+            with state_lock:
                 for ref in refs:
                     self._count(ref)
                 handoff = self._counter.send(peer, ids, unsent)
@@ -100,7 +99,7 @@ class RefTable:
 
     def take_back(self, peer: str, unsent: Journal) -> None:
         def undo() -> None:
-            with self._lock:
+            with state_lock:
                 self._act(self._counter.take_back(peer, unsent))
 
         if any(unsent):
@@ -111,7 +110,7 @@ class RefTable:
         if not payload.refs:
             return Packed(payload.pickle, (), payload.stored, None, payload.descriptor), None
         admitted = Future[None]()
-        with self._lock:
+        with state_lock:
             actions = self._counter.receive(peer, payload.refs, payload.handoff, admitted)
             refs = tuple(map(self._adopt, payload.refs))
             # The counter expects these handles to last until delivery, even if the call is refused.
@@ -137,7 +136,7 @@ class RefTable:
                 Fetch(self._links.next_id(), number),
                 [None],
             )
-            with self._lock:
+            with state_lock:
                 if not slot.requested:
                     try:
                         slot.requested = True
@@ -185,11 +184,11 @@ class RefTable:
     def flush(self, timeout: float) -> None:
         """Wait, from any thread, until the refs that have been dropped so far are acted on.
 
-        The wait is bounded, as a signal handler may have interrupted the holder of a lock.
+        A signal handler that has interrupted a change to the tables does not wait.
         """
         if not this_thread.may_block:
             self.collect()
-        elif self._dropped and not self._links.io.closed:
+        elif self._dropped and not self._links.io.closed and not holds_state_lock():
             done = Future[None]()
             self._links.io.call(self.collect)
             self._links.io.call(done.settle, None)
@@ -198,7 +197,7 @@ class RefTable:
     def collect(self) -> None:
         """Act on the refs that have been dropped so far. It runs on the I/O thread."""
         if self._dropped and not self._collecting:
-            with self._lock:
+            with state_lock:
                 self._collecting = True  # a finalizer may call this again
                 try:
                     self._drop_queued()
@@ -216,7 +215,7 @@ class RefTable:
     def holders(self, stored: list[RefId]) -> list[list[str]]:
         """Return, for each stored object, the peers that are known here to hold a ref to it."""
         me, found = self._links.me, {each: set[str]() for each in stored}
-        with self._lock:
+        with state_lock:
             entries, accounted = dict(self._counter.entries), set[RefId]()  # finalizers may run
             for ref, slot in dict(self._slots).items():
                 packed = slot.value if slot.done else None
@@ -229,12 +228,12 @@ class RefTable:
         return [sorted(found[each]) for each in stored]
 
     def close(self) -> None:
-        with self._lock:
+        with state_lock:
             self._slots.clear()
             self._holds.clear()
 
     def _is_first_request(self, slot: ResultSlot) -> bool:
-        with self._lock:
+        with state_lock:
             first, slot.requested = not slot.requested, True
         return first
 
@@ -276,11 +275,11 @@ class RefTable:
                     self.on_free(action.ref[1])
 
     def _on_counting(self, link: Link, message: Any) -> None:
-        with self._lock:
+        with state_lock:
             self._act(self._counter.handle(link.peer, message))
 
     def _on_lost(self, peer: str) -> None:
-        with self._lock:
+        with state_lock:
             self._act(self._counter.lose(peer))
 
     def _on_fetch(self, link: Link, message: Fetch) -> None:

@@ -2,12 +2,12 @@
 
 import select
 import socket
-import threading
 from collections.abc import Callable
 from time import monotonic
 from typing import Any
 
 from actorlite._core.future import batched, reraise_if_interrupt
+from actorlite._core.lock import state_lock
 from actorlite._core.threads import IoThread
 from actorlite._rpc.frames import FrameDecoder
 
@@ -106,12 +106,11 @@ _MERGED_BYTES = 8 << 10  # then the sender writes, so that the peer can start on
 class SendBuffer:
     """This is the sending half of a connection, an ordered queue of bytes that never blocks.
 
-    Any thread may use it, and `_lock` guards all of its state.
+    Any thread may use it, and `state_lock` guards all of its state.
     """
 
     def __init__(self, io: IoThread) -> None:
         self._io = io
-        self._lock = threading.RLock()  # a finalizer or a signal handler may make a call
         self._socket: socket.socket | None = None
         self._buffer = bytearray()
         self._sent: list[int] = []  # how much of that the kernel has just taken
@@ -129,7 +128,7 @@ class SendBuffer:
     def send(self, frame: bytes, busy: bool = False, unsent: list[Any] | None = None) -> None:
         """Queue a frame. `unsent` is emptied in the same step, for a caller that is interrupted."""
         try:
-            with self._lock:
+            with state_lock:
                 if self.closed:
                     return
                 self._buffer += frame
@@ -153,7 +152,7 @@ class SendBuffer:
             raise
 
     def flush(self) -> None:
-        with self._lock:
+        with state_lock:
             if self._buffer and not self._blocked:
                 self._write()
 
@@ -165,7 +164,7 @@ class SendBuffer:
 
     def attach(self, sock: socket.socket) -> None:
         """Start writing to a socket, on the I/O thread. Only the first is used, to keep order."""
-        with self._lock:
+        with state_lock:
             if self._socket is None and not self.closed:
                 self._socket = sock
                 self._blocked = False
@@ -173,7 +172,7 @@ class SendBuffer:
 
     def close(self) -> None:
         """Drop what is queued. The I/O thread calls this before it closes the socket."""
-        with self._lock:
+        with state_lock:
             if self._socket is not None:
                 self._io.loop.remove_writer(self._socket.fileno())
             self._socket = None
@@ -181,13 +180,13 @@ class SendBuffer:
             self._buffer = bytearray()
 
     def _flush_merged(self) -> None:
-        with self._lock:
+        with state_lock:
             self._flush_due = False
             self.flush()
 
     def _resume(self) -> None:
         """Send what an interrupted `send` has left, or it would wait for the next message."""
-        with self._lock:
+        with state_lock:
             self._flush_due = False
             if self._buffer and self._socket is not None:
                 self._write()
@@ -222,7 +221,7 @@ class SendBuffer:
             self._io.loop.add_writer(self._socket.fileno(), self._on_room)
 
     def _on_room(self) -> None:
-        with self._lock:
+        with state_lock:
             if self._socket is not None:
                 self._io.loop.remove_writer(self._socket.fileno())
                 self._write()

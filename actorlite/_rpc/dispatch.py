@@ -6,13 +6,13 @@ import itertools
 import logging
 import math
 import socket
-import threading
 from collections import deque
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
 from actorlite._core.future import wait_until
+from actorlite._core.lock import state_lock
 from actorlite._core.threads import IoThread
 from actorlite._errors import ActorliteError
 from actorlite._rpc import messages, watchdog
@@ -60,7 +60,7 @@ class _LinkToSelf(Link):
 class LinkTable:
     """Holds a link to each peer, and a handler for each kind of message.
 
-    Any thread may call `to`, and `_lock` guards the table. The rest runs on the I/O thread.
+    Any thread may call `to`, and `state_lock` guards the table. The rest runs on the I/O thread.
     """
 
     def __init__(
@@ -93,7 +93,6 @@ class LinkTable:
         self._connector = Connector(me, secret, timeout)
         self._watchdog = watchdog.Watchdog(io, timeout)
         self._poller = Poller(io, self._read)
-        self._lock = threading.RLock()
         self._links: dict[str, Link] = {me: _LinkToSelf(self)}  # lost ones stay, as tombstones
         self._closed = False
         self._scratch = memoryview(bytearray(_READ_SIZE))
@@ -101,7 +100,7 @@ class LinkTable:
     def to(self, peer: str) -> Link:
         link = self._links.get(peer)
         if link is None:
-            with self._lock:
+            with state_lock:
                 link = self._links.get(peer) or self._add(peer, dial=True)
         return link
 
@@ -147,7 +146,7 @@ class LinkTable:
     async def close(self, linger: float = 0) -> None:
         """End every link. With `linger`, first give the peers that long to hang up."""
         self.listener.close()
-        with self._lock:
+        with state_lock:
             self._closed = True
         links = list(self._links.values())
         # Closing a socket that has unread bytes resets it, and drops what we have not yet sent.
@@ -175,7 +174,7 @@ class LinkTable:
         return link
 
     def _start_dialing(self, link: Link) -> None:
-        with self._lock:
+        with state_lock:
             if self._links.get(link.peer) is link:  # or else `_add` was interrupted
                 self.io.start(self._dial(link))
 
@@ -211,7 +210,7 @@ class LinkTable:
         return link
 
     def _without_dialing(self, peer: str) -> Link:
-        with self._lock:
+        with state_lock:
             return self._links.get(peer) or self._add(peer, dial=False)
 
     def _attach(self, link: Link, sock: socket.socket) -> None:

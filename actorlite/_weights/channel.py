@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, overload
@@ -11,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 from actorlite._api import checks
 from actorlite._calls.process import Process, current
 from actorlite._core.future import settled
+from actorlite._core.lock import state_lock
 from actorlite._core.operation import Operation, nothing
 from actorlite._errors import (
     ObjectLostError,
@@ -31,8 +31,6 @@ if TYPE_CHECKING:
 
     Target = torch.nn.Module | Mapping[str, Any]
     Source = Target | Iterable[tuple[str, Any]]
-
-_binding = threading.Lock()
 
 
 class _Lifetime(ResultSlot):
@@ -153,7 +151,7 @@ class WeightChannel:
 
         process = current()
         mine = service.of(process)
-        with _binding:
+        with state_lock:
             if self._token is None:
                 number, slot = -process.links.next_id(), _Lifetime()
                 slot.close = partial(process.io.call, mine.table.close, number)

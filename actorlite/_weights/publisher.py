@@ -1,11 +1,11 @@
 """Turns a source into a version's parts, in the process that publishes it."""
 
-import threading
 from collections.abc import Generator, Iterable, Iterator
 from functools import partial
 from typing import Any
 
 from actorlite._core.future import Future, has_failed, until
+from actorlite._core.lock import state_lock
 from actorlite._core.threads import ThreadPool
 from actorlite._data.objects import Objects
 from actorlite._errors import (
@@ -29,20 +29,22 @@ _FIRST_BLOCK = 1 << 20  # of a snapshot of a lazy source, whose size is not know
 
 
 class Publisher:
-    """Publishes to one channel. `_lock` guards the versions; a publish owns plan and buckets."""
+    """Publishes to one channel.
+
+    `state_lock` guards the versions. The plan and the buckets belong to the running publish.
+    """
 
     def __init__(self, objects: Objects, channel: RefId, sender: ThreadPool) -> None:
         self.versions: dict[int, Version] = {}
         self._objects = objects
         self._channel = channel
         self._sender = sender  # one thread, which waits for each fill and then sends its part
-        self._lock = threading.RLock()
         self._newest: Version | None = None
         self._plan: SourcePlan | None = None
         self._buckets: dict[tuple[str | None, int], Bucket] = {}
 
     def begin(self, readers: int | None) -> Version:
-        with self._lock:
+        with state_lock:
             if any(e.readers and not e.outcome.done for e in self.versions.values()):
                 raise ValueError(
                     "This process is still publishing with readers=. Await that first."
@@ -158,7 +160,7 @@ class Publisher:
 
     def subscribe(self, link: Link, subscribe: Subscribe) -> None:
         """Admit a reader. If its snapshot has been replaced meanwhile, it gets the newest."""
-        with self._lock:
+        with state_lock:
             version = self.versions.get(subscribe.found.version_id)
             if version is not None:
                 # The version table's own answer to us may come later.
@@ -172,7 +174,7 @@ class Publisher:
 
     def sweep(self, before: int = 0) -> None:
         """Free the versions that are neither the newest, nor being read."""
-        with self._lock:
+        with state_lock:
             if self._newest is not None and self._newest.number < before:
                 self._newest = None
             for version in list(self.versions.values()):
@@ -192,14 +194,14 @@ class Publisher:
         return None if plan is None else plan.end()
 
     def trim(self) -> None:
-        with self._lock:
+        with state_lock:
             if all(version.outcome.done for version in self.versions.values()):
                 self._buckets = {}
                 self.drop_plan()
 
     def close(self, error: BaseException | None = None) -> Future[Any]:
         error = error or version_table.closed()
-        with self._lock:
+        with state_lock:
             versions, self.versions, self._newest, self._buckets = self.versions, {}, None, {}
         for version in versions.values():
             version.fail(error)
@@ -258,7 +260,7 @@ class Publisher:
         if request.error is not None:
             version.fail(request.error)
             return
-        with self._lock:
+        with state_lock:
             version.number = request.value.version
             if version.id in self.versions:
                 self._newest = version

@@ -1,10 +1,10 @@
 """Serves a process's weight channels, from the time when it first uses one."""
 
-import threading
 from typing import Any
 
 from actorlite._calls.process import Process
 from actorlite._core.future import Future, settled
+from actorlite._core.lock import state_lock
 from actorlite._core.threads import ThreadPool
 from actorlite._errors import (
     ActorDiedError,
@@ -19,12 +19,11 @@ from actorlite._weights.reader_state import Known
 from actorlite._weights.version import Version
 from actorlite._weights.version_table import VersionTable, closed
 
-_lock = threading.Lock()
 _services: dict[Process, "Service"] = {}
 
 
 def of(process: Process) -> "Service":
-    with _lock:
+    with state_lock:
         return _services.get(process) or _services.setdefault(process, Service(process))
 
 

@@ -1,9 +1,9 @@
 """Tracks one version in its publisher: the parts made so far, and who is reading them."""
 
-import threading
 from collections.abc import Callable
 
 from actorlite._core.future import Future
+from actorlite._core.lock import state_lock
 from actorlite._errors import (
     TransferError,
 )
@@ -25,7 +25,7 @@ class _Subscriber:
 
 
 class Version:
-    """Sends a version's parts to its readers. It is safe on any thread: `_lock` guards it all.
+    """Sends a version's parts to its readers. It is safe on any thread: `state_lock` guards it all.
 
     With `readers` None it is a snapshot, which anyone may read for as long as it is the newest.
     """
@@ -41,7 +41,6 @@ class Version:
         self.buckets: dict[tuple[str | None, int], Bucket] = {}  # by device, and which of the two
         self._changed: Callable[[], str | None] = lambda: None
         self.subscribers: dict[tuple[Link, int], _Subscriber] = {}
-        self._lock = threading.RLock()
         self._parts: list[tuple[int, bytes, int, bool]] = []  # the fields of `Part`, from `key` on
         self._taken: dict[int, Future[None]] = {}
         self._joined = 0
@@ -54,33 +53,33 @@ class Version:
         return not self.outcome.done and self._joined < self.readers
 
     def add(self, key: int, manifest: bytes, stored: int, last: bool) -> None:
-        with self._lock:
+        with state_lock:
             self._parts.append((key, manifest, stored, last))
             for (link, number), subscriber in self.subscribers.items():
                 self._send(link, number, subscriber, self._parts[-1])
 
     def watch(self, changed: Callable[[], str | None]) -> None:
         """Check the source with `changed`, which names any tensor that has been written to."""
-        with self._lock:
+        with state_lock:
             if not self.outcome.done:
                 self._changed = changed
 
     def taken(self, count: int) -> Future[None]:
         """Return a future for when every reader is done with that many parts, or it has failed."""
-        with self._lock:
+        with state_lock:
             future = self._taken.setdefault(count, Future())
             self._wake()
             return future
 
     def subscribe(self, link: Link, subscribe: Subscribe) -> None:
-        with self._lock:
+        with state_lock:
             self._joined += 1
             subscriber = self.subscribers[link, subscribe.id] = _Subscriber(subscribe.known)
             for part in self._parts:
                 self._send(link, subscribe.id, subscriber, part)
 
     def acknowledge(self, link: Link, acknowledge: PartsRead) -> None:
-        with self._lock:
+        with state_lock:
             key = (link, acknowledge.subscription)
             done = (
                 bool(self._parts) and self._parts[-1][3] and acknowledge.parts == len(self._parts)
@@ -103,19 +102,19 @@ class Version:
             self._wake()
 
     def quit(self, key: tuple[Link, int], error: BaseException) -> None:
-        with self._lock:
+        with state_lock:
             if self.subscribers.pop(key, None) is not None and self.readers is not None:
                 self.fail(error)
 
     def fail(self, error: BaseException) -> None:
-        with self._lock:
+        with state_lock:
             if not self.outcome.done:
                 self.outcome.fail(error)
                 self.dismiss(self._for_readers())
 
     def dismiss(self, error: BaseException) -> None:
         """Refuse all who are still reading."""
-        with self._lock:
+        with state_lock:
             subscribers, self.subscribers = self.subscribers, {}
             for link, number in subscribers:
                 link.refuse(number, error)

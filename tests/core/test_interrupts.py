@@ -15,7 +15,7 @@ import pytest
 from support import ROOT
 
 NEVER_ON_THE_MAIN_THREAD = {"RefTable.holders", "Store.listing", "Arena.retire"}
-LOCK = re.compile(r"lock$|\.turn$|^(_sending|_binding|_starting|busy)$")
+LOCK = re.compile(r"lock$|^(_starting|busy)$")
 
 
 def functions(code):

@@ -8,6 +8,7 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Container
+from contextlib import AbstractContextManager
 from typing import TypeVar
 
 from actorlite_transports.memory.allocator import FreeList
@@ -89,8 +90,8 @@ class _Slab:
 class Arena:
     """Hands out blocks on any thread, and stays whole if Ctrl-C or a signal handler interrupts it.
 
-    `_lock` guards the slabs. The truth about them is `_blocks`, which changes in single steps. The
-    free lists only index it, and are rebuilt if a change to them was cut short.
+    `lock` must be re-entrant, and guards the slabs. The truth about them is `_blocks`, which
+    changes in single steps. The free lists only index it, and are rebuilt after an interrupt.
 
     `before_growth` may free blocks. `on_growth` is told of each new slab. `on_shortage` is asked to
     give back what it can when the system refuses memory.
@@ -99,6 +100,7 @@ class Arena:
     def __init__(
         self,
         make_slab: Callable[[int], Region],
+        lock: AbstractContextManager[object] | None = None,
         before_growth: Callable[[], None] = lambda: None,
         on_growth: Callable[[], None] = lambda: None,
         on_shortage: Callable[[], None] = lambda: None,
@@ -107,7 +109,7 @@ class Arena:
         self._before_growth = before_growth
         self._on_growth = on_growth
         self._on_shortage = on_shortage
-        self._lock = threading.RLock()
+        self._lock = lock or threading.RLock()
         self._slabs: list[_Slab] = []
         self._blocks: dict[weakref.ref[Block], tuple[_Slab, int, int]] = {}
         # A weak reference's callback is C code here, which no interrupt can skip, unlike __del__.
@@ -257,8 +259,8 @@ class Arena:
 class ArenaSet:
     """Holds all of one process's arenas, and is safe on any thread. See `Arena` for the hooks."""
 
-    def __init__(self, **hooks: Callable[[], None]) -> None:
-        self._make: Callable[[Callable[[int], Region]], Arena] = lambda make: Arena(make, **hooks)
+    def __init__(self, lock: AbstractContextManager[object], **hooks: Callable[[], None]) -> None:
+        self._lock, self._hooks = lock, hooks
         self.shared = self._make(SharedSlab)  # snapshots of host tensors
         self.landing = self._make(PrivateSlab)  # host tensors that this process has read
         self._by_gpu: dict[tuple[object, str], Arena] = {}
@@ -279,6 +281,9 @@ class ArenaSet:
 
     def all(self) -> list[Arena]:
         return [self.landing, *self.of_store()]
+
+    def _make(self, make_slab: Callable[[int], Region]) -> Arena:
+        return Arena(make_slab, self._lock, **self._hooks)
 
     def _of(self, kind: Callable[[str, int], Region], gpu: str) -> Arena:
         if (kind, gpu) not in self._by_gpu:
