@@ -168,6 +168,9 @@ def strided_copies(
 def clip(copy: Copy, start: int, stop: int) -> Iterator[Copy]:
     """Yield the part of a copy that reads from `start` up to `stop`."""
     source, target, width, rows, pitch, target_pitch = copy
+    if start <= source and source + (rows - 1) * pitch + width <= stop:
+        yield copy
+        return
     step = pitch or width
     first, last = (
         max((start - source - width) // step + 1, 0),

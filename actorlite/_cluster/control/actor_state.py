@@ -80,8 +80,8 @@ class ActorState:
         return self.stop_reason is not None
 
     def ready(self) -> None:
-        """Note that __init__ has ended well. The news may come after the process has exited."""
-        if self.phase is Phase.STARTING:
+        """Note that __init__ has ended well. The news may come too late to be of use."""
+        if self.phase is Phase.STARTING and self._fault is None:
             self._go(Phase.READY)
             self._was_ready = True
 

@@ -1,0 +1,94 @@
+"""Copy plans, checked by running them on plain bytes and comparing with NumPy."""
+
+import itertools
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from actorlite._data import plans
+from actorlite._data.destinations import target_of
+from actorlite._data.plans import Planner, Role
+from actorlite_transports.arrays.libraries import BY_NAME
+from actorlite_transports.memory.region import window
+
+
+def layout_of(array):
+    return BY_NAME["numpy"].describe(array).layout
+
+
+def copies_of(plan):
+    return [copy for buffers in plan.copies.values() for copy in buffers[0]]
+
+
+@st.composite
+def views(draw, shape, gaps):
+    """An array of zeros with its axes in any order, and the array that it is a view of."""
+    order = draw(st.permutations(range(len(shape))))
+    steps = [draw(st.sampled_from([1, 1, 2, -1])) if gaps else 1 for _ in shape]
+    spare = [draw(st.integers(0, 2)) if gaps else 0 for _ in shape]
+    base = np.zeros([shape[axis] * abs(steps[axis]) + spare[axis] for axis in order], np.int16)
+    view = base.transpose(np.argsort(order))[tuple(slice(None, None, step) for step in steps)]
+    return view[tuple(map(slice, shape))], base
+
+
+@settings(max_examples=500)
+@given(st.data(), st.lists(st.integers(1, 5), min_size=1, max_size=4))
+def test_a_plan_writes_each_element_once_however_the_source_is_cut(data, shape):
+    source, dense = data.draw(views(shape, gaps=False))
+    target, whole = data.draw(views(shape, gaps=True))
+    source[...] = np.arange(1, source.size + 1).reshape(shape)
+    cuts = sorted({0, source.nbytes, *data.draw(st.lists(st.integers(0, source.nbytes)))})
+    # Each chunk lies 7 bytes further into the buffer than the one before it would suggest.
+    chunks = [(0, a, b - a, 0, a + 7 * n) for n, (a, b) in enumerate(itertools.pairwise(cuts))]
+    buffer = bytes(7).join(dense.tobytes()[start : start + n] for _, start, n, _, _ in chunks)
+    wanted = target_of(0, "target", target)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(plans, "NARROWEST_ROW", 1)
+        plan = Planner([wanted]).plan([layout_of(source)], chunks, {0: [wanted]})
+    runs = [run for copy in copies_of(plan) for run in copy.runs()]
+    for offset, address, nbytes in runs:
+        window(address, nbytes)[:] = buffer[offset : offset + nbytes]
+    assert np.array_equal(target, source) and np.count_nonzero(whole) == source.size
+    assert sum(nbytes for _, _, nbytes in runs) == source.nbytes
+
+
+def plan_for(source, target):
+    wanted, chunk = target_of(0, "target", target), (0, 0, source.nbytes, 0, 0)
+    return Planner([wanted]).plan([layout_of(source)], [chunk], {0: [wanted]})
+
+
+def test_half_of_a_wide_matrix_takes_one_strided_copy():
+    (copy,) = copies_of(plan_for(np.empty((100, 8192)), np.empty((100, 16384))[:, 8192:]))
+    assert copy[2:] == (8 * 8192, 100, 8 * 8192, 8 * 16384)
+
+
+def test_narrow_rows_go_through_a_scratch_tensor():
+    plan = plan_for(np.empty((100, 100)), np.empty((100, 100)).T)
+    assert (copies_of(plan), len(plan.detours)) == ([], 1)
+
+
+def roles(sources, *arrays):
+    targets = [target_of(n, "target", array) for n, array in enumerate(arrays)]
+    return list(map(Planner(targets).role, sources, targets))
+
+
+def test_targets_that_share_memory_are_written_once_or_checked():
+    matrix = np.empty((4, 6))
+    assert roles([0, 0], matrix, matrix) == [Role.WRITE, Role.SKIP]
+    assert roles([0, 1], matrix, matrix) == [Role.WRITE, Role.CHECK]
+    assert roles([0, 1], matrix[:3], matrix[2:]) == [Role.WRITE_AND_CHECK] * 2
+    assert roles([0, 1], matrix[:2], matrix[2:]) == [Role.WRITE] * 2
+    assert roles([0, 1], matrix[:, :3], matrix[:, 3:]) == [Role.WRITE] * 2
+
+
+@settings(max_examples=500)
+@given(st.lists(st.tuples(st.slices(6), st.slices(6), st.booleans()), min_size=2, max_size=4))
+def test_no_overlap_goes_unnoticed(cuts):
+    matrix = np.empty((6, 6))
+    arrays = [(matrix.T if flip else matrix)[rows, columns] for rows, columns, flip in cuts]
+    found = roles(range(len(arrays)), *arrays)
+    unchecked = [array for array, role in zip(arrays, found, strict=True) if role is Role.WRITE]
+    for n, array in enumerate(unchecked):
+        assert not any(np.shares_memory(array, other) for other in unchecked[:n])
