@@ -29,6 +29,13 @@ FREED = ObjectLostError(
 )
 
 
+class _Watch(weakref.ref[Hold]):
+    """Hashes by identity, since an interrupt can let its hold die before it has been a key."""
+
+    __slots__ = ()
+    __hash__ = object.__hash__
+
+
 class RefTable:
     """Tracks this process's refs. `state_lock` guards the counter and slots, and orders messages.
 
@@ -249,7 +256,7 @@ class RefTable:
 
     def _watch(self, hold: Hold) -> tuple[weakref.ref[Hold], weakref.ref[Hold]]:
         alarm = weakref.ref(hold, self._wake)  # first, since the newest is called back first
-        return weakref.ref(hold, self._dropped.append), alarm
+        return _Watch(hold, self._dropped.append), alarm
 
     def _adopt(self, id: RefId) -> Ref[Any]:
         slot = self._slots.get(id)
