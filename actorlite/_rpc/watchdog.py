@@ -18,7 +18,8 @@ from actorlite._rpc import addresses
 NODE_SHARE, SHARE = 0.6, 0.8
 
 _USER_TIMEOUT = 18  # TCP_USER_TIMEOUT, which some builds of Python lack
-_INFO = struct.Struct("=3xB20xI24xII")  # of tcp_info: probes, unacked, last_{data,ack}_recv
+# Of tcp_info: retransmits, probes, rto, unacked, last_data_sent, last_data_recv and last_ack_recv.
+_INFO = struct.Struct("=2xBB4xI12xI16xI4xII")
 _LOOKS = 16  # in the time that a host may be silent
 
 
@@ -74,6 +75,11 @@ class Watchdog:
 
     def _is_silent(self, sock: socket.socket) -> bool:
         info = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _INFO.size)
-        probes, unacknowledged, *since_ms = _INFO.unpack(info.ljust(_INFO.size, b"\0"))
+        figures = _INFO.unpack(info.ljust(_INFO.size, b"\0"))
+        resends, probes, rto_us, unacknowledged, sent_ms, *heard_ms = figures
+        # We still hear a host that cannot hear us. The pause doubles with each resend, so the
+        # present pause says how long we have been resending.
+        if resends and rto_us / 1e6 * (1 - 0.5**resends) + sent_ms / 1e3 > self._seconds:
+            return True
         # Probes of a full window can be minutes apart, so one unanswered probe proves nothing.
-        return bool(min(since_ms) > self._seconds * 1000 and (unacknowledged or probes > 1))
+        return bool(min(heard_ms) > self._seconds * 1000 and (unacknowledged or probes > 1))

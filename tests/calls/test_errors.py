@@ -175,3 +175,26 @@ async def test_a_value_that_cannot_be_unpickled_fails_its_call_and_frees_its_ref
 def test_every_error_derives_from_the_base():
     errors = [getattr(al, name) for name in al.__all__ if name.endswith("Error")]
     assert len(errors) >= 8 and all(issubclass(error, al.ActorliteError) for error in errors)
+
+
+@pytest.mark.parametrize("hook", ["__getattr__", "__getattribute__", "__str__", "__reduce__"])
+async def test_an_exception_that_cannot_be_formatted_still_answers_its_call(hook):
+    def broken(*_):
+        raise KeyError(hook)
+
+    def plain(_):
+        raise type("Odd", (Exception,), {hook: broken})()
+
+    async def coroutine(self):
+        plain(self)
+
+    actor = await al.spawn(Worker)
+    for method in (plain, coroutine):
+        try:
+            await al.call(actor, method)
+        except Exception as error:
+            kind = type(error).__name__
+            said = str(error) if kind == "RemoteError" else kind
+        assert "Odd" in said
+        del said
+    assert await actor.echo(1) == 1

@@ -6,6 +6,7 @@ import functools
 import gc
 import itertools
 import os
+import signal
 
 import anyio
 import numpy as np
@@ -14,7 +15,7 @@ import pytest
 import actorlite as al
 from actorlite._calls.streams import WINDOW, WINDOW_BYTES
 from cast import LARGE, Worker
-from support import eventually, has_noted, stores
+from support import eventually, freeze, has_noted, stores
 
 pytestmark = pytest.mark.usefixtures("runtime")
 
@@ -290,3 +291,30 @@ async def test_a_slow_generator_that_never_awaits_lets_an_urgent_call_in_after_e
 async def test_a_method_that_returns_a_generator_is_told_to_yield(source):
     with pytest.raises(al.SerializationError, match="yield from"):
         await al.call(source, lambda self: self.plain())
+
+
+async def test_a_stream_that_has_lost_an_item_never_ends_normally(generate):
+    class Unloadable:
+        def __reduce__(self):
+            return int, ("not a number",)
+
+    stream = generate(5, lambda n: Unloadable() if n == 1 else n)
+    assert await anext(stream) == 0
+    with pytest.raises(al.SerializationError):
+        await anext(stream)
+    for _ in range(2):
+        with pytest.raises(al.CallCancelledError, match=r"before its end.*SerializationError"):
+            await anext(stream)
+
+
+@pytest.mark.parametrize("runtime", [{"read_timeout": 1, "transports": ["tcp"]}], indirect=True)
+async def test_a_stream_whose_item_timed_out_never_ends_normally(source):
+    pid, stream = await source.pid(), source.plain(3, lambda n: np.full(LARGE, n))
+    await has_noted(source, "closed"), await freeze(pid)
+    try:
+        with pytest.raises(al.TransferError):
+            await anext(stream)
+    finally:
+        os.kill(pid, signal.SIGCONT)
+    with pytest.raises(al.CallCancelledError, match="before its end"):
+        await anext(stream)

@@ -308,3 +308,22 @@ async def test_sigterm_from_the_launcher_ends_everything(cluster):
         process.terminate()
     assert not any("Traceback" in ends(task, 128 + signal.SIGTERM) for task in tasks)
     await made.is_empty()
+
+
+async def test_calls_to_a_restartable_actor_over_a_lost_link_fail_in_time(cluster):
+    made = cluster(3)
+    nodes = made.nodes()
+    ends(
+        made.drive("""
+        with al.start(listen="10.9.0.1:7000", hosts=3, host_timeout=3):
+            a, b = on("h1"), on("h2", max_restarts=-1)
+            al.call(a, lambda _: b.echo(0).result()).result()
+            al.call(b, lambda _: cut("10.9.0.2")).result()
+            for _ in range(3):
+                began = time.monotonic()
+                fails(al.ActorDiedError, al.call(a, lambda _: b.echo(0).result()))
+                assert time.monotonic() - began < 5  # the promise, and room for a busy machine
+            assert b.about("restarts").result() == [0]
+        """)
+    )
+    assert all(map(ends, nodes))

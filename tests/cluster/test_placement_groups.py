@@ -4,10 +4,13 @@ import asyncio
 import os
 import subprocess
 import sys
+import threading
 
 import pytest
 
 import actorlite as al
+from actorlite._cluster.node.agent import NodeAgent
+from actorlite._cluster.placement.planner import Planner
 from cast import Worker
 from support import eventually, is_gone
 
@@ -181,3 +184,20 @@ async def test_another_python_has_its_own_packages_first(tmp_path):
         str(tmp_path),
         True,
     )
+
+
+@pytest.mark.parametrize(("owner", "slow"), [(Planner, "submit"), (NodeAgent, "_start_process")])
+async def test_a_slow_placement_or_launch_holds_up_no_call(monkeypatch, owner, slow):
+    def held(*arguments):
+        began.set()
+        assert go_on.wait(30)
+        return work(*arguments)
+
+    began, go_on, work = threading.Event(), threading.Event(), getattr(owner, slow)
+    actor = await al.spawn(Worker)
+    monkeypatch.setattr(owner, slow, held)
+    spawning = al.spawn(Worker)
+    assert began.wait(30)
+    assert (await actor.array(2) == 2).all()
+    go_on.set()
+    assert await (await spawning).echo(1) == 1
