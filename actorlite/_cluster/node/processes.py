@@ -26,9 +26,9 @@ from actorlite_transports.memory.host import memory_file
 
 # The worker's descriptors come through its standard input, which a `prefix=` command passes on
 # even if it closes all others. It has its sys.path before it imports anything of ours, and it never
-# runs the user's script.
+# runs the user's script. Our imports make no garbage, and looking for it is a tenth of their time.
 _BOOTSTRAP = f"""\
-import sys, marshal, _socket
+import gc, sys, marshal, _socket
 if sys.version_info[:2] != {sys.version_info[:2]}: sys.exit(
   "actorlite needs Python {sys.version_info[0]}.{sys.version_info[1]} here, not " + sys.version)
 stdin = _socket.socket(fileno=0)
@@ -36,8 +36,10 @@ fds = memoryview(stdin.recvmsg(1, 64)[1][0][2]).cast("i").tolist()
 stdin.detach()
 with open(fds.pop(), "rb") as file: first, last, boot = marshal.load(file)
 sys.path[:] = dict.fromkeys(first + sys.path + last)
+gc.disable()
 from actorlite._worker.boot import main
-del sys, marshal, _socket, stdin, file, first, last
+gc.freeze(), gc.enable()
+del gc, sys, marshal, _socket, stdin, file, first, last
 globals().pop("main")(globals().pop("boot"), *globals().pop("fds"))"""
 _PACKAGE_ROOTS = [
     os.path.abspath(os.path.join(__file__, "../../../..")),
