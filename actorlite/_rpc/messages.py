@@ -81,9 +81,7 @@ class Ping(_Message):
 
 
 class Payload(_Part):
-    """Carries a value. Its refs are listed outside the pickle, to be counted even if it
-    is unread.
-    """
+    """Carries a value. Its refs are outside the pickle, so that they count even while unread."""
 
     pickle: bytes  # empty if it is so large that it is stored, after the tensors
     refs: tuple[RefId, ...] = ()
@@ -210,9 +208,7 @@ class Declined(_Message):
 
 
 class Stage(_Message):
-    """Asks a producer to pack (buffer, offset, nbytes) ranges into a window, and answer
-    `Staged`.
-    """
+    """Asks for (buffer, offset, nbytes) ranges to be put in a window. The answer is `Staged`."""
 
     id: int
     lease: int
