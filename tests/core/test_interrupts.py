@@ -14,7 +14,7 @@ import pytest
 
 from support import ROOT
 
-NEVER_ON_THE_MAIN_THREAD = {"RefTable.holders", "Store.listing", "Arena.retire"}
+NEVER_ON_THE_MAIN_THREAD = {"RefTable.holders", "Store.listing", "Transfer._handle"}
 LOCK = re.compile(r"lock$|^(_starting|busy)$")
 
 
