@@ -22,6 +22,7 @@ from actorlite._rpc.link import BestEffortRequest, Link
 from actorlite._rpc.messages import Failure, Fetch, Payload, Recall, RefId, Refused, Result
 
 _MOST_PROMISES = 16  # of one outcome that has not come yet
+_BATCH_SECONDS = 0.01  # for which `drop_soon` gathers refs
 
 FREED = ObjectLostError(
     "A ref's value has been freed: the process that held it ended while passing it on. "
@@ -34,6 +35,10 @@ class _Watch(weakref.ref[Hold]):
 
     __slots__ = ()
     __hash__ = object.__hash__
+
+
+class _Batch(list[Ref[Any]]):
+    """Keeps refs until the timer that holds it has run. A plain list takes no weak reference."""
 
 
 class RefTable:
@@ -54,6 +59,7 @@ class RefTable:
         self._dropped = deque[weakref.ref[Hold]]()
         self._wake = links.io.waker(lambda _: self.collect())
         self._collecting = False
+        self._batch = weakref.ref(_Batch())
         links.io.before_close.append(self._holds.clear)
         self.on_free: Callable[[int], None] = lambda number: None
         for kind in (
@@ -187,6 +193,14 @@ class RefTable:
 
     def answer_once_settled(self, link: Link, number: int, slot: ResultSlot) -> None:
         slot.subscribe(partial(self._answer_fetch, link, number, slot))
+
+    def drop_soon(self, refs: list[Ref[Any]]) -> None:
+        """Keep refs for a moment, so that one wake-up of the I/O thread releases many."""
+        if (batch := self._batch()) is None:
+            batch, io = _Batch(), self._links.io
+            self._batch = weakref.ref(batch)
+            io.call(io.loop.call_later, _BATCH_SECONDS, batch.clear)
+        batch += refs
 
     def flush(self, timeout: float) -> None:
         """Wait, from any thread, until the refs that have been dropped so far are acted on.

@@ -209,7 +209,8 @@ class Runner:
         elif not self.abandoned:
             self._objects.table.answer(job.link, job.call.id, packed, failure)
             self._answered.add(job.link)
-        del spent  # only now, since releasing them first would delay the answer
+        if spent:
+            self._objects.table.drop_soon(spent)
 
     def _where(self, job: Job) -> str:
         return f"{self._name}.{job.call.name}()"
