@@ -145,6 +145,15 @@ class Future(Generic[T]):
         self.error = error if error.__traceback__ is None else without_frames(error)
         self._notify()
 
+    def settle_by(self, job: Callable[..., T], *args: object) -> None:
+        """Run the job, and hold what it returns or raises."""
+        try:
+            value = job(*args)
+        except Exception as error:
+            self.fail(error)
+        else:
+            self.settle(value)
+
     def _notify(self) -> None:
         self.done = True
         callbacks = self._callbacks

@@ -177,17 +177,9 @@ class ThreadPool:
             job(*args)
 
     def run(self, job: Callable[..., T], *args: object) -> Future[T]:
+        """Submit the job, and return a future for its outcome."""
         outcome = Future[T]()
-
-        def run() -> None:
-            try:
-                value = job(*args)
-            except Exception as error:
-                outcome.fail(error)
-            else:
-                outcome.settle(value)
-
-        self.submit(run)
+        self.submit(outcome.settle_by, job, *args)
         return outcome
 
     def close(self, timeout: float = 2.0) -> None:

@@ -63,7 +63,7 @@ class TransferEngine:
     def start(self, transfer: Transfer) -> None:
         """Begin a transfer. An interrupt leaves it either begun or not."""
         queue = transfer.producer.queue
-        if not transfer.source.vouched and not self._is_mappable(transfer):
+        if not self._is_mappable(transfer):
             self.io.call(self.dispatch, transfer)
         elif not queue.has_idle_thread:
             self.io.call(transfer.start)  # starting a thread is no work for one that Ctrl-C can hit

@@ -118,8 +118,8 @@ class WeightChannel:
 
         if (mapping := manifest.as_mapping(target)) is None:
             raise TypeError(f"pull() fills a module or a mapping, not a {type(target).__name__}.")
-        service, reader_state = self._reader_state(newer_than, timeout)
-        return pulling.Pull(service.objects, reader_state, target, manifest.Named(mapping))
+        _, reader_state = self._reader_state(newer_than, timeout)
+        return pulling.Pull(reader_state, target, manifest.Named(mapping))
 
     def stream(self, *, newer_than: int = 0, timeout: float | None = None) -> WeightStream:
         """Give the next version as (name, tensor), for an engine that has a loader of its own."""
@@ -170,7 +170,7 @@ class WeightChannel:
         limit = checks.seconds("timeout", timeout)
         service, channel = self._bind()
         reader_state = ReaderState(
-            service.objects, channel, service.known(channel), newer_than, limit
+            service.objects, service.helpers, channel, service.known(channel), newer_than, limit
         )
         reader_state.stop.subscribe(lambda: self)  # the channel stays open for as long as it lives
         return service, reader_state

@@ -7,7 +7,6 @@ from actorlite._core.future import Future, has_failed, settled, until
 from actorlite._core.operation import Operation, Steps, stopping
 from actorlite._data.descriptors import Descriptor
 from actorlite._data.destinations import InPlace, Viewer, Wanted
-from actorlite._data.objects import Objects
 from actorlite._data.plans import CopyPlan
 from actorlite._weights import manifest
 from actorlite._weights.manifest import Named
@@ -17,9 +16,9 @@ from actorlite_transports.arrays.streams import current_streams
 
 
 class Pull(Operation[int]):
-    """Runs on the I/O thread. If its waiter gives up, the wait ends only once the writes have."""
+    """Runs on a helper thread. If its waiter gives up, the wait ends only once the writes have."""
 
-    def __init__(self, objects: Objects, state: ReaderState, target: object, named: Named) -> None:
+    def __init__(self, state: ReaderState, target: object, named: Named) -> None:
         plan, state.known.plan = state.known.plan, None  # ours alone, until we give it back
         if plan is None or not named.fits(plan.fingerprint) or named.first_short(plan.fingerprint):
             plan = TargetPlan(named)
@@ -30,7 +29,7 @@ class Pull(Operation[int]):
                     "place. Pass dict(module.named_parameters()), or use stream()."
                 )
         self._stop = state.stop
-        super().__init__("pull()", objects.links.io.run(_pull, state, _Weights(state, named, plan)))
+        super().__init__("pull()", state.run(_pull, state, _Weights(state, named, plan)))
 
     def _steps(self) -> Steps[int]:
         return stopping("pull()", super()._steps(), self._stop_writing)
@@ -90,14 +89,14 @@ class _Weights(InPlace):
             )
 
 
-async def _pull(state: ReaderState, weights: _Weights) -> int:
+def _pull(state: ReaderState, weights: _Weights) -> int:
     try:
-        async with state.reading():
+        with state.reading():
             earlier: Future[Any] = settled(None)
             while True:
-                part = await state.next_part()
+                part = state.next_part()
                 weights.is_last = part.last
-                copied = await state.transfer(part, weights)
+                copied = state.transfer(part, weights)
                 weights.index += 1
                 # The next part's copies queue up on the GPU behind these. Parts are acknowledged in
                 # order, as each acknowledgement lets the publisher fill a bucket again.
@@ -105,8 +104,8 @@ async def _pull(state: ReaderState, weights: _Weights) -> int:
                 if part.last:
                     break
                 earlier.subscribe(partial(state.acknowledge, weights.index))
-            await earlier
-            await state.confirm(state.acknowledge(weights.index))
+            earlier.block()
+            state.confirm(state.acknowledge(weights.index))
     finally:
         weights.close()
     state.known.plan = weights.target_plan

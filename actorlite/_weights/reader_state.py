@@ -1,13 +1,13 @@
 """Finds a version for a reader, receives its parts, and has the publisher confirm them."""
 
-import asyncio
 import contextlib
 import time
 from collections import deque
-from collections.abc import AsyncIterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
-from actorlite._core.future import Future, settled, wait_first
+from actorlite._core.future import Future, settled, until
+from actorlite._core.threads import ThreadPool
 from actorlite._data.destinations import Destination
 from actorlite._data.objects import Objects
 from actorlite._data.transfer import CANCELLED, Source, Transfer
@@ -19,6 +19,8 @@ from actorlite._rpc.link import Link, Request
 from actorlite._rpc.messages import Cause, Part, PartsRead, Quit, RefId, Seek, Subscribe
 from actorlite._weights import manifest
 from actorlite._weights.manifest import Manifest
+
+T = TypeVar("T")
 
 
 class Inbox(Request[Any]):
@@ -51,10 +53,20 @@ class Known:
 
 
 class ReaderState:
-    """Follows one version for one reader, on the I/O thread. `stop` is for any thread."""
+    """Follows one version for one reader. `stop` and `run` are for any thread.
+
+    The other methods block, and are for the jobs that `run` is given. A job copies each part
+    itself, because the publisher and the GPU would both sit idle while it changed threads.
+    """
 
     def __init__(
-        self, objects: Objects, channel: RefId, known: Known, newer_than: int, timeout: float | None
+        self,
+        objects: Objects,
+        helpers: ThreadPool,
+        channel: RefId,
+        known: Known,
+        newer_than: int,
+        timeout: float | None,
     ) -> None:
         self.version: int | None = None
         self.manifest = Manifest()
@@ -63,6 +75,7 @@ class ReaderState:
         self.known = known
         self.link = objects.links.to(channel[0])  # the version table, and then the publisher
         self._objects = objects
+        self._helpers = helpers
         self._channel = channel
         self._newer_than = self._asked = newer_than
         self._timeout = timeout
@@ -71,10 +84,25 @@ class ReaderState:
         self._writes: list[Transfer] = []
         self._inbox = Inbox()
 
-    async def next_part(self) -> Part:
+    def run(self, job: Callable[..., T], *args: object) -> Future[T]:
+        """Run a job on a helper thread. The I/O thread starts that, out of reach of Ctrl-C."""
+
+        async def on_helper() -> T:
+            outcome = Future[T]()
+            try:
+                self._helpers.enqueue(outcome.settle_by, job, *args)
+            except RuntimeError as error:
+                self.end(str(error))
+                raise TransferError(f"A read failed: RuntimeError: {error}") from error
+            await outcome
+            return outcome.result()
+
+        return self._objects.links.io.run(on_helper)
+
+    def next_part(self) -> Part:
         while self.version is None:
-            await self._subscribe()
-        if not await self._await_part():
+            self._subscribe()
+        if not self._wait_for_part():
             self._inbox.result()
         part = self._inbox.parts.popleft()
         if not part.key:
@@ -89,9 +117,9 @@ class ReaderState:
             PartsRead(self._objects.links.next_id(), self._request, parts), Inbox()
         )
 
-    async def confirm(self, answer: Request[Any]) -> None:
+    def confirm(self, answer: Request[Any]) -> None:
         """Raise unless all that was copied before the `acknowledge` is good."""
-        await self.wait(answer, self._inbox)
+        self.wait(answer, self._inbox)
         (self._inbox if self._inbox.error or not answer.done else answer).result()
 
     def end(self, reason: str | None) -> None:
@@ -102,23 +130,17 @@ class ReaderState:
                 who = self._objects.name
                 self.link.send(Quit(self._request, f"{who} gave up its read: {reason}"))
 
-    async def wait(self, *outcomes: Future[Any]) -> None:
+    def wait(self, *outcomes: Future[Any]) -> None:
         """Wait for any of the outcomes. Raises if the read is stopped, or its time runs out."""
-        if not any(outcome.done for outcome in outcomes) and not self.stop.done:
-            try:
-                async with asyncio.timeout(self._deadline and self._deadline - time.monotonic()):
-                    await wait_first(*outcomes, self.stop)
-            except TimeoutError:
-                what = f"The target is undefined: version {self.version} had not all come"
-                if self.version is None:
-                    what = f"No version newer than {self._asked} could be had"
-                over = f" Version {self._newer_than} is over: it had readers=, or it failed."
-                over *= self.version is None and self._newer_than != self._asked
-                raise TimeoutError(f"{what} after {self._timeout:g} s.{over}") from None
+        if not any(outcome.done for outcome in outcomes):
+            first = until([*outcomes, self.stop], lambda _: True)
+            if not first.block(self._deadline and self._deadline - time.monotonic()):
+                first.settle(None)
+                raise self._timed_out()
         if self.stop.done:
             raise TransferError("It was cancelled.")
 
-    async def transfer(self, part: Part, destination: Destination) -> Future[None]:
+    def transfer(self, part: Part, destination: Destination) -> Future[None]:
         """Copy from a part. The future is settled once a GPU, if any, has run the copies.
 
         The publisher vouches for the bytes in its answer to `acknowledge`. So memory that is
@@ -129,33 +151,43 @@ class ReaderState:
         source = Source((self.link.peer, part.stored), descriptor, vouched=True)
         transfer = engine.create(source, destination)
         self._writes = [*(each for each in self._writes if not each.finished.done), transfer]
-        engine.start(transfer)
-        await self.wait(transfer.landed)
+        self.stop.subscribe(transfer.cancel)
+        transfer.start(on_queue=True)
+        self.stop.unsubscribe(transfer.cancel)
+        self.wait(transfer.landed)
         if transfer.landed.error is not None and self._inbox.error is not None:
             self._inbox.result()  # the end of the version is why its part could not be read
         transfer.landed.result()
         return transfer.finished
 
-    @contextlib.asynccontextmanager
-    async def reading(self) -> AsyncIterator[None]:
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[None]:
         """Make sure that after an error no copy is still running, and the publisher knows why."""
         try:
             yield
         except BaseException as error:
             for transfer in self._writes:
                 transfer.stop(CANCELLED)
-                await transfer.finished
+                transfer.finished.block()
             self.end(str(error) or "it was closed.")
             raise
         finally:
             self._writes = []
         self.end(None)
 
-    async def _subscribe(self) -> None:
+    def _timed_out(self) -> TimeoutError:
+        what = f"The target is undefined: version {self.version} had not all come"
+        if self.version is None:
+            what = f"No version newer than {self._asked} could be had"
+        over = f" Version {self._newer_than} is over: it had readers=, or it failed."
+        over *= self.version is None and self._newer_than != self._asked
+        return TimeoutError(f"{what} after {self._timeout:g} s.{over}")
+
+    def _subscribe(self) -> None:
         links, (home, number) = self._objects.links, self._channel
         self.link, self._request, self._inbox = links.to(home), links.next_id(), Inbox()
         answer = self.link.ask(Seek(self._request, number, self._newer_than))
-        await self.wait(answer)
+        self.wait(answer)
         found = answer.result()
         link = self.link = links.to(found.publisher)
         publisher, key, self.manifest = self.known.manifest
@@ -163,18 +195,18 @@ class ReaderState:
         self._request = request
         link.ask(Subscribe(request, self._channel, found, key * (publisher == link.peer)), inbox)
         self._objects.reader.liveness.watch(link, inbox, inbox.fail)
-        if await self._await_part():
+        if self._wait_for_part():
             self.version, self.whole = inbox.parts[0].version, bool(inbox.parts[0].key)
             self.manifest = self.manifest if self.whole else Manifest()
         else:
             inbox.result()
             self._newer_than = found.version  # it is over, or has all its readers
 
-    async def _await_part(self) -> bool:
+    def _wait_for_part(self) -> bool:
         inbox = self._inbox
         while not inbox.parts and not inbox.done:
             inbox.signal = Future()
             if not inbox.parts:
-                await self.wait(inbox.signal, inbox)
-        await self.wait(settled(None))
+                self.wait(inbox.signal, inbox)
+        self.wait(settled(None))
         return bool(inbox.parts) and inbox.error is None

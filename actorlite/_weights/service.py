@@ -33,7 +33,7 @@ class Service:
     def __init__(self, process: Process) -> None:
         self.objects, links = process.objects, process.links
         self.table = VersionTable(links)
-        self.helpers = ThreadPool("weights", most=1024)  # a publish keeps one while it waits
+        self.helpers = ThreadPool("weights", most=1024)  # one for each publish or pull
         self._process = process
         self._sender = ThreadPool("weights-sender", most=1)
         self._publishers: dict[RefId, Publisher] = {}

@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 from collections import deque
-from collections.abc import AsyncGenerator
+from collections.abc import Generator
 from typing import Any, Self
 
 from actorlite._core.future import Future, settled, until
@@ -24,7 +24,7 @@ from actorlite._weights.manifest import Manifest
 from actorlite._weights.reader_state import ReaderState
 from actorlite_transports.arrays.streams import Streams, current_streams
 
-_Batches = AsyncGenerator[list[tuple[str, Any]], None]
+_Batches = Generator[list[tuple[str, Any]], None, None]
 
 
 class WeightStream:
@@ -88,7 +88,7 @@ class WeightStream:
 
     def _advance(self) -> Future[Any] | None:
         while not self._ready and self._closed is None:
-            self._next = self._next or self._io.run(_fetch, self._batches)
+            self._next = self._next or self._state.run(next, self._batches, None)
             if not self._next.done:
                 return self._next
             fetched, self._next = self._next, None
@@ -103,14 +103,10 @@ class WeightStream:
         return None
 
 
-async def _fetch(batches: _Batches) -> list[tuple[str, Any]] | None:
-    return await anext(batches, None)
-
-
 async def _close(running: Future[Any] | None, batches: _Batches) -> None:
     if running is not None:
         await running
-    await batches.aclose()
+    batches.close()  # which does not block, as no copy runs between two batches
 
 
 class _Chunks(NewTensors):
@@ -123,12 +119,12 @@ class _Chunks(NewTensors):
         return self.want(self.manifest.layouts, self.group)
 
 
-async def _batches(objects: Objects, state: ReaderState, streams: Streams, size: int) -> _Batches:
+def _batches(objects: Objects, state: ReaderState, streams: Streams, size: int) -> _Batches:
     """Yield lists of (name, tensor), each once the publisher has confirmed it."""
     names: dict[int, list[str]] = {}
     named = index = 0
-    async with state.reading():
-        part, engine = await state.next_part(), objects.engine
+    with state.reading():
+        part, engine = state.next_part(), objects.engine
         same_process = state.link.peer == objects.links.me
         destination = _Chunks(objects.reader.devices, same_process, streams, engine.arena)
         while True:
@@ -141,7 +137,7 @@ async def _batches(objects: Objects, state: ReaderState, streams: Streams, size:
             named, groups = len(whole.names), _in_groups([*empty, *whole.parts[index]], size)
             for group in groups:
                 destination.group = group
-                await (await state.transfer(part, destination))
+                state.transfer(part, destination).block()
                 complete: list[tuple[str, Any]] = []
                 for number, start, nbytes, _, _ in group:
                     if start + nbytes == whole.layouts[number].nbytes:
@@ -152,13 +148,13 @@ async def _batches(objects: Objects, state: ReaderState, streams: Streams, size:
                 done = group is groups[-1]
                 if done and not part.last:
                     state.acknowledge(index + 1)  # so that its bucket is filled again meanwhile
-                await state.confirm(state.acknowledge(index + done))
+                state.confirm(state.acknowledge(index + done))
                 if done and part.last:
                     state.end(None)
                 yield complete
             if part.last:
                 return
-            part, index = await state.next_part(), index + 1
+            part, index = state.next_part(), index + 1
 
 
 def _in_groups(chunks: list[Chunk], size: int) -> list[list[Chunk]]:

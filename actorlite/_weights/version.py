@@ -92,7 +92,8 @@ class Version:
                 link.send(Refused(acknowledge.id, Failure.of(self._for_readers())))
                 return
             link.send(Ok(acknowledge.id))
-            self.subscribers[key].acknowledged = acknowledge.parts
+            reader = self.subscribers[key]  # its threads may send two of these out of order
+            reader.acknowledged = max(reader.acknowledged, acknowledge.parts)
             if done:
                 del self.subscribers[key]
                 self._finished += 1
