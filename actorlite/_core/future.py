@@ -219,7 +219,7 @@ class Future(Generic[T]):
 
 
 def settled(value: T) -> Future[T]:
-    future = Future[T]()
+    future: Future[T] = Future()
     future.settle(value)
     return future
 
@@ -232,7 +232,7 @@ def until(outcomes: Iterable[P], decides: Callable[[P], object]) -> Future[P | N
 
     Settle the returned future yourself to call off the wait.
     """
-    race = Future[P | None]()
+    race: Future[P | None] = Future()
     undecided = {0: True}  # whoever pops this settles the race
     watches: dict[P, Callable[[], None]] = {}
 

@@ -159,6 +159,12 @@ class ThreadPool:
     def has_idle_thread(self) -> bool:
         return self._spare > 0
 
+    @property
+    def can_spare_this_thread(self) -> bool:
+        """Return whether this is a thread of the pool, and no job would wait if it were held up."""
+        has_room = self._spare > 0 or self._workers < self._most
+        return has_room and threading.current_thread() in self._threads
+
     def enqueue(self, job: Callable[..., object], *args: object) -> None:
         """Have a thread run the job, or raise RuntimeError if there is none to be had."""
         while not self._try_put((job, args), self._most):

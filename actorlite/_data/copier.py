@@ -3,7 +3,6 @@
 import bisect
 import contextlib
 import operator
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -30,6 +29,7 @@ STAGED_ON_HOST = 64 << 20
 STAGED_ON_GPU = 128 << 20
 
 Copies = Mapping[int, Sequence[Copy]]  # by buffer
+Moved = Iterable[tuple[str, int]]  # (route, nbytes)
 _Window = list[tuple[int, int, int, int]]  # (buffer, offset in it, target, nbytes)
 
 
@@ -150,13 +150,11 @@ class Copier:
             )
             self._destination.arrived(detour)
 
-    def moved(self, legs: Sequence[Leg]) -> Counter[str]:
-        """Return the bytes of tensors that the plan has moved, by route."""
-        moved = Counter[str]()
+    def moved(self, legs: Sequence[Leg]) -> Moved:
+        """Yield the bytes of tensors that the plan has moved by each leg."""
         for leg in legs:
             if leg.lane.library != "bytes" and (nbytes := self._plan.nbytes.get(leg.lane)):
-                moved[leg.route.name] += sum(filter(None, map(nbytes.get, leg.buffers)))
-        return moved
+                yield leg.route.name, sum(filter(None, map(nbytes.get, leg.buffers)))
 
     def drain(self) -> None:
         """Wait until the GPU has run every copy."""

@@ -9,6 +9,7 @@ from functools import partial
 from actorlite._core.lock import state_lock
 from actorlite._core.threads import ThreadPool
 from actorlite._data import descriptors
+from actorlite._data.copier import Moved
 from actorlite._data.descriptors import Descriptor
 from actorlite._data.destinations import Destination
 from actorlite._data.producer import Producer, ReaderCapabilities
@@ -102,9 +103,7 @@ class TransferEngine:
             if transfer.producer is producer:
                 transfer.stop(error)
 
-    def record(
-        self, producer: Producer, moved: Mapping[str, int], failed: list[RouteRefused]
-    ) -> None:
+    def record(self, producer: Producer, moved: Moved, failed: list[RouteRefused]) -> None:
         self.count(moved)
         if failed:
             producer.remember(failed)
@@ -114,9 +113,10 @@ class TransferEngine:
                 peer = producer.link.peer
                 log.warning("Tensors from %s take a slower route, for want of %s", peer, refusal)
 
-    def count(self, moved: Mapping[str, int]) -> None:
+    def count(self, moved: Moved) -> None:
         with state_lock:
-            self._received.update(moved)
+            for route, nbytes in moved:
+                self._received[route] += nbytes
 
     def received(self) -> dict[str, int]:
         with state_lock:

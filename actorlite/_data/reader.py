@@ -128,7 +128,7 @@ class Reader:
                 "Its classes, and the modules that they use, must be importable here too."
             ) from error
         if sideband.inline_bytes:
-            self.engine.count({"inline": sideband.inline_bytes})
+            self.engine.count([("inline", sideband.inline_bytes)])
         return value
 
     def close(self) -> None:
@@ -156,8 +156,8 @@ class _Delivery:
     """
 
     def __init__(self, reader: Reader, ref: Ref[Any], options: ReadOptions) -> None:
-        self.landed = Future[ValueTensors | ValueInPlace | None]()
-        self._finished = Future[None]()
+        self.landed: Future[ValueTensors | ValueInPlace | None] = Future()
+        self._finished: Future[None] = Future()
         self._reader = reader
         self._ref: Ref[Any] | None = ref  # keeps the object stored until it has been read
         self._options = options

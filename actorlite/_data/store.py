@@ -36,7 +36,7 @@ class StoredObject:
         self.pinnable = False  # it may be in the pin table
         self.since = time.monotonic()
         self.users = 1  # its ref until that is revoked, and each lease
-        self.unused = Future[Future[None]]()  # and then: its memory has been given up
+        self.unused: Future[Future[None]] = Future()  # and then: its memory has been given up
 
 
 class Store:

@@ -1,7 +1,7 @@
 """Brings one stored object to a destination, by carrying out a transfer's state machine."""
 
 import threading
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple, Protocol
@@ -11,7 +11,7 @@ from actorlite._core.future import Future
 from actorlite._core.threads import IoThread, ThreadPool
 from actorlite._core.tracebacks import without_frames
 from actorlite._data import descriptors
-from actorlite._data.copier import Copier, Leg, Step
+from actorlite._data.copier import Copier, Leg, Moved, Step
 from actorlite._data.descriptors import Descriptor
 from actorlite._data.destinations import Destination, Wanted
 from actorlite._data.pins import PeerPins
@@ -32,7 +32,7 @@ from actorlite_transports.memory.layout import Lane
 CANCELLED = TransferError("This read was cancelled. Call al.get() again.")
 
 _Event = Callable[[], list[Instruction]]
-_JOBS = frozenset({Do.PREPARE, Do.PLAN, Do.COPY, Do.DRAIN, Do.SHARE})
+_JOBS = Do.PREPARE, Do.PLAN, Do.COPY, Do.DRAIN, Do.SHARE
 
 
 class Source(NamedTuple):
@@ -54,9 +54,7 @@ class Services(Protocol):
     arena: Arena
     background: ThreadPool
 
-    def record(
-        self, producer: Producer, moved: Mapping[str, int], failed: list[RouteRefused]
-    ) -> None: ...
+    def record(self, producer: Producer, moved: Moved, failed: list[RouteRefused]) -> None: ...
 
     def take_followers(self, leader: "Transfer") -> list["Transfer"]: ...
 
@@ -76,8 +74,8 @@ class Transfer:
     def __init__(
         self, engine: Services, producer: Producer, source: Source, destination: Destination
     ):
-        self.landed = Future[None]()  # the tensors are ready for use on the destination's streams
-        self.finished = Future[None]()  # nothing more will be written, even by a GPU
+        self.landed: Future[None] = Future()  # the tensors are ready on the destination's streams
+        self.finished: Future[None] = Future()  # nothing more will be written, even by a GPU
         self.producer_failed = False  # a request was refused, or was never answered
         self.producer = producer
         self.source = source
@@ -86,7 +84,7 @@ class Transfer:
         self._destination = destination
         self._state = TransferState()
         self._lock = threading.RLock()
-        self._events = deque[_Event]()
+        self._events: deque[_Event] = deque()
         self._job: list[Instruction] = []  # whoever pops it runs it, or reports it as failed
         self._copier = Copier(producer.link.peer, engine.transports, destination, engine.arena)
         self._wanted: Wanted | None = None
@@ -99,10 +97,11 @@ class Transfer:
         self._windows: dict[int, messages.Staged] = {}  # by step
         self._spent: list[int] = []  # windows that the producer may reuse
         self._views: ViewLease | None = None
-        self._viewed = Counter[str]()
+        self._viewed: dict[str, int] = {}  # bytes, by route
 
-    def start(self, leads: bool = False, on_queue: bool = False) -> None:
-        self._post(partial(self._state.start, self.descriptor is not None, leads), on_queue)
+    def start(self, leads: bool = False, here: bool = False) -> None:
+        """Begin. With `here`, this thread does the jobs until the producer has to be asked."""
+        self._post(partial(self._state.start, self.descriptor is not None, leads), here)
 
     def follow(self) -> None:
         self._post(self._state.follow)
@@ -118,10 +117,11 @@ class Transfer:
 
     # Driving the state machine
 
-    def _post(self, event: _Event, on_queue: bool = False) -> None:
-        """Handle an event. A thread of the producer's queue goes on to any job that results."""
+    def _post(self, event: _Event, here: bool = False) -> None:
+        """Handle an event. With `here`, this thread goes on to any job that results."""
+        queue = self.producer.queue
         while self._handle(event):
-            if not on_queue or self._state.delivered:
+            if not here or (self._state.delivered and not queue.can_spare_this_thread):
                 self._enqueue()
                 return
             if (outcome := self._work()) is None:
@@ -158,7 +158,7 @@ class Transfer:
 
     def _resume(self) -> None:
         if (outcome := self._work()) is not None:
-            self._post(outcome, on_queue=True)
+            self._post(outcome, here=True)
 
     def _work(self) -> _Event | None:
         """Run the job, unless it has been recalled, and return the event that ends it."""
@@ -207,7 +207,7 @@ class Transfer:
         elif do is Do.RELEASE:
             self._release()
         elif do is Do.DELIVER:
-            moved = self._copier.moved(self._legs) + self._viewed
+            moved = [*self._copier.moved(self._legs), *self._viewed.items()]
             self._engine.record(self.producer, moved, self._state.failed_routes)
             self.landed.settle(None)
         elif do is Do.FAIL:
@@ -286,7 +286,7 @@ class Transfer:
         if self._views is None:
             self._views = ViewLease(self.producer.link, self._lease, engine.io, engine.background)
         self._views.keep(region)
-        self._viewed[route.name] += nbytes
+        self._viewed[route.name] = self._viewed.get(route.name, 0) + nbytes
         return region.address + self._copier.buffers[buffer].offset, self._views
 
     def _copy(self, number: int) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from actorlite._data import descriptors
+from actorlite._data.copier import Moved
 from actorlite._data.descriptors import Chunk, Descriptor
 from actorlite._data.destinations import (
     Devices,
@@ -102,7 +103,7 @@ class ValueInPlace(InPlace):
         packed: Packed,
         options: ReadOptions,
         pickle: Any,
-        count: Callable[[Mapping[str, int]], None],
+        count: Callable[[Moved], None],
     ) -> None:
         """`count` is told of the bytes that came inline."""
         super().__init__(options.streams)
@@ -141,7 +142,7 @@ class ValueInPlace(InPlace):
                 role = self.planner.role(inline.setdefault(placeholder, -1 - len(inline)), target)
                 source = placeholder.rebuild(target.layout.library)
                 self.write(target, role, source)
-                self._count({"inline": source.layout.nbytes})
+                self._count([("inline", source.layout.nbytes)])
         self.check_shared_memory()
 
     def chunks(self) -> Sequence[Chunk]:

@@ -315,7 +315,7 @@ class Part(_Message):
 class PartsRead(_Message):
     """Asks a publisher to answer `Ok` if all that the reader has copied is of one version."""
 
-    id: int
+    id: int  # 0 asks for no answer
     subscription: int
     parts: int  # that it is done with
 

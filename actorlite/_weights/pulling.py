@@ -105,7 +105,7 @@ def _pull(state: ReaderState, weights: _Weights) -> int:
                     break
                 earlier.subscribe(partial(state.acknowledge, weights.index))
             earlier.block()
-            state.confirm(state.acknowledge(weights.index))
+            state.confirm(weights.index)
     finally:
         weights.close()
     state.known.plan = weights.target_plan

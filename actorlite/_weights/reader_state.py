@@ -112,13 +112,14 @@ class ReaderState:
             self.known.manifest = self.link.peer, part.key, self.manifest
         return part
 
-    def acknowledge(self, parts: int) -> Request[Any]:
-        return self.link.ask(
-            PartsRead(self._objects.links.next_id(), self._request, parts), Inbox()
-        )
+    def acknowledge(self, parts: int) -> None:
+        """Tell the publisher, from any thread, that it may reuse the memory of that many parts."""
+        self.link.send(PartsRead(0, self._request, parts))
 
-    def confirm(self, answer: Request[Any]) -> None:
-        """Raise unless all that was copied before the `acknowledge` is good."""
+    def confirm(self, parts: int) -> None:
+        """Acknowledge the parts, and raise unless all that has been copied is good."""
+        message = PartsRead(self._objects.links.next_id(), self._request, parts)
+        answer = self.link.ask(message, Inbox())
         self.wait(answer, self._inbox)
         (self._inbox if self._inbox.error or not answer.done else answer).result()
 
@@ -131,8 +132,8 @@ class ReaderState:
                 self.link.send(Quit(self._request, f"{who} gave up its read: {reason}"))
 
     def wait(self, *outcomes: Future[Any]) -> None:
-        """Wait for any of the outcomes. Raises if the read is stopped, or its time runs out."""
-        if not any(outcome.done for outcome in outcomes):
+        """Wait for one of the outcomes, if any. Raises if the read is stopped or out of time."""
+        if outcomes and not any(outcome.done for outcome in outcomes):
             first = until([*outcomes, self.stop], lambda _: True)
             if not first.block(self._deadline and self._deadline - time.monotonic()):
                 first.settle(None)
@@ -143,7 +144,7 @@ class ReaderState:
     def transfer(self, part: Part, destination: Destination) -> Future[None]:
         """Copy from a part. The future is settled once a GPU, if any, has run the copies.
 
-        The publisher vouches for the bytes in its answer to `acknowledge`. So memory that is
+        The publisher vouches for the bytes in its answer to `confirm`. So memory that is
         mapped already is read with no lease.
         """
         engine = self._objects.engine
@@ -152,7 +153,7 @@ class ReaderState:
         transfer = engine.create(source, destination)
         self._writes = [*(each for each in self._writes if not each.finished.done), transfer]
         self.stop.subscribe(transfer.cancel)
-        transfer.start(on_queue=True)
+        transfer.start(here=True)
         self.stop.unsubscribe(transfer.cancel)
         self.wait(transfer.landed)
         if transfer.landed.error is not None and self._inbox.error is not None:
@@ -208,5 +209,5 @@ class ReaderState:
             inbox.signal = Future()
             if not inbox.parts:
                 self.wait(inbox.signal, inbox)
-        self.wait(settled(None))
+        self.wait()
         return bool(inbox.parts) and inbox.error is None

@@ -148,7 +148,7 @@ def _batches(objects: Objects, state: ReaderState, streams: Streams, size: int) 
                 done = group is groups[-1]
                 if done and not part.last:
                     state.acknowledge(index + 1)  # so that its bucket is filled again meanwhile
-                state.confirm(state.acknowledge(index + done))
+                state.confirm(index + done)
                 if done and part.last:
                     state.end(None)
                 yield complete

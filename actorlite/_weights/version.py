@@ -91,7 +91,8 @@ class Version:
             if self.outcome.error is not None:
                 link.send(Refused(acknowledge.id, Failure.of(self._for_readers())))
                 return
-            link.send(Ok(acknowledge.id))
+            if acknowledge.id:
+                link.send(Ok(acknowledge.id))
             reader = self.subscribers[key]  # its threads may send two of these out of order
             reader.acknowledged = max(reader.acknowledged, acknowledge.parts)
             if done:
