@@ -8,15 +8,15 @@
 """
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+
+import msgspec
 
 from actorlite._cluster.placement import packing
 from actorlite._cluster.placement.resources import WHOLE, Need, ResourcePool, Share, units
 from actorlite._rpc.messages import Gpu
 
 
-@dataclass(eq=False)
-class Claim:
+class Claim(msgspec.Struct, eq=False):
     label: str
     needs: Sequence[Need]
     strategy: packing.Strategy
@@ -109,7 +109,8 @@ class Planner:
         """Return whether the waiter needs what the claim's ancestors hold."""
         if not any(share.need.cpus or share.need.devices for share in claim.permanent):
             return False
-        return self._why_never(replace(waiter, permanent=claim.permanent)) is not None
+        burdened = msgspec.structs.replace(waiter, permanent=claim.permanent)
+        return self._why_never(burdened) is not None
 
     def _wait(self, claim: Claim) -> None:
         self.waiting.append(claim)
