@@ -137,7 +137,9 @@ class Objects:
             return Packed(data, tuple(refs))
         inline_bytes = pickler.inline_bytes if put and data else 0
         nbytes, arenas = sum(buffer.layout.nbytes for buffer in buffers), self.pool.arenas
-        if copy:
+        if not buffers:
+            contents = self.store.nothing
+        elif copy:
             contents = Snapshot(arenas, buffers)
         else:
             contents = Live(arenas, self.store.allocations, buffers)
@@ -172,11 +174,13 @@ class Objects:
         """Revoke a stored object. The future is settled once nobody reads it and it is freed."""
         if (stored := self.store.revoke(number)) is None:
             return settled(None)
+        assert stored.unused is not None
         if stored.unused.done:
             return stored.unused.value
         return self.links.io.run(self._await_readers, name, stored, timeout)
 
     async def _await_readers(self, name: str, stored: StoredObject, timeout: float | None) -> None:
+        assert stored.unused is not None
         try:
             async with asyncio.timeout(timeout):
                 await stored.unused

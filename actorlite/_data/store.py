@@ -1,5 +1,6 @@
 """Keeps this process's objects for their readers, and counts their bytes."""
 
+import sys
 import time
 from functools import partial
 from typing import Any
@@ -27,16 +28,22 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.001, 0.1  # between looks at a pin, which sends
 
 
 class StoredObject:
+    __slots__ = (
+        "contents", "nbytes", "origin", "descriptor", "ready", "pinnable", "since", "users",
+        "unused",
+    )  # fmt: skip
+
     def __init__(self, contents: Contents, nbytes: int, origin: str) -> None:
         self.contents = contents
         self.nbytes = nbytes
-        self.origin = origin  # what this process was doing, such as "return from Sampler.sample()"
+        self.origin = sys.intern(origin)  # what made it, such as "return from Sampler.sample()"
         self.descriptor = b""
         self.ready: Future[None] = _READY  # the GPU has finished writing it
         self.pinnable = False  # it may be in the pin table
         self.since = time.monotonic()
         self.users = 1  # its ref until that is revoked, and each lease
-        self.unused: Future[Future[None]] = Future()  # and then: its memory has been given up
+        # Once it is revoked: its users have left, and then its memory has been given up.
+        self.unused: Future[Future[None]] | None = None
 
 
 class Store:
@@ -63,7 +70,8 @@ class Store:
         self._helpers = helpers
         self._place = place
         self._limit = limit
-        self._nothing = Contents(pool.arenas)
+        self.nothing = Contents(pool.arenas)  # shared by all objects that have no tensors
+        self._no_tensors = self.nothing.describe(place, pins=b"")
         self._pins = PinTable()
         self._stored: dict[int, StoredObject] = {}
         self._revoked: dict[int, StoredObject] = {}  # until their refs go
@@ -86,6 +94,9 @@ class Store:
                 self._stored[number] = stored
                 self.nbytes += nbytes
                 self.objects += 1
+            if contents is self.nothing:
+                stored.descriptor = self._no_tensors
+                return ref, stored.descriptor
             contents.fill()
             stored.descriptor = contents.describe(self._place, self._pins.handle)
             stored.pinnable = contents.table is not None and not contents.live
@@ -126,14 +137,17 @@ class Store:
                 return
             self.objects -= 1
             self.nbytes -= stored.nbytes
-            contents, stored.contents = stored.contents, self._nothing
-        stored.unused.settle(self._pool.give_up(contents.release()))
+            contents, stored.contents = stored.contents, self.nothing
+        given_up = self._pool.give_up(contents.release())
+        if stored.unused is not None:
+            stored.unused.settle(given_up)
 
     def revoke(self, number: int) -> StoredObject | None:
         """Refuse new reads. Returns the object, to wait for its readers."""
+        unused: Future[Future[None]] = Future()
         with state_lock:
             if (stored := self._stored.pop(number, None)) is not None:
-                self._revoked[number] = stored
+                self._revoked[number], stored.unused = stored, unused
                 self._withdraw(number, stored)
             return self._revoked.get(number)
 

@@ -103,12 +103,6 @@ class _Unseen:
             log.error("%s() failed, and its ref was dropped unread:\n%s", self.call, self.text)
 
 
-class Hold:
-    """Stands for one handle in the reference counter. The table watches for its end."""
-
-    __slots__ = ("__weakref__",)
-
-
 class Resolver(Protocol):
     """Gets a ref's value, and cancels its call, in the process that holds the ref."""
 
@@ -123,16 +117,17 @@ class Ref(Generic[T_co]):
     The value is kept while any process holds a ref to it.
     """
 
-    __slots__ = ("_resolver", "_id", "_slot", "_hold", "__weakref__")
+    __slots__ = ("_resolver", "_id", "_slot", "_counted", "__weakref__")
 
     def __init__(
-        self, resolver: Resolver, id: RefId, slot: ResultSlot, hold: Hold | None = None
+        self, resolver: Resolver, id: RefId, slot: ResultSlot, counted: bool = False
     ) -> None:
         self._resolver = resolver
         self._id = id
         self._slot = slot
-        # Until a ref leaves its owner, Python's own counting is enough, and it has no hold.
-        self._hold = hold
+        # Until a ref leaves its owner, Python's own counting is enough. From then on it is one
+        # handle in the reference counter, and the table watches for its end.
+        self._counted = counted
 
     def __await__(self) -> Generator[Any, None, T_co]:
         return awaiting(self._resolver.resolve(self, True))

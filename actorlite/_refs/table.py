@@ -14,7 +14,7 @@ from actorlite._errors import (
     ObjectLostError,
 )
 from actorlite._refs.counting import Action, Deliver, Journal, RefCounter, Send
-from actorlite._refs.ref import Hold, Packed, Ref, Resolver, ResultSlot
+from actorlite._refs.ref import Packed, Ref, Resolver, ResultSlot
 from actorlite._refs.self_waits import SelfWaits
 from actorlite._rpc import messages
 from actorlite._rpc.dispatch import LinkTable
@@ -30,11 +30,13 @@ FREED = ObjectLostError(
 )
 
 
-class _Watch(weakref.ref[Hold]):
-    """Hashes by identity, since an interrupt can let its hold die before it has been a key."""
+class _Watch(weakref.ref[Ref[Any]]):
+    """Queues a ref's drop. Each is distinct, although two refs to one value are equal."""
 
-    __slots__ = ()
+    __slots__ = ("alarm",)
+    alarm: weakref.ref[Ref[Any]]  # wakes the I/O thread
     __hash__ = object.__hash__
+    __eq__ = object.__eq__
 
 
 class _Batch(list[Ref[Any]]):
@@ -54,13 +56,13 @@ class RefTable:
         self._links = links
         self._counter = RefCounter(links.me)
         self._slots: dict[RefId, ResultSlot] = {}
-        # Two weak references watch each hold: one queues its drop, and one wakes the I/O thread.
-        self._holds: dict[weakref.ref[Hold], tuple[RefId, weakref.ref[Hold]]] = {}
-        self._dropped = deque[weakref.ref[Hold]]()
+        self._watches: dict[_Watch, RefId] = {}
+        self._dropped = deque[_Watch]()
+        self._queue_drop = self._dropped.append
         self._wake = links.io.waker(lambda _: self.collect())
         self._collecting = False
         self._batch = weakref.ref(_Batch())
-        links.io.before_close.append(self._holds.clear)
+        links.io.before_close.append(self._watches.clear)
         self.on_free: Callable[[int], None] = lambda number: None
         for kind in (
             messages.Register,
@@ -84,7 +86,7 @@ class RefTable:
 
     def create(self, slot: ResultSlot) -> Ref[Any]:
         """Make a ref that is owned here, and is counted from the start."""
-        ref = Ref[Any](self._resolver, (self._links.me, self._links.next_id()), slot)
+        ref: Ref[Any] = Ref(self._resolver, (self._links.me, self._links.next_id()), slot)
         with state_lock:
             self._count(ref)
         return ref
@@ -122,7 +124,7 @@ class RefTable:
         """Count a payload's refs, on the I/O thread. Return it with any future to wait for."""
         if not payload.refs:
             return Packed(payload.pickle, (), payload.stored, None, payload.descriptor), None
-        admitted = Future[None]()
+        admitted: Future[None] = Future()
         with state_lock:
             actions = self._counter.receive(peer, payload.refs, payload.handoff, admitted)
             refs = tuple(map(self._adopt, payload.refs))
@@ -228,8 +230,8 @@ class RefTable:
     def _drop_queued(self) -> None:
         while self._dropped:
             try:
-                if (held := self._holds.pop(self._dropped[0], None)) is not None:
-                    self._act(self._counter.drop(held[0]))
+                if (id := self._watches.pop(self._dropped[0], None)) is not None:
+                    self._act(self._counter.drop(id))
             finally:
                 self._dropped.popleft()  # only now, so that `flush` waits for it
 
@@ -251,7 +253,7 @@ class RefTable:
     def close(self) -> None:
         with state_lock:
             self._slots.clear()
-            self._holds.clear()
+            self._watches.clear()
 
     def _is_first_request(self, slot: ResultSlot) -> bool:
         with state_lock:
@@ -259,18 +261,19 @@ class RefTable:
         return first
 
     def _count(self, ref: Ref[Any]) -> None:
-        if ref._hold is None and not self._links.io.closed:
-            hold = Hold()
-            watch, alarm = self._watch(hold)
+        if not ref._counted and not self._links.io.closed:
+            watch = self._watch(ref)
             self._counter.create(ref._id)
             # No interrupt can come between its last step and these.
             self._slots[ref._id] = ref._slot
-            self._holds[watch] = ref._id, alarm
-            ref._hold = hold
+            self._watches[watch] = ref._id
+            ref._counted = True
 
-    def _watch(self, hold: Hold) -> tuple[weakref.ref[Hold], weakref.ref[Hold]]:
-        alarm = weakref.ref(hold, self._wake)  # first, since the newest is called back first
-        return _Watch(hold, self._dropped.append), alarm
+    def _watch(self, ref: Ref[Any]) -> _Watch:
+        alarm = weakref.ref(ref, self._wake)  # first, since the newest is called back first
+        watch = _Watch(ref, self._queue_drop)
+        watch.alarm = alarm
+        return watch
 
     def _adopt(self, id: RefId) -> Ref[Any]:
         slot = self._slots.get(id)
@@ -279,10 +282,9 @@ class RefTable:
             if id[0] == self._links.me:
                 slot.requested = True
                 slot.fail(FREED)
-        hold = Hold()
-        watch, alarm = self._watch(hold)
-        self._holds[watch] = id, alarm
-        return Ref(self._resolver, id, slot, hold)
+        ref: Ref[Any] = Ref(self._resolver, id, slot, counted=True)
+        self._watches[self._watch(ref)] = id
+        return ref
 
     def _act(self, actions: list[Action]) -> None:
         for action in actions:
