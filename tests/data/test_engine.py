@@ -4,6 +4,7 @@ import asyncio
 import errno
 import os
 import signal
+import time
 
 import numpy as np
 import pytest
@@ -58,15 +59,16 @@ async def test_a_read_that_races_a_revoke_gives_the_value_or_an_error(runtime):
         self.ref = al.put(np.full(4 * LARGE, fill, np.float32))
         return [self.ref]
 
-    def replace(self):
+    def replace(self, delay):
+        time.sleep(delay)
         al.revoke(self.ref).result()
         self.ref = al.put(np.full(4 * LARGE, -1, np.float32))
 
     actor, outcomes = await al.spawn(Worker), set()
     for fill in range(100):
         [ref] = await al.call(actor, publish, fill)
-        await ref
-        replaced = al.call(actor, replace)
+        outcomes.add(bool((await ref == fill).all()))
+        replaced = al.call(actor, replace, fill * 50e-6)  # to land at any point of a read
         with pytest.raises(al.ObjectLostError, match="revoke"):
             while True:
                 outcomes.add(bool((await al.get(ref) == fill).all()))
