@@ -30,6 +30,8 @@ class Contents:
         """Take the memory and copy into it, on the calling thread and its streams."""
 
     def describe(self, place: Place, pins: bytes) -> bytes:
+        if not self.buffers and self.table is None:
+            return descriptors.of_nothing(place)
         buffers = [
             BufferDescriptor(r.id, r.size, offset, r.gpu, r.handle is not None, r.pooled)
             for r, offset in self.buffers

@@ -50,6 +50,12 @@ _decode_table = msgspec.msgpack.Decoder(TensorTable).decode
 _decode_small_table = functools.lru_cache(64)(_decode_table)
 
 
+@functools.cache
+def of_nothing(place: Place) -> bytes:
+    """Return the encoded descriptor of an object that has no bytes."""
+    return encode(Descriptor(place, [], b"", False, b""))
+
+
 def decode_table(encoded: bytes) -> TensorTable:
     """Decode a descriptor's tensors. The result may be shared, and must not be changed."""
     if not encoded:

@@ -10,7 +10,6 @@ from actorlite._core.lock import state_lock
 from actorlite._core.threads import ThreadPool
 from actorlite._data import descriptors
 from actorlite._data.copier import Moved
-from actorlite._data.descriptors import Descriptor
 from actorlite._data.destinations import Destination
 from actorlite._data.producer import Producer, ReaderCapabilities
 from actorlite._data.transfer import Source, Transfer
@@ -46,7 +45,7 @@ class TransferEngine:
         self.arena = arena  # that host tensors land in
         self.background = ThreadPool("gpu", most=32)  # for waits that no reader is waiting on
         # The descriptor of no bytes, for a destination that has work to do all the same.
-        self.nothing = descriptors.encode(Descriptor(reader.place, [], b"", False, b""))
+        self.nothing = descriptors.of_nothing(reader.place)
         self._links = links
         self._liveness = liveness
         self._producers: dict[str, Producer] = {}

@@ -71,7 +71,6 @@ class Store:
         self._place = place
         self._limit = limit
         self.nothing = Contents(pool.arenas)  # shared by all objects that have no tensors
-        self._no_tensors = self.nothing.describe(place, pins=b"")
         self._pins = PinTable()
         self._stored: dict[int, StoredObject] = {}
         self._revoked: dict[int, StoredObject] = {}  # until their refs go
@@ -94,9 +93,6 @@ class Store:
                 self._stored[number] = stored
                 self.nbytes += nbytes
                 self.objects += 1
-            if contents is self.nothing:
-                stored.descriptor = self._no_tensors
-                return ref, stored.descriptor
             contents.fill()
             stored.descriptor = contents.describe(self._place, self._pins.handle)
             stored.pinnable = contents.table is not None and not contents.live
