@@ -67,7 +67,7 @@ async def test_a_read_that_races_a_revoke_gives_the_value_or_an_error(runtime):
     actor, outcomes = await al.spawn(Worker), set()
     for fill in range(100):
         [ref] = await al.call(actor, publish, fill)
-        outcomes.add(bool((await ref == fill).all()))
+        assert (await ref == fill).all()
         replaced = al.call(actor, replace, fill * 50e-6)  # to land at any point of a read
         with pytest.raises(al.ObjectLostError, match="revoke"):
             while True:
