@@ -6,6 +6,16 @@ class Echo:
         return value
 
 
+class Env:
+    def __init__(self):
+        import numpy
+
+        self.state = numpy.ones(64, numpy.float32)
+
+    def step(self, action):
+        return self.state + action, 1.0, False
+
+
 class Counting:
     open = 0
 
@@ -37,6 +47,22 @@ class Producer:
 
     def sum_of_rest(self):
         return sum(tensor.sum().item() for tensor in self.make(0))
+
+
+class ArrayProducer:
+    def __init__(self, nbytes):
+        import numpy
+
+        self.array = numpy.zeros(nbytes // 8, numpy.int64)
+
+    def make(self, stamp):
+        self.array[0] = stamp
+        return self.array
+
+
+class ArrayConsumer:
+    def total(self, array):
+        return int(array.sum())
 
 
 class Consumer:

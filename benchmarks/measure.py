@@ -8,7 +8,7 @@ import os
 import sys
 import time
 
-from actors import Aggregator, Counting, Echo, Learner, Rollout
+from actors import Aggregator, Counting, Echo, Env, Learner, Rollout
 
 
 def check(got, expected):
@@ -20,13 +20,15 @@ class Samples(list):
     cold = None  # the very first step, which is not among them
 
 
-async def timed(step, seconds, least, each=1):
+async def timed(step, seconds, least, each=1, pause=0):
     """Each step's duration over `each`, for at least `seconds` and `least` steps, once warm."""
     samples, numbers = Samples(), itertools.count()
     for share in (0.3, 1):
         samples.clear()
         end = time.perf_counter() + seconds * share
         while len(samples) < least * share or time.perf_counter() < end:
+            if pause:
+                time.sleep(pause)
             began = time.perf_counter()
             await step(next(numbers))
             samples.append((time.perf_counter() - began) / each)
@@ -50,13 +52,34 @@ async def memory(system):
     return [sum(each.memory_full_info().pss for each in (me, *me.children(recursive=True)))]
 
 
-async def round_trip(system):
+async def round_trip(system, pause="0"):
     echo = system.method(await system.spawn(Echo), "echo")
 
     async def step(n):
         check(await system.get(echo(n)), n)
 
-    return await timed(step, seconds=2, least=1000)
+    return await timed(step, seconds=2, least=50, pause=float(pause))
+
+
+async def step_envs(system, count):
+    step_all = await system.group(Env, int(count), "step")
+
+    async def step(n):
+        actions = list(range(n % 100, n % 100 + int(count)))
+        got = await step_all(actions)
+        check([(o.item(63), r, done) for o, r, done in got], [(1 + a, 1, False) for a in actions])
+
+    return await timed(step, seconds=2, least=100)
+
+
+async def many_callers(system, count):
+    """Seconds for each call, when each of `count` actors makes one call after another."""
+    run_all = await system.callers(int(count))
+
+    async def step(_):
+        check(await run_all(200), [sum(range(200))] * int(count))
+
+    return await timed(step, seconds=2, least=3, each=200 * int(count))
 
 
 async def in_flight(system):
@@ -105,6 +128,15 @@ async def tensors(system, nbytes, device, count="1", live=""):
 
     async def step(n):
         check(tuple(await hand_over(n)), (rest + n, device))
+
+    return await timed(step, seconds=1.5, least=15)
+
+
+async def array(system, nbytes):
+    hand_over = await system.array_pair(int(nbytes))
+
+    async def step(n):
+        check(await hand_over(n), n)
 
     return await timed(step, seconds=1.5, least=15)
 

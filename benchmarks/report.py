@@ -8,9 +8,10 @@ import os
 import platform
 import statistics
 
-from rows import ROWS
+from rows import BLOCKING, ROWS
 
 PEERS = {"ray": "Ray", "monarch": "Monarch", "xoscar": "xoscar"}
+BASELINES = {"pipes": "Pipes", "floor": "Floor"}
 COLOURS = {"ray": "#0072b2", "monarch": "#e69f00", "xoscar": "#009e73"}
 PACKAGES = ("actorlite", "torch", "ray", "torchmonarch", "xoscar", "nixl")
 
@@ -44,11 +45,15 @@ def best(found, peer):
 
 
 def verdicts(row, found):
-    ours = middle(found["actorlite"])
+    ours = max(middle(found[system]) for system in ("actorlite", BLOCKING) if system in found)
     for peer, mark in row.marks.items():
         if theirs := best(found, peer):
             ratio, whom = theirs[0] / ours, PEERS.get(peer, "the best")
             yield f"{ratio:.1f}x {whom} ({mark:g}x, {'met' if ratio >= mark else 'MISSED'})"
+    if row.within and (theirs := best(found, row.within[0])):
+        ratio, (peer, mark) = ours / theirs[0], row.within
+        verdict = "met" if ratio <= mark else "MISSED"
+        yield f"{ratio:.2f}x the time of {BASELINES[peer]} ({mark:g}x at most, {verdict})"
     if row.at_most:
         yield f"{row.show(row.at_most)}, {'met' if ours <= row.at_most else 'MISSED'}"
     if not row.marks and (theirs := best(found, "best")):
@@ -64,7 +69,8 @@ def tables(results):
     for name, found in results.items():
         row = ROWS[name]
         cells = [row.show(middle(found["actorlite"]))]  # with its defaults, whatever else has run
-        for system in (*PEERS, "floor"):
+        cells.append(row.show(middle(found[BLOCKING])) if BLOCKING in found else "")
+        for system in (*PEERS, *BASELINES):
             figure, variant = best(found, system) or (None, "")
             cells.append(
                 f"{row.show(figure)} {variant.partition(':')[2]}".strip() if figure else ""
@@ -77,8 +83,9 @@ def tables(results):
                 figures = [middle(rounds, key) for key in ("median", "p99", "cold")]
                 shown = [row.show(figure) if figure else "" for figure in figures]
                 details.append([row.title, system, *shown, f"{middle(rounds, 'n'):,.0f}"])
+    systems = ["actorlite", "by result()", *PEERS.values(), *BASELINES.values()]
     return (
-        table(["Work", "actorlite", *PEERS.values(), "Floor", "Against (mark)"], overview),
+        table(["Work", *systems, "Against (mark)"], overview),
         table(["Work", "System", "Median", "p99", "Cold", "Samples a run"], details),
     )
 

@@ -11,8 +11,9 @@ class Row(NamedTuple):
     peers: tuple[str, ...]
     marks: dict[str, float]  # how many times better than a peer at its best, or than "best" of all
     unit: str = "time"  # or "rate", or "bytes"
-    floor: bool = True
+    floors: tuple[str, ...] = ("floor",)
     at_most: float | None = None  # seconds
+    within: tuple[str, float] | None = None  # at most this many times the time of Pipes, or a floor
 
     def show(self, figure):
         if self.unit == "rate":
@@ -34,15 +35,65 @@ RAY_ON_HOST = ("ray", "ray:zero-copy", "ray:nixl")
 ON_HOST = (*RAY_ON_HOST, "monarch", "monarch:buffers", "xoscar", "xoscar:buffers")
 IN_PLACE = ("ray:nixl", "monarch:buffers", "xoscar:buffers")
 ON_GPU = ("ray", "ray:cuda_ipc", "ray:nixl")
+BLOCKING = "actorlite:result"  # a row that has it is judged by the slower of the two ways to wait
+MESSAGES = ("floor:sleep", "floor:spin")
 
 ROWS = {
-    "round-trip": Row("small call, round trip", ("round_trip",), ALL, {"ray": 8, "best": 2}),
+    "four-envs": Row(
+        "a step of four actors",
+        ("step_envs", "4"),
+        (BLOCKING, "ray", "xoscar", "pipes"),
+        {"ray": 8},
+        floors=MESSAGES,
+        within=("pipes", 2.5),
+    ),
+    "lone-call": Row(
+        "one call after a 3 ms pause",
+        ("round_trip", "0.003"),
+        (BLOCKING, *ALL, "pipes"),
+        {},
+        floors=MESSAGES,
+        within=("pipes", 1.4),
+    ),
+    "round-trip": Row(
+        "small call, round trip",
+        ("round_trip",),
+        (BLOCKING, *ALL, "pipes"),
+        {"ray": 20},
+        floors=MESSAGES,
+    ),
     "in-flight": Row(
-        "small calls, 1,000 in flight", ("in_flight",), ALL, {"ray": 25, "best": 7}, "rate"
+        "small calls, 1,000 in flight",
+        ("in_flight",),
+        (BLOCKING, *ALL),
+        {"ray": 40, "xoscar": 7},
+        "rate",
+        MESSAGES,
+    ),
+    "many-callers": Row(
+        "eight actors calling one",
+        ("many_callers", "8"),
+        (BLOCKING, "ray", "pipes"),
+        {},
+        "rate",
+        MESSAGES,
+    ),
+    "array-4k": Row(
+        "4 KiB array",
+        ("array", str(4 * KIB)),
+        (BLOCKING, "ray", "xoscar"),
+        {"ray": 10, "xoscar": 3},
+        floors=MESSAGES,
     ),
     "start-up": Row("script start to first reply", ("start_up",), ALL, {"ray": 8, "monarch": 1}),
     "memory": Row("memory, driver and one actor", ("memory",), ALL, {"ray": 8}, "bytes"),
-    "host-4k": Row("4 KiB tensor", tensors(4 * KIB, "cpu"), ON_HOST, {"best": 2}),
+    "host-4k": Row(
+        "4 KiB tensor",
+        tensors(4 * KIB, "cpu"),
+        (BLOCKING, *ON_HOST),
+        {"ray": 10, "xoscar": 3},
+        floors=MESSAGES,
+    ),
     "host-64m": Row("64 MiB tensor", tensors(64 * MIB, "cpu"), ON_HOST, {"best": 5}),
     "host-256": Row(
         "256 tensors of 256 KiB", tensors(256 * KIB, "cpu", 256), ON_HOST, {"best": 2.5}
@@ -51,12 +102,17 @@ ROWS = {
         "64 MiB, copy=False and into=", tensors(64 * MIB, "cpu", 1, "live"), IN_PLACE, {}
     ),
     "job": Row("a whole job's steps", ("job", "cpu"), RAY_ON_HOST[:2], {}, "rate"),
-    "streams": Row(
-        "1,000 streams, a third hanging up", ("streams",), RAY, {"ray": 20}, "rate", False
-    ),
-    "one-stream": Row("one stream", ("one_stream",), RAY, {"ray": 20}, "rate", False),
+    "streams": Row("1,000 streams, a third hanging up", ("streams",), RAY, {"ray": 20}, "rate", ()),
+    "one-stream": Row("one stream", ("one_stream",), RAY, {"ray": 20}, "rate", ()),
     "64-actors": Row("64 actors, to their first replies", ("many_actors", "64"), RAY, {"ray": 3}),
-    "gpu-4k": Row("4 KiB GPU tensor", tensors(4 * KIB, "cuda"), ON_GPU, {"ray": 3}, at_most=1.2e-3),
+    "gpu-4k": Row(
+        "4 KiB GPU tensor",
+        tensors(4 * KIB, "cuda"),
+        (BLOCKING, *ON_GPU),
+        {"ray": 5},
+        floors=MESSAGES,
+        within=("floor", 1.6),
+    ),
     "gpu-1g": Row("1 GiB GPU tensor", tensors(GIB, "cuda"), ON_GPU[1:], {"ray": 3}, at_most=3.3e-3),
     "gpu-live": Row(
         "1 GiB GPU, copy=False and into=",

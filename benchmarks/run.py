@@ -1,4 +1,4 @@
-"""Times actorlite beside Ray, Monarch, xoscar and the floor; writes JSON, a table and a chart.
+"""Times actorlite beside its peers and the floor, and writes JSON, tables and a chart.
 
 Each measurement is a fresh process, in a network namespace that has loopback only. The systems take
 turns within each round.
@@ -56,7 +56,8 @@ def main():
     results = {}
     for name in names:
         row = ROWS[name]
-        systems = ["actorlite", *(() if options.no_peers else row.peers), *["floor"] * row.floor]
+        peers = [each for each in row.peers if each.startswith("actorlite") or not options.no_peers]
+        systems = ["actorlite", *peers, *row.floors]
         skipped = {system: reason for system in systems if (reason := why_not(system, isolated))}
         for system, reason in skipped.items():
             print(f"Skipping {system} for {name}: {reason}.")

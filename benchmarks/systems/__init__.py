@@ -2,7 +2,7 @@
 
 import importlib
 
-from actors import Consumer, Producer
+from actors import ArrayConsumer, ArrayProducer, Consumer, Producer
 
 
 def make(name, workload=None):
@@ -11,7 +11,8 @@ def make(name, workload=None):
     if name == "floor":
         from systems import floors
 
-        return floors.Copies() if workload in ("tensors", "job") else floors.Calls()
+        in_one_process = workload in ("tensors", "job") and not variant
+        return floors.Copies() if in_one_process else floors.Messages(variant)
     return importlib.import_module(f"systems.on_{name}").System(variant)
 
 
@@ -28,6 +29,16 @@ class Base:
 
     async def get_all(self, refs):
         return [await ref for ref in refs]
+
+    async def group(self, cls, count, name):
+        """A function that calls a method on several actors, with an argument for each."""
+        methods = [self.method(await self.spawn(cls), name) for _ in range(count)]
+        return lambda values: self.get_all([m(v) for m, v in zip(methods, values, strict=True)])
+
+    async def array_pair(self, nbytes):
+        make = self.method(await self.spawn(ArrayProducer, nbytes), "make")
+        total = self.method(await self.spawn(ArrayConsumer), "total")
+        return lambda stamp: self.get(total(make(stamp)))
 
     async def pair(self, shape, live):
         """A function that hands one version of the tensors over, and their sum with no stamp."""

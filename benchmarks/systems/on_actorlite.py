@@ -1,7 +1,10 @@
-"""actorlite with default settings, awaited on the stock asyncio loop."""
+"""actorlite with default settings, awaited on the stock asyncio loop.
+
+The variant "result" blocks with `.result()` instead.
+"""
 
 import actorlite as al
-from actors import Consumer, Producer
+from actors import Consumer, Echo, Producer
 from systems import Base
 
 
@@ -28,8 +31,38 @@ class Filler(Consumer):
         return self.total(await al.get(ref, into=self.targets))
 
 
+class Caller:
+    def __init__(self, server):
+        self.server = server
+
+    async def run(self, calls):
+        return sum([await self.server.echo(n) for n in range(calls)])
+
+
+class BlockingCaller(Caller):
+    def run(self, calls):
+        return sum(self.server.echo(n).result() for n in range(calls))
+
+
 class System(Base):
     closes_streams = True
+
+    async def get(self, ref):
+        return ref.result() if self.variant == "result" else await ref
+
+    async def get_all(self, refs):
+        if self.variant == "result":
+            return [ref.result() for ref in refs]
+        return [await ref for ref in refs]
+
+    async def group(self, cls, count, name):
+        method = getattr(await al.spawn_group(cls, count), name)
+        return lambda values: self.get(method(al.scatter(values)))
+
+    async def callers(self, count):
+        caller = BlockingCaller if self.variant == "result" else Caller
+        group = await al.spawn_group(caller, count, await al.spawn(Echo))
+        return lambda calls: self.get(group.run(calls))
 
     def running(self):
         return al.start()

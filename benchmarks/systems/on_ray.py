@@ -6,7 +6,7 @@ A variant is a tensor transport, or "zero-copy", whose readers get read-only vie
 import contextlib
 import os
 
-from actors import Consumer, Producer
+from actors import Consumer, Echo, Producer
 from systems import Base
 
 
@@ -39,6 +39,16 @@ class Filler(Consumer):
         ray.experimental.set_target_for_ref(ref, self.targets)
         ray.get(ref)
         return self.total(self.targets)
+
+
+class Caller:
+    def __init__(self, server):
+        self.server = server
+
+    def run(self, calls):
+        import ray
+
+        return sum(ray.get(self.server.echo.remote(n)) for n in range(calls))
 
 
 class System(Base):
@@ -82,6 +92,11 @@ class System(Base):
         return self.ray.get(ref)
 
     get_all = get
+
+    async def callers(self, count):
+        server = await self.spawn(Echo)
+        callers = [await self.spawn(Caller, server) for _ in range(count)]
+        return lambda calls: self.get([caller.run.remote(calls) for caller in callers])
 
     async def first_replies(self, cls, values):
         remote = self.ray.remote(num_cpus=0)(cls)

@@ -21,6 +21,22 @@ class Echo(actors.Echo, xo.StatelessActor):  # which takes no lock for each call
     pass
 
 
+class Env(actors.Env, xo.StatelessActor):
+    pass
+
+
+class ArrayProducer(actors.ArrayProducer, xo.StatelessActor):
+    pass
+
+
+class ArrayConsumer(actors.ArrayConsumer, xo.StatelessActor):
+    def __init__(self, producer):
+        self.producer = producer
+
+    async def pull(self, stamp):
+        return self.total(await self.producer.make(stamp))
+
+
 class Producer(actors.Producer, xo.StatelessActor):
     async def meet(self, consumer):
         self.consumer, self.targets = consumer, await consumer.buffers()
@@ -62,6 +78,9 @@ class System(Base):
 
     async def get_all(self, calls):
         return await asyncio.gather(*calls)  # a call is sent only when it is awaited
+
+    async def array_pair(self, nbytes):
+        return (await self.spawn(ArrayConsumer, await self.spawn(ArrayProducer, nbytes))).pull
 
     async def pair(self, shape, live):
         producer, consumer, rest = await self.spawn_pair(Producer, Consumer, shape)
