@@ -6,7 +6,6 @@ from typing import Any, TypeVar
 
 from actorlite._core import timeline
 from actorlite._core.future import Future
-from actorlite._core.lock import state_lock
 from actorlite._core.operation import (
     Operation,
     Steps,
@@ -19,29 +18,28 @@ Split = tuple[list[Ref[T]], list[Ref[T]]]
 
 
 class _Tally:
-    """Counts finished refs. `state_lock` guards the count and makes the end happen once."""
+    """Counts finished refs. Each of its steps may be run again, and on any thread."""
 
     def __init__(self, reader: Reader, refs: Sequence[Ref[Any]], count: int) -> None:
-        self.outcome = Future[Split[Any]]()
+        self.outcome: Future[Split[Any]] = Future()
         self._io = reader.links.io
         self._refs = refs
-        self._missing = count
-        self._ended = False
+        self._count = count
+        self._finished: set[int] = set()  # by position, so that a ref given twice counts twice
         self._timer: Any = None  # belongs to the I/O thread
-        # A callback each, so that a ref given twice counts twice.
-        self._watches = [(ref._slot, partial(self._on_finished)) for ref in refs]
+        self._watches: Sequence[tuple[Future[Any], Callable[[], object]]] = []
 
     def start(self, timeout: float | None) -> None:
-        watches = self._watches
-        if sum(slot.done for slot, _ in watches) >= self._missing:
+        is_due = timeout is not None and timeout <= 0
+        if is_due or sum(ref._slot.done for ref in self._refs) >= self._count:
             self.end()
             return
+        watches = [(ref._slot, partial(self._on_finished, n)) for n, ref in enumerate(self._refs)]
+        self._watches = watches
         for slot, callback in watches:
-            slot.subscribe(callback)
-        if self._ended:
+            slot.subscribe(callback, repeatable=True)
+        if self.outcome.done:
             _unsubscribe(watches)  # it ended while we were still subscribing
-        elif timeout is not None and timeout <= 0:
-            self.end()
         elif timeout is not None:
             self._io.call(self._set_timer, timeout)
 
@@ -49,30 +47,24 @@ class _Tally:
         self._io.call(self.end)
 
     def end(self) -> None:
-        with state_lock:
-            if self._ended:
-                return
-            self._ended = True
-        _unsubscribe(self._watches)
         done: list[Ref[Any]] = []
         pending: list[Ref[Any]] = []
         for ref in self._refs:
             (done if ref._slot.done else pending).append(ref)
+        self.outcome.offer((done, pending))
+        _unsubscribe(self._watches)
         self._refs, self._watches = (), []
         if self._timer is not None:
             self._io.call(self._timer.cancel)
-        self.outcome.settle((done, pending))
 
-    def _on_finished(self) -> None:
-        with state_lock:
-            self._missing -= 1
-            enough = self._missing <= 0
-        if enough:
+    def _on_finished(self, position: int) -> None:
+        self._finished.add(position)
+        if len(self._finished) >= self._count:
             self.end()
 
     def _set_timer(self, timeout: float) -> None:
         self._timer = self._io.loop.call_later(timeout, self.end)
-        if self._ended:
+        if self.outcome.done:
             self._timer.cancel()
 
 
@@ -87,11 +79,12 @@ class Wait(Operation[Split[T]]):
         reader = Reader.of(next((ref for ref in refs if not ref._slot.done), refs[0]))
         self._tally = _Tally(reader, refs, count)
         super().__init__("al.wait()", self._tally.outcome)
-        self._self_waits = reader.self_waits
+        self._replies = reader.replies
         self._refs = refs
         self._spare = len(refs) - count if timeout is None else len(refs)
         for ref in refs:
             Reader.of(ref).table.request(ref)
+        reader.links.waiter.read_now()
         self._tally.start(timeout)
 
     def __del__(self) -> None:
@@ -100,5 +93,5 @@ class Wait(Operation[Split[T]]):
 
     def _steps(self) -> Steps[Split[T]]:
         with timeline.waiting(self._what, self._future):
-            yield self._self_waits.guard(self._future, self._refs, self._spare)
+            yield self._replies.wait(self._future, self._refs, self._spare)
         return self._tally.outcome.value

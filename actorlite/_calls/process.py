@@ -2,6 +2,7 @@
 
 import os
 import socket
+from functools import partial
 
 from actorlite._calls import streams
 from actorlite._calls.routing import Router
@@ -34,6 +35,7 @@ class Process:
         self.objects = Objects(self.links, name, gpus, settings)
         self.router = Router(self.links)
         self.links.handlers[Item] = lambda link, item: streams.on_item(self.objects, link, item)
+        self.links.poller.takers[Item] = partial(streams.take_item, self.links.poller.settled)
 
     def open(self) -> None:
         """Start accepting connections. Call this once every message has its handler."""

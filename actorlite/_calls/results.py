@@ -36,7 +36,7 @@ class GroupResults(Operation[list[T_co]]):
     def _steps(self) -> Steps[list[T_co]]:
         refs, reader = self._refs, Reader.of(self._refs[0])
         with timeline.waiting(self._what, self._future):
-            yield reader.self_waits.guard(self._future, refs)
+            yield reader.replies.wait(self._future, refs)
         ranks, streams = dict(enumerate(refs)), current_streams()
         if (failed := self._future.value) is not None:
             for ref in refs:
@@ -47,7 +47,7 @@ class GroupResults(Operation[list[T_co]]):
         values = []
         try:
             for rank, ref in ranks.items():
-                steps = reads[rank]._steps() if rank in reads else reader.resolve(ref, False)
+                steps = reads[rank]._steps() if rank in reads else reader.resolve(ref)
                 values.append((yield from steps))
         except Exception as error:
             name_rank(error, rank, len(refs), ref._slot.call)

@@ -19,6 +19,7 @@ from actorlite._errors import (
     Unsendable,
 )
 from actorlite._refs.ref import Packed, Ref, ResultSlot
+from actorlite._rpc.buffers import ReceiveBuffer
 from actorlite._rpc.link import Link
 from actorlite._rpc.messages import Credit, Item
 
@@ -42,8 +43,8 @@ class StreamBuffer(ResultSlot):
         self.signal: Future[None] = settled(None)  # the reader replaces it before it waits
         self.link: Link | None = None
 
-    def _notify(self) -> None:
-        super()._notify()
+    def notify(self) -> None:
+        super().notify()
         self.signal.settle(None)
 
 
@@ -54,6 +55,19 @@ def on_item(objects: Objects, link: Link, item: Item) -> None:
         buffer.items.append(arrival)
         if not buffer.signal.done:
             buffer.signal.settle(None)
+
+
+def take_item(settled: list[Future[Any]], link: Link, item: Item, received: ReceiveBuffer) -> bool:
+    """Do as `on_item` does on a waiting thread, for an item with no refs; see _rpc/poller.py."""
+    buffer, packed = link.requests.get(item.call), Packed(item.value.pickle)
+    if type(buffer) is not StreamBuffer or item.value.refs or not received.consume():
+        return False
+    buffer.link, signal = link, buffer.signal
+    buffer.items += ((packed, None),)
+    if not signal.done:
+        signal.value, signal.done = None, True
+        settled += (signal,)
+    return True
 
 
 class Stream(Generic[T_co]):
@@ -139,13 +153,13 @@ class Stream(Generic[T_co]):
         objects, buffer = self._objects, self._buffer
         try:
             while (wait := self._next_wait()) is not None:
-                yield objects.self_waits.guard(wait, (self._ref,))
+                yield objects.reader.replies.wait(wait, (self._ref,))
             if not buffer.items or self._closed is not None:
                 return (yield from self._end())
             packed = buffer.items.popleft()[0]
             if packed.stored is None:
                 return self._pay(objects.reader.unpack(packed), WINDOW // 2)
-            return self._pay((yield from objects.reader.resolve(objects.ref_to(packed), False)), 1)
+            return self._pay((yield from objects.reader.resolve(objects.ref_to(packed))), 1)
         except BaseException as error:
             self._close(cut=f"as reading it raised {type(error).__name__}")
             raise
@@ -159,7 +173,7 @@ class Stream(Generic[T_co]):
         if self._closed is None and self._buffer.error is not None:
             if isinstance(self._buffer.error, MethodRaised):
                 self._close()  # a generator that has raised is at its end, as in Python
-            yield from self._objects.reader.resolve(self._ref, False)
+            yield from self._objects.reader.resolve(self._ref)
         return _END
 
     def _next_wait(self) -> Future[None] | None:

@@ -10,10 +10,10 @@ from actorlite._calls.process import Process
 from actorlite._calls.routing import check_room
 from actorlite._calls.streams import Stream, StreamBuffer
 from actorlite._core import timeline
+from actorlite._core.future import rely_on_io_thread
 from actorlite._data.objects import Objects, pack_scalars
 from actorlite._refs.counting import Journal
 from actorlite._refs.ref import Packed, Ref, ResultSlot
-from actorlite._rpc.buffers import BUSY_FROM
 from actorlite._rpc.link import Link
 from actorlite._rpc.messages import Actor, Call, Payload, Target
 
@@ -119,16 +119,17 @@ def transmit(
         objects.self_waits.calls[link.peer, number] = signature.urgent
     unsent: Journal = [None]
     try:
-        # Behind a long queue, promised values would only pile up in the actor.
-        if arguments is not None and arguments.awaited and len(link.requests) < BUSY_FROM:
+        if arguments is not None and arguments.awaited:
             _ask_with_promises(objects, number, slot, signature, arguments, link, unsent)
         else:
-            link.ask(
+            link.call(
                 to_message(objects, number, signature, arguments, link.peer, unsent), slot, unsent
             )
     except BaseException:
         objects.table.take_back(link.peer, unsent)
         raise
+    if arguments is not None and arguments.packed.stored is not None:
+        rely_on_io_thread()  # the actor may ask for the tensors
 
 
 def _ask_with_promises(
@@ -140,18 +141,22 @@ def _ask_with_promises(
     link: Link,
     unsent: Journal,
 ) -> None:
-    """Send a call, and later its ref arguments' outcomes, to save the actor a round trip."""
-    table, refs = objects.table, arguments.packed.refs
-    indices = [i for _, i in arguments.awaited if table.should_promise(refs[i], link.peer)]
+    """Send a call, and have its ref arguments' outcomes sent too, to save the actor asking."""
+    forwarder, refs, promised = objects.forwarder, arguments.packed.refs, {}
+    for _, index in arguments.awaited:
+        if (forwarded := forwarder.promise(refs[index], link)) is not None:
+            promised[index] = forwarded
+        if forwarded is None or not (forwarded or refs[index]._slot.plain):
+            rely_on_io_thread()  # to relay it, or to answer the actor
     call = to_message(objects, number, signature, arguments, link.peer, unsent)
-    call.promised = tuple((index, -link.next_id()) for index in indices)
+    call.promised = tuple(promised)
 
     def keep_promises() -> None:
-        for index, answer in call.promised:
-            table.answer_once_settled(link, answer, refs[index]._slot)
+        for index, forwarded in promised.items():
+            forwarder.keep(refs[index], link, forwarded)
 
     try:
-        link.ask(call, slot, unsent)
+        link.call(call, slot, unsent)
         keep_promises()
     except BaseException:
         if not unsent:  # after Ctrl-C: an answer too many is ignored, and one too few is a hang

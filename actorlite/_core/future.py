@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import queue
 import threading
 import time
 from collections.abc import Callable, Generator, Iterable
@@ -9,22 +10,34 @@ from contextvars import Context
 from functools import partial
 from typing import Any, Generic, TypeVar
 
-from actorlite._core.lock import without_state_lock
+from actorlite._core.lock import holds_state_lock, without_state_lock
 from actorlite._core.tracebacks import copy_of, without_frames
 
 T = TypeVar("T")
-_Posts = list[tuple[Callable[[Any], object], Any]]
+Posts = list[tuple[Callable[[Any], object], Any]]
 
 _NAP_SECONDS = 0.25
+_LOCKED_SECONDS = 0.001
 
 
 class _Thread(threading.local):
-    posts: dict[asyncio.AbstractEventLoop, _Posts] | None = None  # during `batched`
+    posts: dict[asyncio.AbstractEventLoop, Posts] | None = None  # during `batched`
     may_block = True  # not so on the thread that does the settling
-    end_poll: Callable[[], None] | None = None  # for a signal handler that waits in one
+    # While a user's thread reads messages, this runs a callback on one of ours instead.
+    defer: Callable[[Callable[[], object]], None] | None = None
 
 
 this_thread = _Thread()
+
+# A thread that sleeps on a future counts on another to read the message that settles it.
+sleepers: set[object] = set()
+before_sleep: list[Callable[[], None]] = []
+
+
+def rely_on_io_thread() -> None:
+    """Make sure that the I/O thread is reading messages, as this one will not."""
+    for callback in before_sleep:
+        callback()
 
 
 def reraise_if_interrupt(error: OSError) -> None:
@@ -33,7 +46,7 @@ def reraise_if_interrupt(error: OSError) -> None:
         raise error
 
 
-def _sleep_on(gate: "threading.Lock", seconds: float) -> None:
+def _sleep_on(gate: "queue.SimpleQueue[None]", seconds: float) -> None:
     """Sleep until the gate opens or the time is up.
 
     The main thread sleeps in short naps, because only it runs signal handlers. A Ctrl-C that comes
@@ -41,7 +54,12 @@ def _sleep_on(gate: "threading.Lock", seconds: float) -> None:
     """
     on_main = threading.get_ident() == threading.main_thread().ident
     nap, deadline = _NAP_SECONDS if on_main else threading.TIMEOUT_MAX, time.monotonic() + seconds
-    while not gate.acquire(timeout=min(seconds, nap)) and seconds > nap:
+    while True:
+        try:
+            return gate.get(timeout=min(seconds, nap))
+        except queue.Empty:
+            if seconds <= nap:
+                return None
         seconds = max(deadline - time.monotonic(), 0)
 
 
@@ -66,18 +84,27 @@ def batched(work: Callable[[], object]) -> None:
         work()
     finally:
         this_thread.posts = None
-        for loop, callbacks in posts.items():
+        hand_over(posts)
+
+
+def hand_over(
+    posts: dict[asyncio.AbstractEventLoop, Posts], mine: asyncio.AbstractEventLoop | None = None
+) -> Posts:
+    """Wake each loop for its posts, but return those of `mine`. Doing so twice is harmless."""
+    for loop, callbacks in posts.items():
+        if loop is not mine:
             _hand_over(loop, callbacks)
+    return posts[mine] if mine is not None and mine in posts else []
 
 
-def _hand_over(loop: asyncio.AbstractEventLoop, posts: _Posts) -> None:
+def _hand_over(loop: asyncio.AbstractEventLoop, posts: Posts) -> None:
     try:  # noqa: SIM105 - suppress() costs a microsecond on every call
-        loop.call_soon_threadsafe(_run_posts, posts)
+        loop.call_soon_threadsafe(run_posts, posts)
     except RuntimeError:
         pass  # the loop has closed, and its waiters with it
 
 
-def _run_posts(posts: _Posts) -> None:
+def run_posts(posts: Posts) -> None:
     posts.reverse()
     try:
         while True:  # Python 3.13 lets an interrupt in `while posts` skip the `finally`
@@ -87,7 +114,7 @@ def _run_posts(posts: _Posts) -> None:
             callback(argument)
     finally:
         if posts:  # a task has let SystemExit or KeyboardInterrupt out; the others still wake
-            asyncio.get_running_loop().call_soon(_run_posts, posts[::-1])
+            asyncio.get_running_loop().call_soon(run_posts, posts[::-1])
 
 
 class _Wakeup(asyncio.Future[None]):
@@ -127,23 +154,26 @@ class Future(Generic[T]):
 
     It needs no lock: a subscriber and the settler may both see the other's write, and then the
     one that pops the callback from the dictionary calls it.
+
+    Ctrl-C can cut a callback short on a user's thread. So a user's thread that has read a message
+    runs only the *repeatable* ones, which it is harmless to run again, and defers the others.
     """
 
-    __slots__ = ("done", "value", "error", "_callbacks")
+    __slots__ = ("done", "value", "error", "callbacks")
     value: T
 
     def __init__(self) -> None:
         self.done = False
         self.error: BaseException | None = None
-        self._callbacks: dict[Callable[[], object], bool] = {}
+        self.callbacks: dict[Callable[[], object], bool] = {}  # and whether each is repeatable
 
     def settle(self, value: T) -> None:
         self.value = value
-        self._notify()
+        self.notify()
 
     def fail(self, error: BaseException) -> None:
         self.error = error if error.__traceback__ is None else without_frames(error)
-        self._notify()
+        self.notify()
 
     def settle_by(self, job: Callable[..., T], *args: object) -> None:
         """Run the job, and hold what it returns or raises."""
@@ -154,61 +184,79 @@ class Future(Generic[T]):
         else:
             self.settle(value)
 
-    def _notify(self) -> None:
+    def offer(self, value: T) -> None:
+        """Settle the future unless it is settled already. A repeatable callback may call this."""
+        if not self.done:
+            self.value, self.done = value, True
+        self.notify()
+
+    def notify(self) -> None:
+        """Mark the future as settled, and run the callbacks that have not run yet."""
         self.done = True
-        callbacks = self._callbacks
+        callbacks = self.callbacks
         if callbacks:
-            for callback in list(callbacks):
-                if callbacks.pop(callback, False):
+            for callback, repeatable in list(callbacks.items()):
+                if repeatable:
+                    callback()
+                    callbacks.pop(callback, None)
+                elif this_thread.defer is not None:
+                    this_thread.defer(self.notify)
+                elif callbacks.pop(callback, None) is not None:
                     callback()
 
     @property
     def watchers(self) -> int:
-        return len(self._callbacks)
+        return len(self.callbacks)
 
-    def subscribe(self, callback: Callable[[], object]) -> None:
+    def subscribe(self, callback: Callable[[], object], repeatable: bool = False) -> None:
         """Run the callback on the thread that settles the future, or at once if it is settled."""
-        self._callbacks[callback] = True
-        if self.done and self._callbacks.pop(callback, False):
+        self.callbacks[callback] = repeatable
+        if self.done and self.unsubscribe(callback):
             callback()
 
     def unsubscribe(self, callback: Callable[[], object]) -> bool:
         """Remove the callback, and return whether that has kept it from being called."""
-        return self._callbacks.pop(callback, False)
+        return self.callbacks.pop(callback, None) is not None
 
     def __await__(self) -> Generator[Any, None, None]:
         """Wait until the future is settled, with a value or with an exception."""
-        if not self.done:
-            if this_thread.end_poll is not None:
-                this_thread.end_poll()
-            loop = asyncio.get_running_loop()
-            future = _Wakeup(loop=loop)
-            wake = partial(post, loop, _Wakeup.wake, future)
-            self.subscribe(wake)
-            try:
-                yield from future
-            finally:
-                self._callbacks.pop(wake, None)
+        if holds_state_lock():  # in a signal handler, where only blocking gives the lock up
+            while not self.block(_LOCKED_SECONDS):
+                yield
+        elif not self.done:
+            if this_thread.may_block:
+                rely_on_io_thread()
+            yield from self.sleep(asyncio.get_running_loop())
+
+    def sleep(self, loop: asyncio.AbstractEventLoop) -> Generator[Any, None, None]:
+        """Suspend the running task until the future is settled, whoever is reading messages."""
+        future = _Wakeup(loop=loop)
+        wake = partial(post, loop, _Wakeup.wake, future)
+        self.subscribe(wake, True)
+        try:
+            yield from future
+        finally:
+            self.callbacks.pop(wake, None)
 
     def block(self, timeout: float | None = None) -> bool:
         """Block this thread until the future is settled, and return False on a time-out."""
         if not self.done:
-            if this_thread.end_poll is not None:
-                this_thread.end_poll()
             if not this_thread.may_block:
                 raise RuntimeError(
                     "result() would wait for ever on actorlite's I/O thread, where the garbage "
                     "collector has run this finalizer. In __del__, make the call and do not wait."
                 )
-            gate = threading.Lock()
-            gate.acquire()
-            wake = gate.release
-            self.subscribe(wake)
+            gate: queue.SimpleQueue[None] = queue.SimpleQueue()
+            wake = partial(gate.put, None)
             try:
+                sleepers.add(gate)
+                self.subscribe(wake, True)
+                rely_on_io_thread()
                 seconds = math.inf if timeout is None else max(float(timeout), 0)
                 without_state_lock(_sleep_on, gate, seconds)
             finally:
-                self._callbacks.pop(wake, None)
+                sleepers.discard(gate)
+                self.callbacks.pop(wake, None)
         return self.done
 
     def result(self) -> T:
@@ -233,33 +281,30 @@ def until(outcomes: Iterable[P], decides: Callable[[P], object]) -> Future[P | N
     Settle the returned future yourself to call off the wait.
     """
     race: Future[P | None] = Future()
-    undecided = {0: True}  # whoever pops this settles the race
     watches: dict[P, Callable[[], None]] = {}
 
     def on_settled(outcome: P) -> None:
-        decisive = decides(outcome)
-        if not decisive:
+        if decides(outcome):
+            race.offer(outcome)
+        else:
             waiting.discard(outcome)
-        if (decisive or not waiting) and undecided.pop(0, False):
-            race.settle(outcome if decisive else None)
+            if not waiting:
+                race.offer(None)
 
     def unwatch() -> None:
-        while watches:
-            try:
-                outcome, callback = watches.popitem()
-            except KeyError:  # another thread is at it too
-                return
-            outcome.unsubscribe(callback)
+        for outcome, callback in list(watches.items()):
+            if not outcome.done:  # one that is may yet have to run its callback again
+                outcome.unsubscribe(callback)
 
-    outcomes = list(dict.fromkeys(outcomes))
+    outcomes = dict.fromkeys(outcomes)
     waiting = set(outcomes)
     for outcome in outcomes:
         if not race.done:
             callback = watches[outcome] = partial(on_settled, outcome)
-            outcome.subscribe(callback)
+            outcome.subscribe(callback, True)
     if not outcomes:
         race.settle(None)
-    race.subscribe(unwatch)
+    race.subscribe(unwatch, True)
     return race
 
 

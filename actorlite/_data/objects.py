@@ -26,6 +26,7 @@ from actorlite._errors import (
     SerializationError,
     Unsendable,
 )
+from actorlite._refs.forwarding import Forwarder
 from actorlite._refs.ref import Packed, Ref, ResultSlot
 from actorlite._rpc import addresses, watchdog
 from actorlite._rpc.dispatch import LinkTable
@@ -90,6 +91,7 @@ class Objects:
         self.reader = Reader(links, self.engine, liveness, gpus)
         self.table = self.reader.table
         self.self_waits = self.table.self_waits
+        self.forwarder = Forwarder(links, self.table)
         self.store = Store(
             links.io, self.table, self.pool, self._helpers, place, settings.store_limit
         )

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, TypeVar, cast
 
 from actorlite._core import timeline
-from actorlite._core.future import Future
+from actorlite._core.future import Future, rely_on_io_thread
 from actorlite._core.operation import Operation, Steps, stopping
 from actorlite._data.destinations import Devices
 from actorlite._data.engine import TransferEngine
@@ -49,7 +49,7 @@ class Reader:
         self.devices = Devices(gpus)
         self.table = RefTable(self, links)
         self.self_waits = self.table.self_waits
-        self.replies = Replies(self.self_waits)
+        self.replies = Replies(links, self.table)
         self._parked: dict[RefId, tuple[Read[Any], object]] = {}  # whoever pops one has it
 
     @staticmethod
@@ -60,14 +60,19 @@ class Reader:
     def cancel(self, ref: Ref[Any]) -> Future[Any]:
         return self.table.cancel(ref._id, ref._slot)
 
-    def resolve(self, ref: Ref[T], may_poll: bool) -> Steps[T]:
+    def resolve(self, ref: Ref[T]) -> Steps[T]:
         """Wait for a ref's value, as `await ref` and `ref.result()` do."""
         slot, streams = ref._slot, None
         if not slot.done and ref._id[1] > 0:  # a call may take any time; a put is left to `Read`
             streams = current_streams()
             if not slot.requested or self.table.forked:
                 self.table.request(ref)
-            yield from self.replies.wait(ref, may_poll)
+            traced = timeline.on and timeline.now()
+            try:
+                yield self.replies.wait(slot, (ref,))
+            finally:
+                if traced:
+                    timeline.add("wait", slot.call or "a ref", traced)
         if (packed := slot.plain) is not None:
             value: T = self.unpack(packed)
             return value
@@ -136,6 +141,8 @@ class Reader:
 
     def _make_read(self, ref: Ref[T], options: ReadOptions | None) -> "Read[T]":
         self.table.request(ref)
+        if not ref._slot.done:
+            rely_on_io_thread()  # the read goes on in the background
         return Read(self, ref, options or ReadOptions(current_streams(), self.devices))
 
     def _unpark(self, ref: RefId, token: object) -> None:
@@ -286,7 +293,7 @@ class Read(Operation[T]):
 
     def _wait(self) -> Steps[None]:
         with timeline.waiting(self._ref._slot.call or "a ref", self.landed):
-            yield self._reader.self_waits.guard(self.landed, (self._ref,))
+            yield self._reader.replies.sleep(self.landed, (self._ref,))
 
     def _rebuild(self) -> Any:
         if isinstance(destination := self.landed.result(), ValueInPlace):

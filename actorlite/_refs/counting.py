@@ -17,7 +17,7 @@ Users' threads run `create` and `send`, where Ctrl-C or a signal handler can com
 loop. So each of their changes is one step with neither in it, and `send` keeps a journal.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from actorlite._rpc.messages import Acknowledge, RefId, Register, Registered, Release
@@ -135,6 +135,18 @@ class RefCounter:
                 entry.arrivals.append(arrival)
                 arrival.missing += 1
         return actions if arrival.missing else self._admit(arrival)
+
+    def receive_new(self, ref: RefId, consume: Callable[[], bool]) -> bool:
+        """Do as `receive` does for one ref from its owner, if it is new here and `consume` agrees.
+
+        A user's thread may call this. The last step of `consume` and the counting are one step.
+        """
+        entry = _Entry()
+        entry.handles = entry.holds = 1
+        if ref in self.entries or ref[0] in self._lost or not consume():
+            return False
+        self.entries[ref] = entry
+        return True
 
     def handle(
         self, peer: str, message: Register | Registered | Release | Acknowledge

@@ -106,7 +106,7 @@ class _Unseen:
 class Resolver(Protocol):
     """Gets a ref's value, and cancels its call, in the process that holds the ref."""
 
-    def resolve(self, ref: Ref[T_co], may_poll: bool) -> Steps[T_co]: ...
+    def resolve(self, ref: Ref[T_co]) -> Steps[T_co]: ...
 
     def cancel(self, ref: Ref[Any]) -> Future[Any]: ...
 
@@ -130,11 +130,11 @@ class Ref(Generic[T_co]):
         self._counted = counted
 
     def __await__(self) -> Generator[Any, None, T_co]:
-        return awaiting(self._resolver.resolve(self, True))
+        return awaiting(self._resolver.resolve(self))
 
     def result(self, timeout: float | None = None) -> T_co:
         """Block this thread for the value. TimeoutError leaves the call running."""
-        return blocking(self._resolver.resolve(self, timeout is None), timeout, self)
+        return blocking(self._resolver.resolve(self), timeout, self)
 
     if TYPE_CHECKING:
 

@@ -1,73 +1,76 @@
-"""Waits for a call's reply, by a busy poll if the reply is about to come."""
+"""Waits for the replies to calls, and takes them on the waiting thread."""
 
+from collections.abc import Generator, Sequence
 from functools import partial
-from time import monotonic
 from typing import Any
 
-from actorlite._core import timeline
-from actorlite._core.operation import (
-    Steps,
-)
+import msgspec
+
+from actorlite._core.future import Future
+from actorlite._core.operation import Waitable
 from actorlite._refs.ref import Packed, Ref, ResultSlot
 from actorlite._refs.self_waits import SelfWaits
-from actorlite._rpc.busy_poll import BusyPoll
+from actorlite._refs.table import RefTable
+from actorlite._rpc.buffers import ReceiveBuffer
+from actorlite._rpc.dispatch import LinkTable
 from actorlite._rpc.link import Link
-from actorlite._rpc.messages import Message, Result
+from actorlite._rpc.messages import Result
+from actorlite._rpc.waiting import Waiter
 
 
 class Replies:
-    """Waits for replies. Only a process's sole wait may poll, or callers would take turns."""
+    def __init__(self, links: LinkTable, table: RefTable) -> None:
+        self._table = table
+        self._self_waits = table.self_waits
+        self._waiter = links.waiter
+        self._settled = links.poller.settled
+        links.poller.takers[Result] = self._take
 
-    def __init__(self, self_waits: SelfWaits) -> None:
-        self._self_waits = self_waits
-        self._waits = 0
+    def wait(self, future: Future[Any], refs: Sequence[Ref[Any]], spare: int = 0) -> Waitable:
+        """Return what to wait on for `future`, which needs all but `spare` of `refs` to finish."""
+        return _Wait(self._self_waits, self._waiter, future, refs, spare)
 
-    def wait(self, ref: Ref[Any], may_poll: bool) -> Steps[None]:
-        """Wait until the call has its outcome. A wait with a time limit may not poll."""
-        slot, link = ref._slot, self._sole_link(ref._slot) if may_poll else None
-        traced = timeline.on and timeline.now()
-        self._waits += 1
-        try:
-            if link is not None and link.pace.quick and _watch(link, ref):
-                yield None  # the loop still gets its turn
-            else:
-                began = monotonic()
-                yield self._self_waits.guard(slot, (ref,))
-                if link is not None:
-                    link.pace.waited(monotonic() - began)
-        finally:
-            self._waits -= 1
-            if traced:
-                timeline.add("wait", slot.call or "a ref", traced)
+    def sleep(self, future: Future[Any], refs: Sequence[Ref[Any]]) -> Waitable:
+        """Return the same for a future that our own threads settle, so that it reads nothing."""
+        return _Wait(self._self_waits, None, future, refs, 0)
 
-    def _sole_link(self, slot: ResultSlot) -> Link | None:
-        """Return the link to poll, if this call is alone on it and nobody else waits for it.
-
-        With other waiters, Ctrl-C could come while this thread was waking them.
-        """
-        link = slot.carrier
-        if self._waits or type(link) is not Link or len(link.requests) != 1 or slot.watchers:
-            return None
-        return link
-
-
-def _watch(link: Link, ref: Ref[Any]) -> bool:
-    slot = ref._slot
-    return link.watch(link.pace, partial(_take, link, ref), lambda: slot.done or slot.watchers)
+    def _take(self, link: Link, result: Result, buffer: ReceiveBuffer) -> bool:
+        """Take a value that has no refs in it, save the one that keeps its tensors stored."""
+        number, payload, requests = result.id, result.value, link.requests
+        slot: Any = requests.get(number)
+        if slot is None or payload is None or result.failure is not None:
+            return False
+        packed = Packed(payload.pickle, (), payload.stored, None, payload.descriptor)
+        is_stream = type(slot) is not ResultSlot
+        if not payload.refs:
+            taken = buffer.consume()
+        else:
+            taken = self._table.accept_storage(link.peer, payload, packed, buffer.consume)
+        if taken and number in requests:  # or else another thread has just cancelled it
+            del requests[number]
+            slot.value, slot.done = packed, True
+            if slot.callbacks or is_stream:
+                self._settled += (slot,)
+        return taken
 
 
-def _take(link: Link, ref: Ref[Any], poll: BusyPoll, message: Message) -> bool:
-    """Take the reply if it is a plain value, which the I/O thread could safely see again."""
-    if type(message) is not Result or message.id != ref._id[1] or message.failure is not None:
-        return False
-    if message.value is None or message.value.refs or message.value.stored:
-        return False
-    slot, packed = ref._slot, Packed(message.value.pickle)
-    try:
-        del link.requests[message.id]
-    except KeyError:  # another thread has cancelled it
-        return False
-    slot.value, slot.done = packed, True  # with no call since the `del`, where Ctrl-C could come
-    slot.settle(packed)
-    poll.consume()
-    return True
+class _Wait(msgspec.Struct):
+    """Stands in front of a future, and raises if the wait for it could never end."""
+
+    self_waits: SelfWaits
+    waiter: Waiter | None
+    future: Future[Any]
+    refs: Sequence[Ref[Any]]
+    spare: int
+
+    def __await__(self) -> Generator[Any, None, None]:
+        if self.self_waits.task is not None:
+            self.self_waits.check_await(self.refs, self.spare)
+        return self.future.__await__() if self.waiter is None else self.waiter.wait(self.future)
+
+    def block(self, timeout: float | None = None) -> bool:
+        future, waiter = self.future, self.waiter
+        if self.self_waits.thread is None or future.done:
+            return future.block(timeout) if waiter is None else waiter.block(future, timeout)
+        block = future.block if waiter is None else partial(waiter.block, future)
+        return self.self_waits.block(block, timeout, self.refs, self.spare)

@@ -21,13 +21,17 @@ from actorlite._rpc.dispatch import LinkTable
 from actorlite._rpc.link import BestEffortRequest, Link
 from actorlite._rpc.messages import Failure, Fetch, Payload, Recall, RefId, Refused, Result
 
-_MOST_PROMISES = 16  # of one outcome that has not come yet
 _BATCH_SECONDS = 0.01  # for which `drop_soon` gathers refs
 
 FREED = ObjectLostError(
-    "A ref's value has been freed: the process that held it ended while passing it on. "
-    "Make the value again.",
+    "A ref's value has been freed: the process that held it ended while passing it on, or its call "
+    "was cancelled as it returned. Make the value again.",
 )
+
+
+def promise_id(ref: RefId) -> int:
+    """Return the id of the `Result` that an owner sends unasked. No request's id is negative."""
+    return -abs(ref[1])
 
 
 class _Watch(weakref.ref[Ref[Any]]):
@@ -64,6 +68,7 @@ class RefTable:
         self._batch = weakref.ref(_Batch())
         links.io.before_close.append(self._watches.clear)
         self.on_free: Callable[[int], None] = lambda number: None
+        self.on_release: Callable[[str, RefId], None] = lambda peer, ref: None
         for kind in (
             messages.Register,
             messages.Registered,
@@ -121,21 +126,38 @@ class RefTable:
             self._links.io.call(undo)
 
     def accept(self, peer: str, payload: Payload) -> tuple[Packed, Future[None] | None]:
-        """Count a payload's refs, on the I/O thread. Return it with any future to wait for."""
+        """Count a payload's refs, where no Ctrl-C comes. Return it with any future to wait for."""
         if not payload.refs:
             return Packed(payload.pickle, (), payload.stored, None, payload.descriptor), None
         admitted: Future[None] = Future()
         with state_lock:
             actions = self._counter.receive(peer, payload.refs, payload.handoff, admitted)
             refs = tuple(map(self._adopt, payload.refs))
+            self._act(actions)
             # The counter expects these handles to last until delivery, even if the call is refused.
             admitted.subscribe(lambda: refs)
-            self._act(actions)
         if payload.refs[-1] == payload.stored:
             packed = Packed(payload.pickle, refs[:-1], payload.stored, refs[-1], payload.descriptor)
         else:
             packed = Packed(payload.pickle, refs, payload.stored, None, payload.descriptor)
         return packed, None if admitted.done else admitted
+
+    def accept_storage(
+        self, peer: str, payload: Payload, packed: Packed, consume: Callable[[], bool]
+    ) -> bool:
+        """Count a payload's ref to its own tensors into `packed`, on any thread.
+
+        It returns False for a payload with other refs. See `RefCounter.receive_new` for the rest.
+        """
+        if payload.stored is None or payload.refs != (payload.stored,) or payload.stored[0] != peer:
+            return False
+        id, slot = payload.stored, ResultSlot(requested=False)
+        ref: Ref[Any] = Ref(self._resolver, id, slot, counted=True)
+        watch = self._watch(ref)
+        if not self._counter.receive_new(id, consume):
+            return False
+        self._slots[id], self._watches[watch], packed.storage = slot, id, ref
+        return True
 
     def request(self, ref: Ref[Any]) -> None:
         """Make sure that the ref's slot will be settled."""
@@ -159,14 +181,11 @@ class RefTable:
                     finally:
                         slot.requested = not unsent or link.send_buffer.closed
 
-    def expect(self, ref: Ref[Any], link: Link, number: int) -> None:
-        """Expect the ref's owner to send its outcome unasked, as the `Result` with this id."""
-        if self._is_first_request(ref._slot):
-            link.expect(number, ref._slot)
-
     def cancel(self, ref: RefId, slot: ResultSlot | None) -> Future[Any]:
         """Cancel a ref's call. The future is settled once the call has ended in its actor."""
         links, (owner, number) = self._links, ref
+        if slot is not None and not slot.done and not self.forked:
+            links.waiter.read_now()  # its answer may have come, and not have been read
         if slot is None or slot.done or number < 0 or self.forked:
             return (slot and slot.stopping) or settled(None)
         if slot.carrier is not None:
@@ -185,13 +204,25 @@ class RefTable:
             self.take_back(link.peer, unsent)
             raise
 
-    def should_promise(self, ref: Ref[Any], peer: str) -> bool:
-        """Return whether to send `peer` the outcome unasked. Call it before `export`."""
+    def fill(
+        self,
+        slot: Any,
+        packed: Packed | None,
+        admitted: Future[None] | None,
+        failure: Failure | None,
+    ) -> bool:
+        """Settle a slot once its value has been admitted, and return False if there is no slot."""
+        if slot is None:
+            return False
+        if admitted is None:
+            _fill(slot, packed, failure)
+        else:
+            admitted.subscribe(partial(_fill, slot, packed, failure))
+        return True
+
+    def is_held_by(self, ref: Ref[Any], peer: str) -> bool:
         entry = self._counter.entries.get(ref._id)
-        is_holder = entry is not None and peer in (entry.holders or ())
-        return (
-            ref._id[0] == self._links.me and not is_holder and ref._slot.watchers < _MOST_PROMISES
-        )
+        return entry is not None and peer in (entry.holders or ())
 
     def answer_once_settled(self, link: Link, number: int, slot: ResultSlot) -> None:
         slot.subscribe(partial(self._answer_fetch, link, number, slot))
@@ -255,11 +286,6 @@ class RefTable:
             self._slots.clear()
             self._watches.clear()
 
-    def _is_first_request(self, slot: ResultSlot) -> bool:
-        with state_lock:
-            first, slot.requested = not slot.requested, True
-        return first
-
     def _count(self, ref: Ref[Any]) -> None:
         if not ref._counted and not self._links.io.closed:
             watch = self._watch(ref)
@@ -293,13 +319,17 @@ class RefTable:
             elif isinstance(action, Deliver):
                 action.message.settle(None)
             else:
-                self._slots.pop(action.ref, None)
+                slot = self._slots.pop(action.ref, None)
                 if action.free:
                     self.on_free(action.ref[1])
+                elif slot is not None and slot.requested and not slot.done:
+                    self._links.to(action.ref[0]).requests.pop(promise_id(action.ref), None)
 
     def _on_counting(self, link: Link, message: Any) -> None:
         with state_lock:
             self._act(self._counter.handle(link.peer, message))
+        if type(message) is messages.Release:
+            self.on_release(link.peer, message.ref)
 
     def _on_lost(self, peer: str) -> None:
         with state_lock:
@@ -326,15 +356,7 @@ class RefTable:
         packed = admitted = None
         if message.value is not None:
             packed, admitted = self.accept(link.peer, message.value)
-        slot: Any = link.requests.pop(message.id, None)
-        if slot is None:
-            return
-        if admitted is None and message.failure is None:
-            slot.settle(packed)
-        elif admitted is None:
-            _fill(slot, packed, message.failure)
-        else:
-            admitted.subscribe(partial(_fill, slot, packed, message.failure))
+        self.fill(link.requests.pop(message.id, None), packed, admitted, message.failure)
 
 
 def _fill(slot: ResultSlot, packed: Packed | None, failure: Failure | None) -> None:

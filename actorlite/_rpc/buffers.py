@@ -1,97 +1,75 @@
-"""Buffers the two directions of a connection, and polls connections for what arrives."""
+"""Buffers the two directions of a connection."""
 
-import select
+import enum
 import socket
-from collections.abc import Callable
 from time import monotonic
 from typing import Any
 
-from actorlite._core.future import batched, reraise_if_interrupt
+from actorlite._core.future import reraise_if_interrupt
 from actorlite._core.lock import state_lock
 from actorlite._core.threads import IoThread
 from actorlite._rpc.frames import FrameDecoder
 
+_READ_SIZE = (96 << 10,)  # malloc would map new pages for each read that is much larger
 
-class ReceiveBuffer:
-    """This is the receiving half of a connection. A thread must claim it before reading it.
 
-    The I/O thread reads it, except during a busy poll.
-    """
+class Turn(enum.Enum):
+    """Says who is acting on a connection's messages."""
 
-    def __init__(self, sock: socket.socket, peer: str, poller: select.epoll) -> None:
+    WAITER = enum.auto()  # or was, and has left the rest to the I/O thread
+    IO_THREAD = enum.auto()
+
+
+_WAITER = Turn.WAITER
+
+
+class ReceiveBuffer(FrameDecoder):
+    """This is the receiving half of a connection. `state_lock` guards its socket and its turn."""
+
+    def __init__(self, sock: socket.socket) -> None:
+        super().__init__()
         self.sock = sock
-        self.peer = peer
-        self.decoder = FrameDecoder()
+        self.turn: Turn | None = None
+        self.ended = False  # nothing more will come
+        self.timed_out = False  # which is why
         self.closed = False
-        self._poller = poller
-        self._claim: dict[int, object] = {}  # a lock that knows its holder, even after Ctrl-C
 
-    def claim(self, holder: object) -> bool:
-        return self._claim.setdefault(0, holder) is holder
-
-    def is_held_by(self, holder: object) -> bool:
-        return self._claim.get(0) is holder
-
-    def release(self, holder: object) -> None:
-        """Give up the claim if `holder` has it, and close the socket if the buffer is closed."""
-        # With no call in it, neither a signal handler nor another thread can come between these.
-        if 0 in self._claim and self._claim[0] is holder:
-            del self._claim[0]
-        if self.closed and self.claim(self):
-            self.sock.close()
-
-    def mute(self, muted: bool) -> None:
-        """Set whether data that arrives is kept from waking the I/O thread."""
+    def receive(self) -> bool:
+        """Read once from the socket, and return whether anything came."""
+        size, chunks = len(self.data), map(self.sock.recv, _READ_SIZE)
         try:
-            self._poller.modify(self.sock, 0 if muted else select.EPOLLIN)
-        except OSError as error:  # it is closing
+            # Ctrl-C is raised as soon as a call returns. With `chunk = recv(...)` it would lose
+            # the bytes; here C code has stored them by then.
+            any(map(self.data.extend, chunks))
+        except BlockingIOError:
+            return False
+        except OSError as error:
             reraise_if_interrupt(error)
-        except ValueError:
-            if not self.closed:
-                raise
+            self.timed_out |= isinstance(error, TimeoutError)
+            self.ended = True
+            return False
+        if len(self.data) <= size and self._is_at_end():
+            self.ended = True
+        return len(self.data) > size
 
-
-class Poller:
-    """Reads connections on the I/O thread. Any thread may adjust its epoll set."""
-
-    def __init__(self, io: IoThread, read: Callable[[ReceiveBuffer], bool]) -> None:
-        self._io = io
-        self._read = read
-        self._poller = select.epoll()
-        self._by_descriptor: dict[int, ReceiveBuffer] = {}
-        io.call(io.loop.add_reader, self._poller.fileno(), batched, self._read_ready)
-
-    def add(self, sock: socket.socket, peer: str) -> ReceiveBuffer:
-        receive_buffer = self._by_descriptor[sock.fileno()] = ReceiveBuffer(
-            sock, peer, self._poller
-        )
-        self._poller.register(sock, select.EPOLLIN)
-        return receive_buffer
-
-    def remove(self, receive_buffer: ReceiveBuffer) -> None:
-        """Stop reading a connection. Its socket is closed now, or at the end of a busy poll."""
-        self._poller.unregister(receive_buffer.sock)
-        del self._by_descriptor[receive_buffer.sock.fileno()]
-        receive_buffer.closed = True
-        receive_buffer.release(self)
+    def consume(self) -> bool:
+        """Drop the message that a waiter has peeked at, unless the I/O thread has taken over."""
+        if self.turn is not _WAITER:
+            return False
+        del self.data[: self.end]
+        return True
 
     def close(self) -> None:
-        """Close the epoll set, after every connection has been removed."""
-        if not self._poller.closed:
-            self._io.loop.remove_reader(self._poller.fileno())
-            self._poller.close()
+        self.closed, self.turn = True, Turn.IO_THREAD
+        self.sock.close()
 
-    def read(self, receive_buffer: ReceiveBuffer) -> bool:
-        """Read once from a connection, and return whether there may be more."""
+    def _is_at_end(self) -> bool:
+        """Ask the socket. The buffer may only seem not to have grown, as messages left it."""
         try:
-            return receive_buffer.claim(self) and self._read(receive_buffer)
-        finally:
-            receive_buffer.release(self)
-
-    def _read_ready(self) -> None:
-        for descriptor, _ in self._poller.poll(0, 64):
-            if receive_buffer := self._by_descriptor.get(descriptor):
-                self.read(receive_buffer)
+            return not self.sock.recv(1, socket.MSG_PEEK)
+        except OSError as error:
+            reraise_if_interrupt(error)
+            return not isinstance(error, BlockingIOError)
 
 
 _BURST_GAP = 25e-6  # well under any round trip by way of the I/O threads
@@ -117,7 +95,7 @@ class SendBuffer:
         self._blocked = True  # no socket yet, or a full one: only the I/O thread writes
         self.closed = False
         self._flush_due = False
-        self._burst = 0
+        self.burst = 0  # frames sent in quick succession, with no word from the peer
         self._last_send = 0.0
 
     @property
@@ -125,8 +103,11 @@ class SendBuffer:
         """Return how many bytes the kernel has not taken yet."""
         return len(self._buffer)
 
-    def send(self, frame: bytes, busy: bool = False, unsent: list[Any] | None = None) -> None:
-        """Queue a frame. `unsent` is emptied in the same step, for a caller that is interrupted."""
+    def send(self, frame: bytes, in_flight: int | None, unsent: list[Any] | None = None) -> None:
+        """Queue a frame. `unsent` is emptied in the same step, for a caller that is interrupted.
+
+        `in_flight` is how many other calls or items the sender has under way, if it knows.
+        """
         try:
             with state_lock:
                 if self.closed:
@@ -136,10 +117,13 @@ class SendBuffer:
                     del unsent[:]
                 if self._blocked:
                     return
+                if in_flight == 0:
+                    self._write()
+                    return
                 now = monotonic()
-                gap = _BUSY_GAP if busy else _BURST_GAP
-                self._burst = self._burst + 1 if now - self._last_send < gap else 0
-                if self._burst < _BURST_LENGTH or len(self._buffer) >= _MERGED_BYTES:
+                gap = _BUSY_GAP if in_flight and in_flight >= BUSY_FROM else _BURST_GAP
+                self.burst = self.burst + 1 if now - self._last_send < gap else 0
+                if self.burst < _BURST_LENGTH or len(self._buffer) >= _MERGED_BYTES:
                     self._write()
                     self._last_send = monotonic()
                 else:
@@ -155,12 +139,6 @@ class SendBuffer:
         with state_lock:
             if self._buffer and not self._blocked:
                 self._write()
-
-    def end_burst(self) -> None:
-        """Send what is queued, and stop merging writes, as the sender now waits for the peer."""
-        self._burst = 0
-        if self._buffer:
-            self.flush()
 
     def attach(self, sock: socket.socket) -> None:
         """Start writing to a socket, on the I/O thread. Only the first is used, to keep order."""

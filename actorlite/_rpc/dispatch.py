@@ -16,19 +16,20 @@ from actorlite._core.lock import state_lock
 from actorlite._core.threads import IoThread
 from actorlite._errors import ActorliteError
 from actorlite._rpc import messages, watchdog
-from actorlite._rpc.buffers import Poller, ReceiveBuffer
+from actorlite._rpc.buffers import ReceiveBuffer
 from actorlite._rpc.connections import Connector, Listener
 from actorlite._rpc.frames import ProtocolError
 from actorlite._rpc.handshake import Purpose
 from actorlite._rpc.link import Link, Request
 from actorlite._rpc.messages import Cause, Exited, Leaving, Message, Ok, Ping, Refused, Watch
 from actorlite._rpc.peers import runtime_of
+from actorlite._rpc.poller import Poller
+from actorlite._rpc.waiting import Waiter
 from actorlite_transports.errors import is_shortage
 
 # A death is two events: the socket closes, and the driver reports the exit. Each waits this long
 # for the other, the first so that errors can say why, the second so that last replies are read.
 _TIMEOUT = 0.4
-_READ_SIZE = 256 << 10
 _REDIAL_PAUSE, _DIALS_BEFORE_FAILING = 0.05, 20  # while this process is short of descriptors
 
 SHUT_DOWN = Cause("The runtime was shut down", "\nCall al.start() and spawn again.", shutdown=True)
@@ -42,7 +43,9 @@ class _LinkToSelf(Link):
         self._links = links
         self._queue = deque[Message]()
 
-    def send(self, message: Message, in_flight: int = 0, unsent: list[Any] | None = None) -> None:
+    def send(
+        self, message: Message, in_flight: int | None = None, unsent: list[Any] | None = None
+    ) -> None:
         try:
             if unsent:
                 del unsent[:]
@@ -92,10 +95,10 @@ class LinkTable:
         self.listener = Listener(io, me, secret, listener, self._on_accepted)
         self._connector = Connector(me, secret, timeout)
         self._watchdog = watchdog.Watchdog(io, timeout)
-        self._poller = Poller(io, self._read)
+        self.poller = Poller(io, self._handle)
+        self.waiter = Waiter(self.poller)
         self._links: dict[str, Link] = {me: _LinkToSelf(self)}  # lost ones stay, as tombstones
         self._closed = False
-        self._scratch = memoryview(bytearray(_READ_SIZE))
 
     def to(self, peer: str) -> Link:
         link = self._links.get(peer)
@@ -148,6 +151,8 @@ class LinkTable:
         self.listener.close()
         with state_lock:
             self._closed = True
+        self.waiter.close()
+        self.poller.unmute()
         links = list(self._links.values())
         # Closing a socket that has unread bytes resets it, and drops what we have not yet sent.
         for link in links:
@@ -158,7 +163,7 @@ class LinkTable:
         for link in links:
             self.lose(link)
             link.fail_requests(link.exit or SHUT_DOWN)
-        self._poller.close()
+        self.poller.close()
 
     def _add(self, peer: str, dial: bool) -> Link:
         link = Link(peer, self.io, self.next_id)
@@ -217,40 +222,32 @@ class LinkTable:
         if link.lost:
             sock.close()
             return
-        link.receive_buffers.append(self._poller.add(sock, link.peer))
+        link.receive_buffers.append(self.poller.add(link, sock))
         self._watchdog.watch(sock, partial(self.lose, link, "its host has fallen silent"))
         link.send_buffer.attach(sock)
 
-    def _read(self, receive_buffer: ReceiveBuffer) -> bool:
-        link = self._links[receive_buffer.peer]
+    def _handle(self, link: Link, receive_buffer: ReceiveBuffer) -> None:
+        handlers, ended = self.handlers, receive_buffer.ended  # before the last bytes are looked at
         try:
-            received = receive_buffer.sock.recv_into(self._scratch)
-        except BlockingIOError:
-            return False
-        except TimeoutError:
-            self.lose(link, "its host has fallen silent")
-            return False
-        except OSError:
-            received = 0
-        if not received:
-            self._hang_up(link)
-            self._detach(link, receive_buffer)
-            if not link.receive_buffers:
-                self.lose(link)
-            return False
-        handlers, link.receive_buffer = self.handlers, receive_buffer
-        try:
-            for message in receive_buffer.decoder.feed(self._scratch[:received]):
-                handler = handlers.get(type(message))
+            for message in receive_buffer.feed():
+                handler = handlers.get(kind := type(message))
                 if handler is None:
-                    raise ProtocolError(f"this process takes no {type(message).__name__} message")
+                    raise ProtocolError(f"this process takes no {kind.__name__} message")
+                if kind in messages.OF_TRANSFERS:
+                    self.poller.note_needed()
                 handler(link, message)
         except Exception as error:
             # Skipping a message would leave someone waiting for ever. A lost link fails them.
             bug = not isinstance(error, ProtocolError)
             log.warning("Closed the connection with %s: %s.", link.peer, error, exc_info=bug)
             self.lose(link, str(error))
-        return not link.lost
+        if ended and receive_buffer.timed_out:
+            self.lose(link, "its host has fallen silent")
+        elif ended and not receive_buffer.closed:
+            self._hang_up(link)
+            self._detach(link, receive_buffer)
+            if not link.receive_buffers:
+                self.lose(link)
 
     def _hang_up(self, link: Link) -> None:
         link.send_buffer.close()
@@ -261,7 +258,7 @@ class LinkTable:
     def _detach(self, link: Link, receive_buffer: ReceiveBuffer) -> None:
         link.receive_buffers.remove(receive_buffer)
         self._watchdog.forget(receive_buffer.sock)
-        self._poller.remove(receive_buffer)
+        self.poller.remove(receive_buffer)
 
     def lose(self, link: Link, reason: str = "its connection closed") -> None:
         if link.lost:
@@ -300,7 +297,7 @@ class LinkTable:
         read.
         """
         for receive_buffer in list(link.receive_buffers):
-            while self._poller.read(receive_buffer):
+            while self.poller.read(link, receive_buffer):
                 pass
         self.lose(link)
 

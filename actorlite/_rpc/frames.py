@@ -12,7 +12,7 @@ MAX_FRAME = 64 << 20  # large values travel through the store, never in a frame
 _LENGTH = struct.Struct("<I")
 _encode = msgspec.msgpack.Encoder().encode
 _decode: Callable[[bytes | bytearray], Message] = msgspec.msgpack.Decoder(Message).decode
-_BAD_BODY = msgspec.DecodeError, UnicodeDecodeError, RecursionError
+_BAD_BODY = msgspec.DecodeError, UnicodeDecodeError, RecursionError, struct.error
 
 
 class ProtocolError(Exception):
@@ -26,40 +26,39 @@ def frame(message: Message) -> bytes:
     return _LENGTH.pack(len(body)) + body
 
 
-def sole_message(data: bytes) -> Message | None:
-    """Return the message if `data` is exactly one good frame, and otherwise None."""
-    try:
-        return _decode(data[4:]) if _LENGTH.unpack_from(data)[0] == len(data) - 4 else None
-    except (struct.error, *_BAD_BODY):
-        return None
-
-
 class FrameDecoder:
     """Turns bytes into messages. It never allocates by a frame's claimed length."""
 
     def __init__(self) -> None:
-        self._partial = bytearray()
+        self.data = bytearray()
+        self.end = 0  # of the frame that `peek` has last returned
 
     @property
-    def is_empty(self) -> bool:
-        return not self._partial
+    def has_frame(self) -> bool:
+        data = self.data
+        return len(data) >= 4 and len(data) >= 4 + int(_LENGTH.unpack_from(data)[0])
 
-    def feed(self, data: bytes | memoryview) -> Iterator[Message]:
+    def peek(self) -> Message | None:
+        """Return the first message if all of it is there, or raise ProtocolError if it is bad."""
+        data = self.data
+        if len(data) < 4:
+            return None
+        try:
+            end = 4 + _LENGTH.unpack_from(data)[0]
+            if end > 4 + MAX_FRAME:
+                raise ProtocolError(_too_long(end - 4))
+            if len(data) < end:
+                return None
+            self.end = end
+            return _decode(data[4:end])
+        except _BAD_BODY as error:
+            raise ProtocolError(f"a frame holds no valid message: {error}") from None
+
+    def feed(self, data: bytes = b"") -> Iterator[Message]:
         """Yield the messages that `data` completes. Raise ProtocolError at the first bad one."""
-        buffer = self._partial
-        buffer += data
-        while len(buffer) >= 4:
-            (length,) = _LENGTH.unpack_from(buffer)
-            if length > MAX_FRAME:
-                raise ProtocolError(_too_long(length))
-            end = 4 + length
-            if len(buffer) < end:
-                return
-            try:
-                message = _decode(buffer[4:end])
-            except _BAD_BODY as error:
-                raise ProtocolError(f"a frame holds no valid message: {error}") from None
-            del buffer[:end]
+        self.data += data
+        while (message := self.peek()) is not None:
+            del self.data[: self.end]
             yield message
 
 

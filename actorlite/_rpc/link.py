@@ -3,13 +3,12 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from actorlite._core.future import Future, settled
+from actorlite._core.future import Future, rely_on_io_thread, settled
 from actorlite._core.threads import IoThread
 from actorlite._errors import (
     ActorDiedError,
 )
-from actorlite._rpc.buffers import BUSY_FROM, ReceiveBuffer, SendBuffer
-from actorlite._rpc.busy_poll import BusyPoll, Pace, Take
+from actorlite._rpc.buffers import ReceiveBuffer, SendBuffer
 from actorlite._rpc.frames import frame
 from actorlite._rpc.messages import Cancel, Cause, Failure, Message, Ok, Refused
 
@@ -52,8 +51,6 @@ class Link:
         self.next_id = next_id
         self.send_buffer = SendBuffer(io)
         self.receive_buffers: list[ReceiveBuffer] = []
-        self.receive_buffer: ReceiveBuffer | None = None  # the one that the peer writes to
-        self.pace = Pace()  # of its answers
         self.requests: dict[int, Request[Any]] = {}  # whoever pops one settles it
         self.lost = False  # no more messages will be handled; this is final
         self.stopped = False  # we know that the peer has been told to stop
@@ -67,8 +64,11 @@ class Link:
         """Return whether a new call would be in vain."""
         return self.lost or self.stopped or self.farewell is not None or self.exit is not None
 
-    def send(self, message: Message, in_flight: int = 0, unsent: list[Any] | None = None) -> None:
-        self.send_buffer.send(frame(message), in_flight >= BUSY_FROM, unsent)
+    def send(
+        self, message: Message, in_flight: int | None = None, unsent: list[Any] | None = None
+    ) -> None:
+        """Send a message. See `SendBuffer.send` for the other arguments."""
+        self.send_buffer.send(frame(message), in_flight, unsent)
 
     def expect(self, number: int, request: Request[Any]) -> None:
         self.requests[number] = request
@@ -82,15 +82,22 @@ class Link:
 
         `unsent` must hold something, and is emptied in the step that sends the message.
         """
-        request, unsent = request or Request(), unsent or [None]
+        rely_on_io_thread()
+        self.call(message, request := request or Request(), unsent or [None])
+        return request
+
+    def call(self, message: Any, request: Request[Any], unsent: list[Any]) -> None:
+        """Do as `ask` does, for a request whose answer a waiting thread can take."""
+        requests = self.requests
         try:
-            self.expect(message.id, request)
-            self.send(message, len(self.requests), unsent)
+            requests[message.id] = request
+            if self.cause is not None and requests.pop(message.id, None) is not None:
+                request.lose(self.cause)
+            self.send(message, len(requests) - 1, unsent)
         except BaseException:
             if unsent:
-                self.requests.pop(message.id, None)
+                requests.pop(message.id, None)
             raise
-        return request
 
     def cancel(self, number: int) -> Future[Any]:
         """End a call here at once. The outcome is settled when it has ended in the peer too."""
@@ -99,13 +106,6 @@ class Link:
         ended = self.ask(Cancel(self.next_id(), number), BestEffortRequest())
         request.cancel()
         return ended
-
-    def watch(self, pace: Pace, take: Take, called_off: Callable[[], object]) -> bool:
-        """Busy-poll for the peer's next message, and return whether `take` has taken it."""
-        if self.receive_buffer is None or self.lost:
-            return False
-        self.send_buffer.end_burst()
-        return BusyPoll(self.receive_buffer).run(pace, take, called_off)
 
     def refuse(self, number: int, error: BaseException) -> None:
         self.send(Refused(number, Failure.of(error)))

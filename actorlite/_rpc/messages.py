@@ -17,7 +17,7 @@ from actorlite._rpc.records import Gpu as Gpu
 from actorlite._rpc.records import Host as Host
 from actorlite._rpc.records import Load, ObjectRecord, StatusSnapshot
 
-VERSION = 3
+VERSION = 4
 RELEASE = "0.1.0"
 
 RefId = tuple[str, int]  # the owner, and a number unique in it: negative for a put
@@ -109,9 +109,8 @@ class Call(_Message):
     unfinished: bool = False  # one of those may have no value yet, and later calls may overtake
     urgent: bool = False
     streams: bool = False  # `Item`s come before the answer
-    # Refs of the sender's that need no `Fetch`: (index in `arguments.refs`, id of the `Result` that
-    # will follow). Those ids are negative, and so none of the receiver's own.
-    promised: tuple[tuple[int, int], ...] = ()
+    # Indices in `arguments.refs` of the sender's refs whose outcomes will come without a `Fetch`.
+    promised: tuple[int, ...] = ()
 
 
 class Result(_Message):
@@ -151,6 +150,20 @@ class Fetch(_Message):
 
     id: int
     number: int
+
+
+class Forward(_Message):
+    """Asks an actor to send a call's outcome to a consumer too; see _refs/forwarding.py."""
+
+    call: int
+    consumer: str
+
+
+class Forwarded(_Message):
+    """Brings a consumer the value of a ref that it was promised, or says to ask the owner."""
+
+    ref: RefId
+    value: Payload | None
 
 
 # Reference counting: the rules are in _refs/counting.py.
@@ -789,7 +802,7 @@ class Dismiss(_Message):
 
 Message = (
     Refused | Ok | Ping | Call | Result | Item | Credit | Cancel | Recall | Fetch
-    | Register | Registered | Release | Acknowledge
+    | Forward | Forwarded | Register | Registered | Release | Acknowledge
     | Lease | Grant | Declined | Stage | Staged | Verify | Done | Unmap | Trim
     | AskStats | StatsReport
     | Announce | Seek | VersionInfo | Subscribe | Part | PartsRead | Quit | Retire | Close
@@ -801,6 +814,11 @@ Message = (
     | Survey | Surveyed | HoldPort | PortHeld | FreePort | Launch | Launched | AwaitExit | Kill
     | Reap | Print | Join | Welcome | Depart | Dismiss
 )  # fmt: skip
+
+OF_TRANSFERS = frozenset({  # bytes are waiting to move until the I/O thread has acted on these
+    Fetch, Register, Registered, Lease, Grant, Stage, Staged, Verify,
+    Announce, Seek, VersionInfo, Subscribe, Part, PartsRead,
+})  # fmt: skip
 
 PLAIN_ANSWERS = (  # those that carry no refs
     Ok, Grant, Declined, Staged, StatsReport, Reserved, Hosts, Spawned, Found, Ended, Surveyed,

@@ -9,7 +9,8 @@ from typing import Any
 import msgspec
 
 from actorlite._core import timeline
-from actorlite._core.future import Future, has_failed, wait_until
+from actorlite._core.future import Future, has_failed, until, wait_until
+from actorlite._core.operation import Awaited, Steps
 from actorlite._data.objects import Objects
 from actorlite._data.reader import Read
 from actorlite._refs.ref import Packed, Ref
@@ -18,7 +19,7 @@ from actorlite._rpc.messages import Call, RefId
 
 
 class Job(msgspec.Struct, eq=False):
-    """Holds one call. The I/O thread makes it and sets `cancelled`; the loop owns the rest."""
+    """Holds one call. The I/O thread sets `cancelled`, and the loop owns the rest."""
 
     link: Link
     call: Call
@@ -58,6 +59,8 @@ class Job(msgspec.Struct, eq=False):
     async def read_arguments(self, objects: Objects) -> None:
         """Wait until every argument is in this process, or one has failed."""
         assert self.packed is not None
+        if self.packed.stored is None:
+            await Awaited(self._await_plain_values(objects))
         if self.is_ready():
             return
         refs: dict[int | str | None, Any] = {p: self.packed.refs[i] for p, i in self.call.awaited}
@@ -73,6 +76,23 @@ class Job(msgspec.Struct, eq=False):
             r.landed.done and r.failed for r in reads.values()
         ):
             await self.admitted
+
+    def _await_plain_values(self, objects: Objects) -> Steps[None]:
+        """Wait for the calls among its arguments, until one has failed or has tensors to read."""
+        assert self.packed is not None
+        refs = [self.packed.refs[index] for _, index in self.call.awaited]
+        if not refs or any(ref._id[1] < 0 and not ref._slot.done for ref in refs):
+            return  # a put needs a read, for its deadline
+        for ref in refs:
+            objects.table.request(ref)
+        if len(refs) == 1:
+            yield objects.reader.replies.wait(refs[0]._slot, ())
+            return
+        race = until((ref._slot for ref in refs), lambda slot: slot.plain is None)
+        try:
+            yield objects.reader.replies.wait(race, ())
+        finally:
+            race.offer(None)
 
     def take_arguments(self, objects: Objects) -> tuple[Any, dict[str, Any]]:
         """Return the (args, kwargs), or raise a ref argument's error as the call's own."""

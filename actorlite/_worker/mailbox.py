@@ -8,7 +8,7 @@ An urgent call takes no lane and no slot.
 
 import asyncio
 import contextlib
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Coroutine
 from typing import Any
 
@@ -21,13 +21,14 @@ from actorlite._errors import (
     QueueFullError,
 )
 from actorlite._rpc import messages
+from actorlite._rpc.buffers import ReceiveBuffer
 from actorlite._rpc.link import Link
 from actorlite._rpc.messages import Call, Drain, Failure, Ping, RefId, Refused, Target
-from actorlite._worker.idle_poll import IdlePoller
 from actorlite._worker.job import Job
 from actorlite._worker.runner import Runner
 
 _STRAGGLERS = 1.0  # seconds that a stop waits for calls that other processes have already made
+_READ_BY_THE_LOOP: tuple[type, ...] = messages.Credit, messages.Forward, messages.Forwarded
 
 
 class Mailbox:
@@ -47,8 +48,8 @@ class Mailbox:
         self._lanes: dict[str, OrderedDict[Job, None]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._unfinished = 0
-        self._jobs: dict[RefId, Job] = {}  # the I/O thread adds, and the loop removes
-        self._idle_poller = IdlePoller(self._jobs, self._admit, self._take)
+        self._jobs: dict[RefId, Job] = {}  # whoever reads a call adds it; the loop removes it
+        self._arrived = deque[Job]()  # in order, whichever thread has read them
         self._max_pending = max_pending
         self._bytes_out = 0
         self._bytes_in = 0
@@ -60,6 +61,12 @@ class Mailbox:
         links.handlers.update({messages.Cancel: self._on_cancel, messages.Credit: self._on_credit})
         links.handlers[messages.LastCall] = lambda link, _: self._stoppers.add(link.peer)
         links.on_lost.append(self._on_lost)
+        # Ctrl-C goes to the driver, so the actor's loop can act on more than other waiters can.
+        reader = links.waiter.reader_of(self.loop)
+        others = dict.fromkeys(_READ_BY_THE_LOOP, self._take_other)
+        reader.takers = {**reader.takers, **others, Call: self._take_call}
+        reader.after_read = self._queue_arrived
+        reader.attach()
 
     @property
     def busy(self) -> bool:
@@ -75,14 +82,24 @@ class Mailbox:
         self._opened.set()
 
     def _on_call(self, link: Link, call: Call) -> None:
-        if job := self._admit(link, call):
-            post(self.loop, self._take, job)
+        self._admit(link, call)
+        post(self.loop, self._queue_arrived, None)
 
-    def _admit(self, link: Link, call: Call) -> Job | None:
+    def _take_call(self, link: Link, call: Call, buffer: ReceiveBuffer) -> bool:
+        if taken := buffer.consume():
+            self._admit(link, call)
+        return taken
+
+    def _take_other(self, link: Link, message: messages.Message, buffer: ReceiveBuffer) -> bool:
+        if taken := buffer.consume():
+            self._links.dispatch(link, message)
+        return taken
+
+    def _admit(self, link: Link, call: Call) -> None:
         """Make a job for a call, or refuse it, on the thread that has read it."""
         packed, admitted = self._objects.table.accept(link.peer, call.arguments)
-        for index, number in call.promised:
-            self._objects.table.expect(packed.refs[index], link, number)
+        for index in call.promised:
+            self._objects.forwarder.expect(packed.refs[index], link)
         job = Job(link, call, (link.peer, call.id), len(packed.pickle), packed, admitted)
         pending, nbytes = len(self._jobs), self._bytes_in - self._bytes_out
         if self._refusing or link.peer in self._stoppers:
@@ -99,8 +116,7 @@ class Mailbox:
             self._jobs[job.id] = job
             self._bytes_in += job.nbytes
             self._objects.self_waits.calls[job.id] = call.urgent
-            return job
-        return None
+            self._arrived.append(job)
 
     def _refuse(self, job: Job, error: Exception, stopping: bool = False) -> None:
         self._objects.self_waits.calls.pop(job.id, None)
@@ -146,10 +162,12 @@ class Mailbox:
         self._refusing = True
         post(self.loop, self._drain, drain.cancel)
 
-    def _take(self, job: Job) -> None:
+    def _queue_arrived(self, _: None = None) -> None:
+        while self._arrived:
+            self._queue(self._arrived.popleft())
+
+    def _queue(self, job: Job) -> None:
         self._unfinished += 1
-        if self._idle_poller.link is not None:
-            self._idle_poller.on_woken(job.link)
         caller, call = job.link.peer, job.call
         if call.target is Target.INIT:
             self.init.set_result(job)
@@ -220,12 +238,11 @@ class Mailbox:
         job.task = job.credit = job.packed = job.reads = job.spent = None
         self._objects.self_waits.calls.pop(job.id, None)
         if job.cancelled:
+            self._objects.forwarder.consumers.pop(job.id, None)  # the owner tells them
             job.cancelled.settle(None)
         self._unfinished -= 1
         if self._draining and not self._unfinished:
             self.drained.set()
-        elif not self._jobs:
-            self._idle_poller.on_idle(job.link)
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
         task = self.loop.create_task(work)

@@ -48,6 +48,9 @@ class Runner:
         self._spawn = spawn
         self._on_finished = on_finished
         self._loop = asyncio.get_running_loop()
+        self._poller = process.links.poller
+        self._reader = process.links.waiter.reader_of(self._loop)
+        self._quick: set[str] = set()  # the methods whose last call took less than a turn
         self._async_methods: dict[str, bool] = {}
         self._context = contextvars.copy_context()
         self._starts = deque[Job]()
@@ -91,9 +94,19 @@ class Runner:
                 self._loop.call_soon(self._resume)  # after the first steps of those tasks
                 return
             else:
-                began = monotonic()
-                self._context.copy().run(self._run_plain, starts.popleft())
-                self._held += monotonic() - began
+                began, job = monotonic(), starts.popleft()
+                self._context.copy().run(self._run_plain, job)
+                self._held += self._time(job, began)
+
+    def _time(self, job: Job, began: float) -> float:
+        """Return how long a call took. After a quick one, the loop reads the next by itself."""
+        if (seconds := monotonic() - began) > TURN:
+            self._quick.discard(job.call.name)
+        else:
+            self._quick.add(job.call.name)
+            if not self._objects.self_waits.calls:
+                self._reader.expect_call()
+        return seconds
 
     def _resume(self) -> None:
         self._resuming, self._held = False, 0.0
@@ -117,7 +130,7 @@ class Runner:
 
     async def _run_async(self, job: Job, begun: Awaitable[Any] | None = None) -> None:
         self._unbegun -= 1
-        job.task = asyncio.current_task()
+        job.task, began = asyncio.current_task(), monotonic()
         if self.serial and not job.call.urgent:
             self._objects.self_waits.task = job.task
         try:
@@ -136,6 +149,7 @@ class Runner:
             self.fail(job, error)
         else:
             self.succeed(job, result)
+        self._time(job, began)
 
     def _bind(self, job: Job) -> tuple[Callable[..., Any], Any, dict[str, Any]] | None:
         """Return the function and its arguments, or None if the call has failed already."""
@@ -151,6 +165,8 @@ class Runner:
             self._last_name = call.name
             while self._answered:
                 self._answered.pop().send_buffer.flush()
+        if call.name not in self._quick:
+            self._poller.unmute()
         try:
             args, kwargs = job.take_arguments(self._objects)
             if call.target is _METHOD:
@@ -202,8 +218,12 @@ class Runner:
         self._answer(job, packed, exceptions.describe(error, self._where(job), relayed))
 
     def _answer(self, job: Job, packed: Packed | None, failure: Failure | None) -> None:
-        spent = job.spent
+        spent, forwarder = job.spent, self._objects.forwarder
+        if failure is None and packed is not None:
+            forwarder.remember(job.id, packed)
         self._on_finished(job)  # first: whoever has the answer may count on the room that it left
+        if forwarder.consumers and not self.abandoned:
+            forwarder.forward(job.id, None if failure else packed)
         if job.link.lost and failure is not None and not self.abandoned:
             log.error("A call failed after its caller had ended. %s", failure.traceback)
         elif not self.abandoned:

@@ -259,7 +259,7 @@ async def test_a_cancelled_or_timed_out_wait_leaves_the_call_running():
     with anyio.move_on_after(0.01) as scope:
         await ref
     assert scope.cancelled_caught
-    assert not ref._slot._callbacks
+    assert not ref._slot.callbacks
     await actor.open("go")
     assert await ref == "done"
 

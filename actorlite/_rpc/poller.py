@@ -1,0 +1,227 @@
+"""Polls a process's connections, for the I/O thread and for users' threads that are waiting.
+
+A message that goes by way of the I/O thread costs two wake-ups, which is several times its work. So
+a thread that waits for a call reads the connections itself. The rules:
+
+1. A waiting thread *takes* calls and their answers, and holds `state_lock` while it does. At any
+   other message it leaves the connection to the I/O thread, so a link's messages stay in order.
+2. A message stays in its buffer until the step that acts on it, and that step has no call in it.
+   So after Ctrl-C, or while a signal handler waits, the I/O thread can go on from there.
+3. A wait *mutes* the I/O thread, which messages would otherwise wake for nothing. That outlasts the
+   wait, because the next replies often come before the next wait has begun.
+4. The I/O thread unmutes itself after `MUTE_SECONDS`, so no user's code keeps a message unread for
+   longer. Whoever knows that it will not be reading unmutes it at once.
+"""
+
+import asyncio
+import select
+import socket
+from collections.abc import Callable, Mapping
+from functools import partial
+from time import monotonic
+from typing import Any
+
+from actorlite._core import future as futures
+from actorlite._core.future import Future, Posts, batched, hand_over, this_thread
+from actorlite._core.lock import holds_state_lock, state_lock
+from actorlite._core.threads import IoThread
+from actorlite._rpc.buffers import ReceiveBuffer, Turn
+from actorlite._rpc.frames import ProtocolError
+from actorlite._rpc.link import Link
+
+MUTE_SECONDS = 0.02
+
+_NEEDED_SECONDS = 0.25  # after a peer has waited for the I/O thread, since it may well do so again
+_MOST_READY = 64
+_WAITER = Turn.WAITER  # an enum's attributes are slow to look up
+
+# Acts on a message after `ReceiveBuffer.consume`, or returns False to leave it to the I/O thread.
+Take = Callable[[Link, Any, ReceiveBuffer], bool]
+
+
+class Poller:
+    """Holds the epoll set of all connections. `state_lock` guards it and their buffers."""
+
+    def __init__(self, io: IoThread, handle: Callable[[Link, ReceiveBuffer], object]) -> None:
+        """`handle` acts on all the messages in a buffer, on the I/O thread."""
+        self.epoll = select.epoll()
+        self.takers: dict[type, Take] = {}  # that are safe on any user's thread
+        self.settled: list[Future[Any]] = []  # by a taker, and their subscribers not told yet
+        self.muted_until = 0.0
+        self._io = io
+        self._handle = handle
+        self._connections: dict[int, tuple[Link, ReceiveBuffer]] = {}
+        self._gate = select.epoll()  # holds `epoll`, so that one system call mutes all of it
+        self._gate.register(self.epoll, select.EPOLLIN)
+        self._muted = False
+        self._needed_until = 0.0
+        self._ticking = False
+        futures.before_sleep.append(self.unmute)
+        io.call(io.loop.add_reader, self._gate.fileno(), batched, self._read_ready)
+
+    # On the I/O thread
+
+    def add(self, link: Link, sock: socket.socket) -> ReceiveBuffer:
+        buffer = ReceiveBuffer(sock)
+        self._connections[sock.fileno()] = link, buffer
+        self.epoll.register(sock, select.EPOLLIN)
+        return buffer
+
+    def remove(self, buffer: ReceiveBuffer) -> None:
+        """Stop reading a connection, and close it."""
+        with state_lock:
+            self.epoll.unregister(buffer.sock)
+            del self._connections[buffer.sock.fileno()]
+            buffer.close()
+
+    def close(self) -> None:
+        """Stop polling, after every connection has been removed."""
+        with state_lock:
+            if not self._gate.closed:
+                futures.before_sleep.remove(self.unmute)
+                self._io.loop.remove_reader(self._gate.fileno())
+                self._gate.close()
+                self._muted = False
+                # A user's loop may still watch the set, which closes when the last one lets go.
+                self.epoll = self._gate
+
+    def read(self, link: Link, buffer: ReceiveBuffer) -> bool:
+        """Read once from a connection and act on its messages. Returns whether more may come."""
+        with state_lock:
+            if buffer.closed:
+                return False
+            buffer.turn = Turn.IO_THREAD
+            received = buffer.receive()
+        while True:
+            self._handle(link, buffer)
+            with state_lock:
+                if buffer.closed:
+                    return False
+                if not buffer.has_frame:  # a waiting thread may have added to it meanwhile
+                    buffer.turn = None
+                    return received
+
+    def note_needed(self) -> None:
+        """Keep the I/O thread unmuted for a while."""
+        self._needed_until = monotonic() + _NEEDED_SECONDS
+        self.unmute()
+
+    def _read_ready(self) -> None:
+        for descriptor, _ in self.epoll.poll(0, _MOST_READY):
+            if connection := self._connections.get(descriptor):
+                self.read(*connection)
+
+    def _catch_up(self) -> None:
+        """Finish whatever a user's thread was doing here when it was interrupted."""
+        with state_lock:
+            self._open_gate()
+            settled, self.settled[:] = self.settled[:], ()
+            left = [each for each in list(self._connections.values()) if each[1].turn is not None]
+        for future in settled:
+            future.notify()
+        for connection in left:
+            self.read(*connection)
+
+    def _start_ticking(self) -> None:
+        if not self._ticking:
+            self._tick()
+
+    def _tick(self) -> None:
+        with state_lock:
+            left = self.muted_until - monotonic()
+            self._ticking = self._muted and left > 0
+            if self._ticking:
+                self._io.loop.call_later(left + 0.001, self._tick)  # uvloop rounds it to whole ms
+            else:
+                self._open_gate()
+
+    # On any thread
+
+    def mute(self) -> float:
+        """Keep messages from waking the I/O thread for the next moments, and return the time."""
+        now = monotonic()
+        self.muted_until = now + MUTE_SECONDS
+        if not self._muted and now > self._needed_until and not futures.sleepers:
+            try:
+                with state_lock:
+                    self._close_gate()
+            except BaseException:
+                self._io.call(self._catch_up)
+                raise
+        return now
+
+    def unmute(self) -> None:
+        if holds_state_lock():  # so this may be a signal handler, in the middle of any step here
+            self._io.call(self._catch_up)
+        elif self._muted:
+            with state_lock:
+                self._open_gate()
+
+    def take_ready(
+        self, takers: Mapping[type, Take], loop: asyncio.AbstractEventLoop | None = None
+    ) -> Posts | None:
+        """Take what has arrived, on a user's thread, and return None if nothing has.
+
+        It returns the callbacks that are now due on `loop`, which is the one that calls it.
+        """
+        try:
+            ready = self.epoll.poll(0, _MOST_READY)
+        except ValueError:
+            if not self.epoll.closed:
+                raise
+            return None
+        if not ready:
+            return None
+        posts: dict[asyncio.AbstractEventLoop, Posts] = {}
+        try:
+            this_thread.posts, this_thread.defer = posts, self._io.call
+            with state_lock:
+                self._take(ready, takers)
+            this_thread.posts = this_thread.defer = None
+            return hand_over(posts, loop) if posts else []
+        except BaseException:
+            this_thread.posts = this_thread.defer = None
+            self._io.call(self._catch_up)
+            hand_over(posts)
+            raise
+
+    def _take(self, ready: list[tuple[int, int]], takers: Mapping[type, Take]) -> None:
+        for descriptor, _ in ready:
+            if (connection := self._connections.get(descriptor)) is None:
+                continue
+            link, buffer = connection
+            if buffer.turn is not None:
+                buffer.receive()  # for the I/O thread, or the socket would keep waking this one
+                continue
+            buffer.turn, link.send_buffer.burst = _WAITER, 0
+            buffer.receive()
+            try:
+                while (message := buffer.peek()) is not None:
+                    take = takers.get(type(message))
+                    if take is None or not take(link, message, buffer):
+                        break
+                is_left = message is not None or buffer.ended
+            except ProtocolError:
+                is_left = True
+            if is_left:
+                self._io.call(batched, partial(self.read, link, buffer))
+            elif buffer.turn is _WAITER:
+                buffer.turn = None
+        if self.settled:
+            for future in self.settled:
+                future.notify()
+            del self.settled[:]
+
+    def _close_gate(self) -> None:
+        if not self._io.closed and not self._gate.closed:
+            self._gate.modify(self.epoll, 0)
+            self._muted = True
+            if not self._ticking:
+                self._io.call(self._start_ticking)
+            if futures.sleepers:  # one has just looked, and found it unmuted
+                self._open_gate()
+
+    def _open_gate(self) -> None:
+        if not self._io.closed and not self._gate.closed:
+            self._gate.modify(self.epoll, select.EPOLLIN)
+            self._muted = False

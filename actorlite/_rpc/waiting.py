@@ -1,0 +1,243 @@
+"""Waits for a future by reading messages, on a blocked thread or on an event loop.
+
+A wait *spins* for a moment before it sleeps, because waking a core that has gone idle takes longer
+than a whole call. On a loop it spins in slices, and the loop has a turn after each.
+"""
+
+import asyncio
+import contextlib
+import contextvars
+import io
+import math
+import os
+import select
+from collections.abc import Callable, Generator, Mapping
+from time import monotonic
+from typing import Any
+
+from actorlite._core import forks
+from actorlite._core.future import Future, run_posts, this_thread
+from actorlite._core.lock import holds_state_lock
+from actorlite._rpc.poller import MUTE_SECONDS, Poller, Take
+
+SPIN_SECONDS = 300e-6
+
+_SLICE = 25e-6  # about as long as the loop's other callbacks
+_BUSY_TURN = 100e-6  # a loop that takes this long for a turn has better things to do than spin
+_MISS, _MOST_CREDIT, _TRY_EVERY = 4, 32, 32
+_ONE = (1).to_bytes(8, "little")
+
+
+class SpinCredit:
+    """Guesses whether a spin will pay. It has no lock, since it is only a guess.
+
+    A spin that gets its message earns 1, and one that misses costs `_MISS`. Without credit, only an
+    occasional wait spins, to find out whether that has changed.
+    """
+
+    __slots__ = ("_credit", "_skipped")
+
+    def __init__(self) -> None:
+        self._credit, self._skipped = _MISS, 0
+
+    def allows(self) -> bool:
+        if self._credit:
+            return True
+        self._skipped += 1
+        return not self._skipped % _TRY_EVERY
+
+    def record(self, hit: bool) -> None:
+        if not hit:
+            self._credit = max(self._credit - _MISS, 0)
+        elif self._credit < _MOST_CREDIT:
+            self._credit += 1
+
+
+class LoopReader:
+    """Has one event loop read the connections whenever it is idle. It belongs to that loop."""
+
+    def __init__(self, poller: Poller, loop: asyncio.AbstractEventLoop) -> None:
+        self.takers: Mapping[type, Take] = poller.takers
+        self.after_read: Callable[[], None] | None = None  # an actor's, whose loop always reads
+        self._poller = poller
+        self._epoll = poller.epoll  # keeps its descriptor from reuse while the loop watches that
+        self._loop = loop
+        self._attached = False
+        self._context = contextvars.Context()  # callbacks must not keep a caller's variables alive
+        self._wait_credit = SpinCredit()
+        self._idle_credit = SpinCredit()
+        self._spinning = False  # one task or callback at a time
+        self._idle_until = 0.0  # while an idle actor spins
+
+    def attach(self) -> None:
+        self._context.copy().run(self._loop.add_reader, self._epoll.fileno(), self._on_readable)
+        self._attached = True
+
+    def detach(self) -> None:
+        self._attached = False
+        self._loop.remove_reader(self._epoll.fileno())
+
+    def wait(self, future: Future[Any]) -> Generator[Any, None, None]:
+        if not self._attached:
+            self.attach()
+        now = self._poller.mute()
+        if not self._spinning and self._wait_credit.allows():
+            deadline = now + SPIN_SECONDS
+            try:
+                self._spinning = True
+                yield
+                while not future.done and now < deadline and monotonic() < now + _BUSY_TURN:
+                    self._read_until(monotonic() + _SLICE)
+                    if not future.done:
+                        now = monotonic()
+                        yield
+            finally:
+                self._spinning = False
+            if future.done or now >= deadline:
+                self._wait_credit.record(future.done)
+        if not future.done:
+            yield from future.sleep(self._loop)
+
+    def expect_call(self) -> None:
+        """Note that the actor has nothing left to do, and that its next call may come soon."""
+        now = self._poller.mute()
+        if self._idle_credit.allows():
+            self._idle_until = now + SPIN_SECONDS
+            if not self._spinning:
+                self._spinning = True
+                self._loop.call_soon(self._spin_while_idle, context=self._context)
+
+    def _spin_while_idle(self) -> None:
+        try:
+            if self._idle_until:
+                self._read_until(monotonic() + _SLICE)
+        finally:
+            if self._idle_until and monotonic() > self._idle_until:
+                self._idle_until = 0.0
+                self._idle_credit.record(False)
+            if self._idle_until:
+                self._loop.call_soon(self._spin_while_idle, context=self._context)
+            else:
+                self._spinning = False
+
+    def _read_until(self, deadline: float) -> None:
+        """Poll until anything comes."""
+        take_ready, takers, loop = self._poller.take_ready, self.takers, self._loop
+        while (posts := take_ready(takers, loop)) is None:
+            os.sched_yield()  # the peer may be waiting for this very core
+            if monotonic() > deadline:
+                return
+        if posts:
+            loop.call_soon(run_posts, posts)
+        if self.after_read is not None:
+            self._after_read()
+
+    def _on_readable(self) -> None:
+        if self.after_read is None and monotonic() > self._poller.muted_until:
+            self.detach()  # nobody has waited for some time, so the I/O thread is reading
+        elif (posts := self._poller.take_ready(self.takers, self._loop)) is not None:
+            if posts:
+                run_posts(posts)
+            if self.after_read is not None:
+                self._after_read()
+
+    def _after_read(self) -> None:
+        assert self.after_read is not None
+        if self._idle_until:
+            self._idle_credit.record(monotonic() < self._idle_until)
+            self._idle_until = 0.0
+        self.after_read()
+
+
+class Waiter:
+    """Waits for futures that a message will settle. Any thread may use it."""
+
+    def __init__(self, poller: Poller) -> None:
+        self._poller = poller
+        self._credit = SpinCredit()
+        self._loops: dict[asyncio.AbstractEventLoop, LoopReader] = {}
+        self._leader: dict[int, object] = {}  # a lock that knows its holder, even after Ctrl-C
+        self._bell = forks.private(io.FileIO(os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC), "r+"))
+
+    def reader_of(self, loop: asyncio.AbstractEventLoop) -> LoopReader:
+        if (reader := self._loops.get(loop)) is None:
+            for closed in [each for each in list(self._loops) if each.is_closed()]:
+                self._loops.pop(closed, None)
+            reader = self._loops[loop] = LoopReader(self._poller, loop)
+        return reader
+
+    def wait(self, future: Future[Any]) -> Generator[Any, None, None]:
+        """Wait on the running loop until the future is settled."""
+        if future.done or self._cannot_read():
+            return future.__await__()
+        loop = asyncio.get_running_loop()
+        return (self._loops.get(loop) or self.reader_of(loop)).wait(future)
+
+    def block(self, future: Future[Any], timeout: float | None) -> bool:
+        """Block this thread until the future is settled, and return False on a time-out."""
+        if future.done or self._cannot_read():
+            return future.block(timeout)
+        now, token = self._poller.mute(), object()
+        deadline = math.inf if timeout is None else now + float(timeout)
+        try:
+            # One blocked thread reads for all. Several would only wake each other.
+            if self._leader.setdefault(0, token) is token:
+                self._read_until_settled(future, now, deadline)
+        finally:
+            if 0 in self._leader and self._leader[0] is token:
+                del self._leader[0]
+        return future.done or future.block(None if timeout is None else deadline - monotonic())
+
+    def read_now(self) -> None:
+        """Take the answers that have arrived, for code that is about to look without waiting."""
+        if not self._cannot_read():
+            self._poller.take_ready(self._poller.takers)
+
+    def close(self) -> None:
+        self._bell.close()
+        while self._loops:
+            loop, reader = self._loops.popitem()
+            with contextlib.suppress(RuntimeError):  # it has closed
+                loop.call_soon_threadsafe(reader.detach)
+
+    def _cannot_read(self) -> bool:
+        """Return whether this is the I/O thread, or a signal handler in the middle of a read."""
+        return holds_state_lock() or not this_thread.may_block or self._bell.closed
+
+    def _read_until_settled(self, future: Future[Any], now: float, deadline: float) -> None:
+        """Read until the future is settled, the time is up, or nothing has come for some time."""
+        poller = self._poller
+        take_ready, takers = poller.take_ready, poller.takers
+        if self._credit.allows():
+            until = min(now + SPIN_SECONDS, deadline)
+            while take_ready(takers) is None or not future.done:
+                if future.done or monotonic() > until:
+                    break
+                os.sched_yield()
+            self._credit.record(future.done)
+        while not future.done and self._sleep(future, min(deadline - monotonic(), MUTE_SECONDS)):
+            take_ready(takers)
+            if poller.mute() > deadline:
+                return
+
+    def _sleep(self, future: Future[Any], seconds: float) -> bool:
+        """Sleep until a message comes or another thread settles the future. Say if either did."""
+        sleep, epoll, ring = select.poll(), self._poller.epoll, self._ring
+        try:
+            sleep.register(epoll, select.POLLIN)
+            sleep.register(bell := self._bell.fileno(), select.POLLIN)
+            future.subscribe(ring, repeatable=True)
+            events = sleep.poll(max(seconds, 0) * 1000)
+            if (bell, select.POLLIN) in events:
+                self._bell.read(len(_ONE))
+            return bool(events) and not self._bell.closed
+        except ValueError:
+            if not self._bell.closed:
+                raise
+            return False
+        finally:
+            future.unsubscribe(ring)
+
+    def _ring(self) -> None:
+        with contextlib.suppress(ValueError):  # it has closed
+            self._bell.write(_ONE)
