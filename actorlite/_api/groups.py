@@ -12,14 +12,16 @@ from actorlite._calls.process import Process
 from actorlite._calls.results import GroupResults
 from actorlite._calls.submit import Arguments, Signature
 from actorlite._core.lock import state_lock
-from actorlite._data.objects import Objects
+from actorlite._data.objects import Objects, pickle_scalars
 from actorlite._errors import Unsendable
-from actorlite._refs.ref import Ref
+from actorlite._refs.ref import Packed, Ref
 from actorlite._rpc.messages import Actor
 
 A_co = TypeVar("A_co", covariant=True)
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
+
+_LARGEST_REPEATED = 16 << 10  # of a group's shared arguments, pickled with each rank's own
 
 
 class Scatter(Generic[T_co]):
@@ -60,6 +62,7 @@ class Group(Generic[A_co]):
             raise AttributeError(name)
         actors = members(self)
         signatures = [signature_of(actor, name) for actor in actors]
+        check_alike(signatures)
 
         def method(*args: Any, **kwargs: Any) -> Any:
             return call_all(actors, signatures, args, kwargs)
@@ -164,32 +167,43 @@ def call_all(
     kwargs: dict[str, Any],
 ) -> Any:
     """Call every rank, and return `GroupResults`, or for a generator a list of streams."""
-    process = calling_process(signatures[0])
-    if len({signature.streams for signature in signatures}) > 1:
-        raise TypeError(f"{signatures[0].name}() is a generator on only some of these ranks.")
-    arguments = pack_for_ranks(process.objects, signatures[0], len(actors), args, kwargs)
+    process, first = calling_process(signatures[0]), signatures[0]
+    arguments = pack_for_ranks(process.objects, first, len(actors), args, kwargs)
     # Two threads' calls must reach every rank in the same order, or their collectives would cross.
     with state_lock:
-        sent = [submit.send(process, *c) for c in zip(actors, signatures, arguments, strict=True)]
-    return sent if signatures[0].streams else GroupResults(sent)
+        sent = list(map(submit.send, itertools.repeat(process), actors, signatures, arguments))
+    return sent if first.streams else GroupResults(sent)
+
+
+def check_alike(signatures: Sequence[Signature]) -> None:
+    if len({signature.streams for signature in signatures}) > 1:
+        raise TypeError(f"{signatures[0].name}() is a generator on only some of these ranks.")
 
 
 def pack_for_ranks(
     objects: Objects, signature: Signature, size: int, args: Sequence[Any], kwargs: dict[str, Any]
-) -> list[Arguments]:
-    """Pickle and store the shared arguments once, and pass each scattered item as a ref."""
+) -> list[Arguments | bytes]:
+    """Pack each rank's arguments. Those that the ranks share are stored only once."""
     places: Iterable[tuple[int | str, Any]] = [*enumerate(args), *kwargs.items()]
     scattered = {place: value.items for place, value in places if type(value) is Scatter}
-    for items in scattered.values():
+    if not scattered:
+        return [_in_order(objects, signature, args, kwargs)] * size
+    args, kwargs = list(args), dict(kwargs)
+    for place, items in scattered.items():
         if len(items) != size:
             raise ValueError(f"al.scatter() has {len(items):,} items for {size:,} ranks.")
-    if scattered:
-        args = [None if index in scattered else value for index, value in enumerate(args)]
-        kwargs = {key: None if key in scattered else value for key, value in kwargs.items()}
-    shared = submit.pack_arguments(objects, signature, args, kwargs)
-    packed, awaited = shared.packed, shared.awaited
-    if not scattered:
-        return [Arguments(packed, awaited, in_order=True)] * size
+        _put(args, kwargs, place, None)
+    shared = _in_order(objects, signature, args, kwargs)
+    packed = Packed(shared) if isinstance(shared, bytes) else shared.packed
+    if packed.stored is None and len(packed.pickle) <= _LARGEST_REPEATED:
+        each = []
+        for rank in range(size):
+            for place, items in scattered.items():
+                _put(args, kwargs, place, items[rank])
+            each.append(_in_order(objects, signature, args, kwargs))
+        return each
+    # The shared part is too large to pickle for each rank, so their own items go beside it as refs.
+    awaited = () if isinstance(shared, bytes) else shared.awaited
     awaited += tuple((place, len(packed.refs) + n) for n, place in enumerate(scattered))
 
     def for_rank(rank: int) -> Arguments:
@@ -198,6 +212,22 @@ def pack_for_ranks(
         return Arguments(with_own, awaited, in_order=True)
 
     return [for_rank(rank) for rank in range(size)]
+
+
+def _put(args: list[Any], kwargs: dict[str, Any], place: int | str, value: object) -> None:
+    if isinstance(place, int):
+        args[place] = value
+    else:
+        kwargs[place] = value
+
+
+def _in_order(
+    objects: Objects, signature: Signature, args: Sequence[Any], kwargs: dict[str, Any]
+) -> Arguments | bytes:
+    if not kwargs and (data := pickle_scalars(args, (args, kwargs))):
+        return data
+    packed = submit.pack_arguments(objects, signature, args, kwargs)
+    return packed if isinstance(packed, bytes) else Arguments(packed.packed, packed.awaited, True)
 
 
 def _ref_to(objects: Objects, signature: Signature, items: Sequence[Any], rank: int) -> Ref[Any]:

@@ -122,7 +122,7 @@ async def _construct(
     process: Process,
     started: Request[Any],
     signature: Signature,
-    arguments: list[Arguments],
+    arguments: list[Arguments | bytes],
     order: tuple[str, int],
 ) -> _Outcome:
     await started

@@ -55,6 +55,7 @@ def call(actor: Actors, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) ->
         raise TypeError(f"{fn.__qualname__} is a method of only some of these ranks.")
     args = args if by_name.pop() else (fn, *args)
     if isinstance(actor, Group):
+        groups.check_alike(signatures)
         return groups.call_all(actors, signatures, args, kwargs)
     return Method(actors[0], signatures[0])(*args, **kwargs)
 

@@ -10,6 +10,7 @@ from actorlite._calls.process import Process
 from actorlite._calls.submit import Signature
 from actorlite._core.operation import Operation
 from actorlite._core.text import suggest
+from actorlite._data.objects import pickle_scalars
 from actorlite._errors import (
     ActorDiedError,
 )
@@ -39,9 +40,9 @@ class Method:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         signature = self._signature
         process = Process.current or calling_process(signature)
-        arguments = None
-        if args or kwargs:
-            arguments = submit.pack_arguments(process.objects, signature, args, kwargs)
+        arguments = (not kwargs and pickle_scalars(args, (args, kwargs))) or submit.pack_arguments(
+            process.objects, signature, args, kwargs
+        )
         return submit.send(process, self._actor, signature, arguments)
 
     @property
@@ -101,8 +102,8 @@ def signature_of(actor: Actor, name: str) -> Signature:
         if name in ("stop", "kill", "stats", "watch"):
             hint = f"actorlite's verbs are functions: al.{name}(actor)."
         raise AttributeError(f"{actor.name} has no method {name!r}. {hint}")
-    label = f"{actor.name}.{name}"
-    return Signature(Target.METHOD, name, label, method.parameters, method.streams, method.urgent)
+    label, kind = f"{actor.name}.{name}", (method.streams, method.urgent)
+    return Signature(Target.METHOD, name, label, method.parameters, *kind, not any(kind))
 
 
 def signature_for(actor: Actor, fn: Any) -> Signature:

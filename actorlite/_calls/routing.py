@@ -9,7 +9,7 @@ from actorlite._core.lock import state_lock
 from actorlite._errors import (
     QueueFullError,
 )
-from actorlite._refs.ref import Packed, ResultSlot
+from actorlite._refs.ref import ResultSlot
 from actorlite._rpc.dispatch import LinkTable
 from actorlite._rpc.link import Link, Request
 from actorlite._rpc.messages import Actor, AwaitEnd, Cause, Ended, Locate
@@ -43,9 +43,7 @@ class ActorRoute:
         self._actor = actor
         self._locating = False
 
-    def submit(
-        self, number: int, request: Request[Any], job: _Job, packed: Packed | None = None
-    ) -> None:
+    def submit(self, number: int, request: Request[Any], job: _Job, nbytes: int = 0) -> None:
         """Do `job`, which makes the request, now or when the actor is up. Jobs keep their order."""
         with state_lock:
             if self.link is not None and not self.link.lost and not self.held:
@@ -53,7 +51,6 @@ class ActorRoute:
                 return
             refusal = check_room(len(self.held), self._held_bytes)
             if self.end is None and refusal is None:
-                nbytes = 0 if packed is None else len(packed.pickle)
                 if isinstance(request, ResultSlot):
                     request.carrier = self
                 try:

@@ -59,8 +59,11 @@ def on_item(objects: Objects, link: Link, item: Item) -> None:
 
 def take_item(settled: list[Future[Any]], link: Link, item: Item, received: ReceiveBuffer) -> bool:
     """Do as `on_item` does on a waiting thread, for an item with no refs; see _rpc/poller.py."""
-    buffer, packed = link.requests.get(item.call), Packed(item.value.pickle)
-    if type(buffer) is not StreamBuffer or item.value.refs or not received.consume():
+    buffer = link.requests.get(item.call)
+    if type(buffer) is not StreamBuffer or not isinstance(item.value, bytes):
+        return False
+    packed = Packed(item.value)
+    if not received.consume():
         return False
     buffer.link, signal = link, buffer.signal
     buffer.items += ((packed, None),)

@@ -1,21 +1,22 @@
 """Makes a call: it snapshots the arguments, sends them, and returns a ref."""
 
-from collections.abc import Callable, Iterator, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
 import msgspec
 
+from actorlite._calls import routing
 from actorlite._calls.process import Process
-from actorlite._calls.routing import check_room
 from actorlite._calls.streams import Stream, StreamBuffer
 from actorlite._core import timeline
 from actorlite._core.future import rely_on_io_thread
-from actorlite._data.objects import Objects, pack_scalars
+from actorlite._data.objects import Objects, pickle_scalars
 from actorlite._refs.counting import Journal
 from actorlite._refs.ref import Packed, Ref, ResultSlot
 from actorlite._rpc.link import Link
-from actorlite._rpc.messages import Actor, Call, Payload, Target
+from actorlite._rpc.messages import Actor, Call, Target
 
 
 class Arguments(msgspec.Struct, frozen=True):
@@ -33,67 +34,74 @@ class Signature(msgspec.Struct, frozen=True):
     parameters: Sequence[str]  # of the positional arguments, for messages
     streams: bool = False
     urgent: bool = False
+    is_ordinary: bool = False  # a method that is neither of those
 
 
 def pack_arguments(
     objects: Objects, signature: Signature, args: Sequence[Any], kwargs: dict[str, Any]
-) -> Arguments:
-    """Pickle the arguments, setting refs aside for the actor to replace by their values."""
-    if not kwargs and (packed := pack_scalars(args, (args, kwargs))):
-        return Arguments(packed, ())
-    return _pack_any(objects, signature, args, kwargs)
+) -> Arguments | bytes:
+    """Pickle the arguments, setting refs aside for the actor to replace by their values.
 
-
-def _pack_any(
-    objects: Objects, signature: Signature, args: Sequence[Any], kwargs: dict[str, Any]
-) -> Arguments:
+    Arguments that hold no refs and no stored tensors are only their pickle.
+    """
     refs: list[Ref[Any]] = []
     awaited: list[tuple[int | str, int]] = []
-
-    def set_aside(place: int | str, value: Any) -> Any:
-        if type(value) is not Ref:
-            return value
-        awaited.append((place, len(refs)))
-        refs.append(value)
-        return None
-
-    def named() -> Iterator[tuple[str, object]]:
-        for index, value in enumerate(args):
-            known = index < len(signature.parameters)
-            yield signature.parameters[index] if known else f"args[{index}]", value
-        yield from kwargs.items()
-
-    if Ref in map(type, args):
-        args = [set_aside(index, value) for index, value in enumerate(args)]
-    if kwargs:
-        kwargs = {key: set_aside(key, value) for key, value in kwargs.items()}
-
-    def describe() -> tuple[str, Iterator[tuple[str, object]]]:
-        return f"call {signature.label}()", named()
-
-    if packed := pack_scalars((*args, *kwargs.values()), (args, kwargs)):
+    rest: Any
+    args, kwargs = list(args), dict(kwargs)
+    for rest, items in (args, enumerate(args)), (kwargs, kwargs.items()):
+        for place, value in items:
+            if type(value) is Ref:
+                awaited.append((place, len(refs)))
+                refs.append(value)
+                rest[place] = None
+    describe = partial(_describe, signature, args, kwargs)
+    if data := pickle_scalars((*args, *kwargs.values()), (args, kwargs)):
         objects.check_parts(refs, 0, describe)
-        packed.refs = tuple(refs)
+        packed = Packed(data, tuple(refs))
     else:
         packed = objects.pack((args, kwargs), describe, refs)
-    return Arguments(packed, tuple(awaited))
+    return Arguments(packed, tuple(awaited)) if packed.refs or packed.stored else packed.pickle
 
 
-_NO_ARGUMENTS = Payload(b"")
+def _describe(
+    signature: Signature, args: Sequence[Any], kwargs: dict[str, Any]
+) -> tuple[str, Iterable[tuple[str, object]]]:
+    unnamed = (f"args[{index}]" for index in range(len(signature.parameters), len(args)))
+    names = itertools.chain(signature.parameters, unnamed)
+    return f"call {signature.label}()", itertools.chain(
+        zip(names, args, strict=False), kwargs.items()
+    )
 
 
-def send(process: Process, actor: Actor, signature: Signature, arguments: Arguments | None) -> Any:
+def send(process: Process, actor: Actor, signature: Signature, arguments: Arguments | bytes) -> Any:
     """Send a call, and return a Ref, or a Stream for a generator."""
+    links = process.links
+    number, link = links.next_id(), links.by_peer.get(actor.peer)
+    if (
+        type(arguments) is bytes
+        and signature.is_ordinary
+        and link is not None
+        and not (link.send_buffer.blocked or actor.restartable or timeline.on)
+        and len(link.requests) < routing.MOST_CALLS
+    ):  # as most calls are: nothing to count, hold back, record or refuse
+        slot = ResultSlot(signature.label, True, link)
+        link.call(Call(number, signature.name, arguments), slot, [None])
+        return Ref(process.objects.reader, (links.me, number), slot)
+    return _send_any(process, actor, number, signature, arguments)
+
+
+def _send_any(
+    process: Process, actor: Actor, number: int, signature: Signature, arguments: Arguments | bytes
+) -> Any:
     links, objects = process.links, process.objects
-    number = links.next_id()
     slot = StreamBuffer(signature.label) if signature.streams else ResultSlot(signature.label)
     ref: Ref[Any] = Ref(objects.reader, (links.me, number), slot)
     # A stream exists before its call does, so that an interrupt drops it and closes the generator.
     outcome: object = Stream(objects, ref) if signature.streams else ref
     if actor.restartable:
         job = partial(transmit, objects, number, slot, signature, arguments)
-        packed = None if arguments is None else arguments.packed
-        process.router.route(actor.peer).submit(number, slot, job, packed)
+        nbytes = len(arguments if isinstance(arguments, bytes) else arguments.packed.pickle)
+        process.router.route(actor.peer).submit(number, slot, job, nbytes)
     else:
         transmit(objects, number, slot, signature, arguments, links.to(actor.peer))
     return outcome
@@ -104,14 +112,14 @@ def transmit(
     number: int,
     slot: ResultSlot,
     signature: Signature,
-    arguments: Arguments | None,
+    arguments: Arguments | bytes,
     link: Link,
 ) -> None:
     slot.carrier = link
     if timeline.on:
         timeline.add("call", signature.label, timeline.now(), (objects.links.me, number))
     if not signature.urgent and (
-        refusal := check_room(len(link.requests), link.send_buffer.backlog)
+        refusal := routing.check_room(len(link.requests), link.send_buffer.backlog)
     ):
         slot.fail(refusal)
         return
@@ -119,7 +127,7 @@ def transmit(
         objects.self_waits.calls[link.peer, number] = signature.urgent
     unsent: Journal = [None]
     try:
-        if arguments is not None and arguments.awaited:
+        if isinstance(arguments, Arguments) and arguments.awaited:
             _ask_with_promises(objects, number, slot, signature, arguments, link, unsent)
         else:
             link.call(
@@ -128,7 +136,7 @@ def transmit(
     except BaseException:
         objects.table.take_back(link.peer, unsent)
         raise
-    if arguments is not None and arguments.packed.stored is not None:
+    if isinstance(arguments, Arguments) and arguments.packed.stored is not None:
         rely_on_io_thread()  # the actor may ask for the tensors
 
 
@@ -168,15 +176,15 @@ def to_message(
     objects: Objects,
     number: int,
     signature: Signature,
-    arguments: Arguments | None,
+    arguments: Arguments | bytes,
     peer: str,
     unsent: Journal | None = None,
 ) -> Call:
     """Build the `Call`. The caller must keep the arguments until it has been sent."""
     target, name = signature.target, signature.name
     urgent, streams = signature.urgent, signature.streams
-    if arguments is None:
-        return Call(number, name, _NO_ARGUMENTS, target, (), False, urgent, streams)
+    if isinstance(arguments, bytes):
+        return Call(number, name, arguments, target, (), False, urgent, streams)
     packed, awaited, unfinished = arguments.packed, arguments.awaited, False
     if awaited and not arguments.in_order:
         unfinished = not all(packed.refs[index]._slot.done for _, index in awaited)
@@ -184,7 +192,9 @@ def to_message(
     return Call(number, name, payload, target, awaited, unfinished, urgent, streams)
 
 
-def send_init(objects: Objects, peer: str, signature: Signature, arguments: Arguments) -> Ref[Any]:
+def send_init(
+    objects: Objects, peer: str, signature: Signature, arguments: Arguments | bytes
+) -> Ref[Any]:
     links, slot = objects.links, ResultSlot(signature.label)
     slot.mark_seen()  # its failure is the spawn's, and is not logged
     number = links.next_id()

@@ -1,7 +1,7 @@
 """Defines operations, and the two drivers that let one wait serve `await` and `result()`.
 
 A wait is written once, as a generator of *steps*. It yields each future that it has to wait for,
-and returns its value. It may also yield None, to give an event loop a turn.
+and returns its value.
 
 When the waiter gives up, the driver raises the reason at the `yield`: a cancellation, a Ctrl-C or
 `Expired`. The generator may then yield more futures to clean up, such as the end of a write into
@@ -9,7 +9,6 @@ the user's memory. Those are waited for through any further cancellation, and wi
 """
 
 import asyncio
-import contextlib
 import logging
 import math
 import numbers
@@ -45,7 +44,7 @@ class Waitable(Protocol):
     def block(self, timeout: float | None = None) -> bool: ...
 
 
-Steps = Generator[Waitable | None, None, T]
+Steps = Generator[Waitable, None, T]
 
 # The waiter has gone for good. After `Expired` or a Ctrl-C, it may still come back.
 ABANDONED = asyncio.CancelledError, GeneratorExit
@@ -58,29 +57,31 @@ class Expired(BaseException):
 def awaiting(steps: Steps[T]) -> Generator[Any, None, T]:
     """Drive a wait on the running event loop."""
     try:
-        waitable = next(steps)
         try:
             while True:
-                if waitable is None:
-                    yield
-                else:
-                    yield from waitable.__await__()
-                waitable = next(steps)
-        except StopIteration:
-            raise
+                yield from next(steps).__await__()
+        except StopIteration as end:
+            value: T = end.value
+            return value
         except (asyncio.CancelledError, Exception) as reason:
-            waitable = steps.throw(reason)
+            return (yield from _await_clean_up(steps, reason))
+    except BaseException:
+        steps.close()
+        raise
+
+
+def _await_clean_up(steps: Steps[T], reason: BaseException) -> Generator[Any, None, T]:
+    try:
+        waitable = steps.throw(reason)
         while True:
-            with contextlib.suppress(asyncio.CancelledError):
-                yield from () if waitable is None else waitable.__await__()
-                waitable = None
-            if waitable is None:
-                waitable = next(steps)
+            try:
+                yield from waitable.__await__()
+            except asyncio.CancelledError:
+                continue
+            waitable = next(steps)
     except StopIteration as end:
         value: T = end.value
         return value
-    finally:
-        steps.close()
 
 
 def blocking(steps: Steps[T], timeout: float | None = None, what: object = None) -> T:
@@ -91,23 +92,27 @@ def blocking(steps: Steps[T], timeout: float | None = None, what: object = None)
         deadline = time.monotonic() + timeout
     try:
         try:
-            return _block_for_each(steps, next(steps), deadline)
-        except StopIteration:
-            raise
+            while True:
+                if not next(steps).block(deadline and deadline - time.monotonic()):
+                    raise Expired
+        except StopIteration as end:
+            value: T = end.value
+            return value
         except BaseException as reason:
-            return _block_for_each(steps, steps.throw(reason), None)
-    except StopIteration as end:
-        value: T = end.value
-        return value
+            return _block_for_clean_up(steps, reason)
     except Expired:
         raise TimeoutError(f"{what} did not finish in {timeout} s; it is still running.") from None
 
 
-def _block_for_each(steps: Steps[T], waitable: Waitable | None, deadline: float | None) -> NoReturn:
-    while True:
-        if waitable is not None and not waitable.block(deadline and deadline - time.monotonic()):
-            raise Expired
-        waitable = next(steps)
+def _block_for_clean_up(steps: Steps[T], reason: BaseException) -> T:
+    try:
+        waitable = steps.throw(reason)
+        while True:
+            waitable.block()
+            waitable = next(steps)
+    except StopIteration as end:
+        value: T = end.value
+        return value
 
 
 class Awaited(Generic[T]):

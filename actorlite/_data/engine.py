@@ -46,6 +46,7 @@ class TransferEngine:
         self.background = ThreadPool("gpu", most=32)  # for waits that no reader is waiting on
         # The descriptor of no bytes, for a destination that has work to do all the same.
         self.nothing = descriptors.of_nothing(reader.place)
+        self.inline_bytes = 0  # that values have brought in their pickles
         self._links = links
         self._liveness = liveness
         self._producers: dict[str, Producer] = {}
@@ -119,7 +120,8 @@ class TransferEngine:
 
     def received(self) -> dict[str, int]:
         with state_lock:
-            return dict(+self._received.copy())  # without the routes that moved nothing
+            inline = Counter(inline=self.inline_bytes)
+            return dict(self._received.copy() + inline)  # without the routes that moved nothing
 
     def close(self) -> None:
         """Wait, for a bounded time, for the jobs that are left once the links have closed."""

@@ -51,13 +51,13 @@ _ROWS, _FEW = frozenset({tuple, list}), 16
 Describe = Callable[[], tuple[str, Iterable[tuple[str, object]]]]
 
 
-def pack_scalars(parts: Iterable[Any], value: object) -> Packed | None:
+def pickle_scalars(parts: Iterable[Any], value: object) -> bytes | None:
     """Pickle a value the quick way if its `parts` are all scalars, or else return None."""
     for part in parts:
         if type(part) not in _SCALARS and (type(part) not in _TEXT or len(part) > _SHORT_TEXT):
             return None
     data = pickle.dumps(value, 5)
-    return Packed(data) if len(data) <= LARGEST_PICKLE else None
+    return data if len(data) <= LARGEST_PICKLE else None
 
 
 class Objects:
@@ -114,9 +114,9 @@ class Objects:
         """
         if not (put or refs):
             is_row = type(value) in _ROWS and len(value) <= _FEW
-            if packed := pack_scalars(value if is_row else (value,), value):
-                return packed
-        pickler = Pickler(refs or [], inline=copy)
+            if data := pickle_scalars(value if is_row else (value,), value):
+                return Packed(data)
+        pickler = Pickler(refs or [], copy)
         try:
             pickler.dump(value)
         except (ActorliteError, MemoryError, Unsendable):
@@ -125,6 +125,8 @@ class Objects:
             raise blame.explain(*describe(), error) from error
         chunks: list[Any] = pickler.chunks
         buffers, refs = pickler.buffers, pickler.refs
+        if len(chunks) == 1 and not (buffers or refs or put) and len(chunks[0]) <= LARGEST_PICKLE:
+            return Packed(chunks[0])
         if len(chunks) > 1:
             chunks = [c.raw() if type(c) is pickle.PickleBuffer else c for c in chunks]
         if sum(map(len, chunks)) > LARGEST_PICKLE:

@@ -73,7 +73,8 @@ class Reader:
             finally:
                 if traced:
                     timeline.add("wait", slot.call or "a ref", traced)
-        if (packed := slot.plain) is not None:
+        packed = slot.value
+        if slot.done and slot.error is None and packed is not None and packed.stored is None:
             value: T = self.unpack(packed)
             return value
         read = self.resume(ref, current_streams() if streams is None else streams)
@@ -132,8 +133,7 @@ class Reader:
                 f"A value cannot be rebuilt in this process: {type(error).__name__}: {error}. "
                 "Its classes, and the modules that they use, must be importable here too."
             ) from error
-        if sideband.inline_bytes:
-            self.engine.count([("inline", sideband.inline_bytes)])
+        self.engine.inline_bytes += sideband.inline_bytes
         return value
 
     def close(self) -> None:

@@ -50,13 +50,16 @@ class ResultSlot(Request[Packed | None]):
 
     __slots__ = ("call", "requested", "seen", "carrier", "stopping", "polled")
 
-    def __init__(self, call: str | None = None, requested: bool = True) -> None:
-        Request.__init__(self)
-        self.value = None
+    def __init__(
+        self, call: str | None = None, requested: bool = True, carrier: Carrier | None = None
+    ) -> None:
+        # As `Future.__init__` does, which is not called because every call would pay for that.
+        self.done, self.callbacks = False, {}
+        self.value = self.error = None
         self.call = call  # "Learner.train", in the process that made the call
         self.requested = requested  # a holder asks the owner for it on first need
         self.seen: bool | _Unseen = False
-        self.carrier: Carrier | None = None  # that has the call, in the process that made it
+        self.carrier = carrier  # that has the call, in the process that made it
         self.stopping: Future[Any] | None = None  # see `Carrier.cancel`
         self.polled = 0.0  # when a wait last gave up on reading it
 

@@ -36,16 +36,17 @@ class Replies:
 
     def _take(self, link: Link, result: Result, buffer: ReceiveBuffer) -> bool:
         """Take a value that has no refs in it, save the one that keeps its tensors stored."""
-        number, payload, requests = result.id, result.value, link.requests
+        number, value, requests = result.id, result.value, link.requests
         slot: Any = requests.get(number)
-        if slot is None or payload is None or result.failure is not None:
+        if slot is None or value is None or result.failure is not None:
             return False
-        packed = Packed(payload.pickle, (), payload.stored, None, payload.descriptor)
         is_stream = type(slot) is not ResultSlot
-        if not payload.refs:
+        if isinstance(value, bytes):
+            packed = Packed(value)
             taken = buffer.consume()
         else:
-            taken = self._table.accept_storage(link.peer, payload, packed, buffer.consume)
+            packed = Packed(value.pickle, (), value.stored, None, value.descriptor)
+            taken = self._table.accept_storage(link.peer, value, packed, buffer.consume)
         if taken and number in requests:  # or else another thread has just cancelled it
             del requests[number]
             slot.value, slot.done = packed, True

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import weakref
 from collections import deque
 from collections.abc import Callable
@@ -19,8 +20,9 @@ from actorlite._refs.self_waits import SelfWaits
 from actorlite._rpc import messages
 from actorlite._rpc.dispatch import LinkTable
 from actorlite._rpc.link import BestEffortRequest, Link
-from actorlite._rpc.messages import Failure, Fetch, Payload, Recall, RefId, Refused, Result
+from actorlite._rpc.messages import Failure, Fetch, Payload, Recall, RefId, Refused, Result, Value
 
+_ID_OF = operator.attrgetter("_id")
 _BATCH_SECONDS = 0.01  # for which `drop_soon` gathers refs
 
 FREED = ObjectLostError(
@@ -96,7 +98,7 @@ class RefTable:
             self._count(ref)
         return ref
 
-    def export(self, packed: Packed, peer: str, unsent: Journal | None = None) -> Payload:
+    def export(self, packed: Packed, peer: str, unsent: Journal | None = None) -> Value:
         """Count a value's refs as sent to `peer`, and return the payload that carries it.
 
         The caller keeps `packed` until it has sent that, so no release can overtake it. If it is
@@ -104,12 +106,12 @@ class RefTable:
         """
         refs, stored = packed.refs, packed.stored
         if not refs and stored is None:
-            return Payload(packed.pickle)
+            return packed.pickle
         # Only the process that stores the tensors hands out refs to them. Other readers rely on
         # the owner of the value to hold them, which saves each read a registration.
         if packed.storage is not None and stored and stored[0] == self._links.me:
             refs = (*refs, packed.storage)
-        ids, handoff = tuple(ref._id for ref in refs), 0
+        ids, handoff = tuple(map(_ID_OF, refs)), 0
         if refs and not self._links.io.closed:
             with state_lock:
                 for ref in refs:
@@ -125,8 +127,10 @@ class RefTable:
         if any(unsent):
             self._links.io.call(undo)
 
-    def accept(self, peer: str, payload: Payload) -> tuple[Packed, Future[None] | None]:
+    def accept(self, peer: str, payload: Value) -> tuple[Packed, Future[None] | None]:
         """Count a payload's refs, where no Ctrl-C comes. Return it with any future to wait for."""
+        if isinstance(payload, bytes):
+            return Packed(payload), None
         if not payload.refs:
             return Packed(payload.pickle, (), payload.stored, None, payload.descriptor), None
         admitted: Future[None] = Future()
@@ -135,7 +139,8 @@ class RefTable:
             refs = tuple(map(self._adopt, payload.refs))
             self._act(actions)
             # The counter expects these handles to last until delivery, even if the call is refused.
-            admitted.subscribe(lambda: refs)
+            if not admitted.done:
+                admitted.subscribe(lambda: refs)
         if payload.refs[-1] == payload.stored:
             packed = Packed(payload.pickle, refs[:-1], payload.stored, refs[-1], payload.descriptor)
         else:

@@ -1,16 +1,19 @@
 """Buffers the two directions of a connection."""
 
 import enum
+import itertools
 import socket
+from collections.abc import Callable
 from time import monotonic
 from typing import Any
 
 from actorlite._core.future import reraise_if_interrupt
 from actorlite._core.lock import state_lock
 from actorlite._core.threads import IoThread
-from actorlite._rpc.frames import FrameDecoder
+from actorlite._rpc.frames import FrameDecoder, frame
+from actorlite._rpc.messages import Message
 
-_READ_SIZE = (96 << 10,)  # malloc would map new pages for each read that is much larger
+_READ_SIZE = 96 << 10  # malloc would map new pages for each read that is much larger
 
 
 class Turn(enum.Enum):
@@ -33,14 +36,15 @@ class ReceiveBuffer(FrameDecoder):
         self.ended = False  # nothing more will come
         self.timed_out = False  # which is why
         self.closed = False
+        # Ctrl-C is raised as soon as a call returns. With `chunk = recv(...)` it would lose the
+        # bytes; by advancing this, C code has stored them by then.
+        self._reads = map(self.data.extend, map(sock.recv, itertools.repeat(_READ_SIZE)))
 
     def receive(self) -> bool:
         """Read once from the socket, and return whether anything came."""
-        size, chunks = len(self.data), map(self.sock.recv, _READ_SIZE)
+        size = len(self.data)
         try:
-            # Ctrl-C is raised as soon as a call returns. With `chunk = recv(...)` it would lose
-            # the bytes; here C code has stored them by then.
-            any(map(self.data.extend, chunks))
+            next(self._reads)
         except BlockingIOError:
             return False
         except OSError as error:
@@ -48,9 +52,10 @@ class ReceiveBuffer(FrameDecoder):
             self.timed_out |= isinstance(error, TimeoutError)
             self.ended = True
             return False
-        if len(self.data) <= size and self._is_at_end():
-            self.ended = True
-        return len(self.data) > size
+        if len(self.data) > size:
+            return True
+        self.ended = self._is_at_end() or self.ended
+        return not self.ended
 
     def consume(self) -> bool:
         """Drop the message that a waiter has peeked at, unless the I/O thread has taken over."""
@@ -72,6 +77,7 @@ class ReceiveBuffer(FrameDecoder):
             return not isinstance(error, BlockingIOError)
 
 
+_FLAGS = (int(socket.MSG_NOSIGNAL),)
 _BURST_GAP = 25e-6  # well under any round trip by way of the I/O threads
 # Each direct write lets the I/O thread take the GIL, which widens the next gap. So that this cannot
 # keep a busy link from ever merging, a sender that knows that it is busy gets a wider one.
@@ -90,9 +96,10 @@ class SendBuffer:
     def __init__(self, io: IoThread) -> None:
         self._io = io
         self._socket: socket.socket | None = None
+        self._send: Callable[[bytearray, int], int]  # the socket's
         self._buffer = bytearray()
         self._sent: list[int] = []  # how much of that the kernel has just taken
-        self._blocked = True  # no socket yet, or a full one: only the I/O thread writes
+        self.blocked = True  # no socket yet, or a full one: only the I/O thread writes
         self.closed = False
         self._flush_due = False
         self.burst = 0  # frames sent in quick succession, with no word from the peer
@@ -103,19 +110,22 @@ class SendBuffer:
         """Return how many bytes the kernel has not taken yet."""
         return len(self._buffer)
 
-    def send(self, frame: bytes, in_flight: int | None, unsent: list[Any] | None = None) -> None:
-        """Queue a frame. `unsent` is emptied in the same step, for a caller that is interrupted.
+    def send(
+        self, message: Message, in_flight: int | None = None, unsent: list[Any] | None = None
+    ) -> None:
+        """Queue a message. `unsent` is emptied in the same step, for a caller that is interrupted.
 
         `in_flight` is how many other calls or items the sender has under way, if it knows.
         """
+        data = frame(message)
         try:
             with state_lock:
                 if self.closed:
                     return
-                self._buffer += frame
+                self._buffer += data
                 if unsent:
                     del unsent[:]
-                if self._blocked:
+                if self.blocked:
                     return
                 if in_flight == 0:
                     self._write()
@@ -137,15 +147,15 @@ class SendBuffer:
 
     def flush(self) -> None:
         with state_lock:
-            if self._buffer and not self._blocked:
+            if self._buffer and not self.blocked:
                 self._write()
 
     def attach(self, sock: socket.socket) -> None:
         """Start writing to a socket, on the I/O thread. Only the first is used, to keep order."""
         with state_lock:
             if self._socket is None and not self.closed:
-                self._socket = sock
-                self._blocked = False
+                self._socket, self._send = sock, sock.send
+                self.blocked = False
                 self.flush()
 
     def close(self) -> None:
@@ -154,7 +164,7 @@ class SendBuffer:
             if self._socket is not None:
                 self._io.loop.remove_writer(self._socket.fileno())
             self._socket = None
-            self.closed = self._blocked = True
+            self.closed = self.blocked = True
             self._buffer = bytearray()
 
     def _flush_merged(self) -> None:
@@ -171,13 +181,12 @@ class SendBuffer:
 
     def _write(self) -> None:
         """Write what the kernel will take. A signal handler may run this again in mid-write."""
-        assert self._socket is not None
         try:
             if self._sent:
                 del self._buffer[: self._sent[0]], self._sent[0]
             # Ctrl-C is raised as soon as a call returns. With `n = send(...)` it would lose the
             # count, and those calls would be sent twice; here C code has stored it by then.
-            self._sent.extend(map(self._socket.send, (self._buffer,), (socket.MSG_NOSIGNAL,)))
+            self._sent.extend(map(self._send, (self._buffer,), _FLAGS))
         except BlockingIOError:
             pass
         except OSError as error:
@@ -189,10 +198,10 @@ class SendBuffer:
             if self._sent:
                 del self._buffer[: self._sent[0]], self._sent[0]
             if self._buffer:
-                self._blocked = True
+                self.blocked = True
                 self._io.call(self._await_room)
             else:
-                self._blocked = False
+                self.blocked = False
 
     def _await_room(self) -> None:
         if self._socket is not None:

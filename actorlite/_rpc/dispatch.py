@@ -42,8 +42,9 @@ class _LinkToSelf(Link):
         super().__init__(links.me, links.io, links.next_id)
         self._links = links
         self._queue = deque[Message]()
+        self.send = self._enqueue
 
-    def send(
+    def _enqueue(
         self, message: Message, in_flight: int | None = None, unsent: list[Any] | None = None
     ) -> None:
         try:
@@ -97,19 +98,19 @@ class LinkTable:
         self._watchdog = watchdog.Watchdog(io, timeout)
         self.poller = Poller(io, self._handle)
         self.waiter = Waiter(self.poller)
-        self._links: dict[str, Link] = {me: _LinkToSelf(self)}  # lost ones stay, as tombstones
+        self.by_peer: dict[str, Link] = {me: _LinkToSelf(self)}  # lost ones stay, as tombstones
         self._closed = False
 
     def to(self, peer: str) -> Link:
-        link = self._links.get(peer)
+        link = self.by_peer.get(peer)
         if link is None:
             with state_lock:
-                link = self._links.get(peer) or self._add(peer, dial=True)
+                link = self.by_peer.get(peer) or self._add(peer, dial=True)
         return link
 
     def requests(self) -> list[Request[Any]]:
         """Return this process's requests that have no answer yet."""
-        links = list(self._links.values())
+        links = list(self.by_peer.values())
         return [request for link in links for request in list(link.requests.values())]
 
     async def ask_all(
@@ -138,10 +139,10 @@ class LinkTable:
     async def take_leave(self, cause: Cause, timeout: float = math.inf) -> None:
         """Tell every peer that we are leaving, and wait until the kernel has all that was sent."""
         deadline = self.io.loop.time() + timeout
-        for link in list(self._links.values()):
+        for link in list(self.by_peer.values()):
             if link.receive_buffers:
                 link.send(Leaving(cause))
-        while any(link.send_buffer.backlog for link in list(self._links.values())):
+        while any(link.send_buffer.backlog for link in list(self.by_peer.values())):
             if self.io.loop.time() > deadline:
                 break
             await asyncio.sleep(0.002)
@@ -153,7 +154,7 @@ class LinkTable:
             self._closed = True
         self.waiter.close()
         self.poller.unmute()
-        links = list(self._links.values())
+        links = list(self.by_peer.values())
         # Closing a socket that has unread bytes resets it, and drops what we have not yet sent.
         for link in links:
             self._hang_up(link)
@@ -175,12 +176,12 @@ class LinkTable:
                 self.io.call(self._start_dialing, link)
             if self.driver not in (self.me, peer):
                 self.to(self.driver).send(Watch(peer))
-        self._links[peer] = link
+        self.by_peer[peer] = link
         return link
 
     def _start_dialing(self, link: Link) -> None:
         with state_lock:
-            if self._links.get(link.peer) is link:  # or else `_add` was interrupted
+            if self.by_peer.get(link.peer) is link:  # or else `_add` was interrupted
                 self.io.start(self._dial(link))
 
     async def _dial(self, link: Link) -> None:
@@ -216,7 +217,7 @@ class LinkTable:
 
     def _without_dialing(self, peer: str) -> Link:
         with state_lock:
-            return self._links.get(peer) or self._add(peer, dial=False)
+            return self.by_peer.get(peer) or self._add(peer, dial=False)
 
     def _attach(self, link: Link, sock: socket.socket) -> None:
         if link.lost:

@@ -9,8 +9,7 @@ from actorlite._errors import (
     ActorDiedError,
 )
 from actorlite._rpc.buffers import ReceiveBuffer, SendBuffer
-from actorlite._rpc.frames import frame
-from actorlite._rpc.messages import Cancel, Cause, Failure, Message, Ok, Refused
+from actorlite._rpc.messages import Cancel, Cause, Failure, Ok, Refused
 
 T = TypeVar("T")
 
@@ -50,6 +49,7 @@ class Link:
         self.peer = peer
         self.next_id = next_id
         self.send_buffer = SendBuffer(io)
+        self.send = self.send_buffer.send
         self.receive_buffers: list[ReceiveBuffer] = []
         self.requests: dict[int, Request[Any]] = {}  # whoever pops one settles it
         self.lost = False  # no more messages will be handled; this is final
@@ -63,12 +63,6 @@ class Link:
     def closing(self) -> bool:
         """Return whether a new call would be in vain."""
         return self.lost or self.stopped or self.farewell is not None or self.exit is not None
-
-    def send(
-        self, message: Message, in_flight: int | None = None, unsent: list[Any] | None = None
-    ) -> None:
-        """Send a message. See `SendBuffer.send` for the other arguments."""
-        self.send_buffer.send(frame(message), in_flight, unsent)
 
     def expect(self, number: int, request: Request[Any]) -> None:
         self.requests[number] = request

@@ -90,6 +90,9 @@ class Payload(_Part):
     descriptor: bytes = b""  # of the stored object, unless it is large; see _data/descriptors.py
 
 
+Value = bytes | Payload  # a value that has no refs and no stored tensors is only its pickle
+
+
 class Target(enum.IntEnum):
     METHOD = 0
     INIT = 1  # the class is the first argument
@@ -102,7 +105,7 @@ class Call(_Message):
 
     id: int
     name: str
-    arguments: Payload  # (args, kwargs)
+    arguments: Value  # (args, kwargs)
     target: Target = Target.METHOD
     # Arguments to replace by their values: (position or keyword, index in `arguments.refs`).
     awaited: tuple[tuple[int | str, int], ...] = ()
@@ -115,13 +118,13 @@ class Call(_Message):
 
 class Result(_Message):
     id: int
-    value: Payload | None  # with a failure: the exception, if it could be pickled
+    value: Value | None  # with a failure: the exception, if it could be pickled
     failure: Failure | None = None
 
 
 class Item(_Message):
     call: int
-    value: Payload
+    value: Value
 
 
 class Credit(_Message):
@@ -163,7 +166,7 @@ class Forwarded(_Message):
     """Brings a consumer the value of a ref that it was promised, or says to ask the owner."""
 
     ref: RefId
-    value: Payload | None
+    value: Value | None
 
 
 # Reference counting: the rules are in _refs/counting.py.

@@ -33,10 +33,15 @@ MUTE_SECONDS = 0.02
 
 _NEEDED_SECONDS = 0.25  # after a peer has waited for the I/O thread, since it may well do so again
 _MOST_READY = 64
+_NO_POSTS: Posts = []
 _WAITER = Turn.WAITER  # an enum's attributes are slow to look up
 
 # Acts on a message after `ReceiveBuffer.consume`, or returns False to leave it to the I/O thread.
 Take = Callable[[Link, Any, ReceiveBuffer], bool]
+
+
+def _leave(link: Link, message: object, buffer: ReceiveBuffer) -> bool:
+    return False
 
 
 class Poller:
@@ -172,45 +177,49 @@ class Poller:
             return None
         if not ready:
             return None
-        posts: dict[asyncio.AbstractEventLoop, Posts] = {}
         try:
-            this_thread.posts, this_thread.defer = posts, self._io.call
             with state_lock:
                 self._take(ready, takers)
-            this_thread.posts = this_thread.defer = None
-            return hand_over(posts, loop) if posts else []
+                return self._notify(loop) if self.settled else _NO_POSTS
         except BaseException:
-            this_thread.posts = this_thread.defer = None
             self._io.call(self._catch_up)
-            hand_over(posts)
             raise
 
     def _take(self, ready: list[tuple[int, int]], takers: Mapping[type, Take]) -> None:
         for descriptor, _ in ready:
-            if (connection := self._connections.get(descriptor)) is None:
+            if descriptor not in self._connections:
                 continue
-            link, buffer = connection
+            link, buffer = self._connections[descriptor]
             if buffer.turn is not None:
                 buffer.receive()  # for the I/O thread, or the socket would keep waking this one
                 continue
             buffer.turn, link.send_buffer.burst = _WAITER, 0
-            buffer.receive()
+            is_left = not buffer.receive() and buffer.ended
             try:
-                while (message := buffer.peek()) is not None:
-                    take = takers.get(type(message))
-                    if take is None or not take(link, message, buffer):
+                while buffer.data and (message := buffer.peek()) is not None:
+                    if not takers.get(type(message), _leave)(link, message, buffer):
+                        is_left = True
                         break
-                is_left = message is not None or buffer.ended
             except ProtocolError:
                 is_left = True
             if is_left:
                 self._io.call(batched, partial(self.read, link, buffer))
             elif buffer.turn is _WAITER:
                 buffer.turn = None
-        if self.settled:
+
+    def _notify(self, loop: asyncio.AbstractEventLoop | None) -> Posts:
+        posts: dict[asyncio.AbstractEventLoop, Posts] = {}
+        try:
+            this_thread.posts, this_thread.defer = posts, self._io.call
             for future in self.settled:
                 future.notify()
             del self.settled[:]
+            this_thread.posts = this_thread.defer = None
+            return hand_over(posts, loop)
+        except BaseException:
+            this_thread.posts = this_thread.defer = None
+            hand_over(posts)
+            raise
 
     def _close_gate(self) -> None:
         if not self._io.closed and not self._gate.closed:

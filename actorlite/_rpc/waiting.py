@@ -87,7 +87,8 @@ class LoopReader:
                 self._spinning = True
                 yield
                 while not future.done and now < deadline and monotonic() < now + _BUSY_TURN:
-                    self._read_until(monotonic() + _SLICE)
+                    if self._read_until(monotonic() + _SLICE) and self.after_read is not None:
+                        self._loop.call_soon(self.after_read)  # which must not run in a task
                     if not future.done:
                         now = monotonic()
                         yield
@@ -109,8 +110,8 @@ class LoopReader:
 
     def _spin_while_idle(self) -> None:
         try:
-            if self._idle_until:
-                self._read_until(monotonic() + _SLICE)
+            if self._idle_until and self._read_until(monotonic() + _SLICE):
+                self._after_read()
         finally:
             if self._idle_until and monotonic() > self._idle_until:
                 self._idle_until = 0.0
@@ -120,17 +121,16 @@ class LoopReader:
             else:
                 self._spinning = False
 
-    def _read_until(self, deadline: float) -> None:
-        """Poll until anything comes."""
+    def _read_until(self, deadline: float) -> bool:
+        """Poll until anything comes, and return False if nothing does."""
         take_ready, takers, loop = self._poller.take_ready, self.takers, self._loop
         while (posts := take_ready(takers, loop)) is None:
             os.sched_yield()  # the peer may be waiting for this very core
             if monotonic() > deadline:
-                return
+                return False
         if posts:
             loop.call_soon(run_posts, posts)
-        if self.after_read is not None:
-            self._after_read()
+        return True
 
     def _on_readable(self) -> None:
         if self.after_read is None and monotonic() > self._poller.muted_until:
@@ -143,10 +143,10 @@ class LoopReader:
 
     def _after_read(self) -> None:
         assert self.after_read is not None
-        if self._idle_until:
-            self._idle_credit.record(monotonic() < self._idle_until)
-            self._idle_until = 0.0
+        until, self._idle_until, now = self._idle_until, 0.0, monotonic()
         self.after_read()
+        if until:  # only now, as that would delay the call
+            self._idle_credit.record(now < until)
 
 
 class Waiter:
@@ -208,12 +208,13 @@ class Waiter:
         """Read until the future is settled, the time is up, or nothing has come for some time."""
         poller = self._poller
         take_ready, takers = poller.take_ready, poller.takers
-        if self._credit.allows():
+        if now >= deadline:
+            take_ready(takers)
+        elif self._credit.allows():
             until = min(now + SPIN_SECONDS, deadline)
-            while take_ready(takers) is None or not future.done:
-                if future.done or monotonic() > until:
-                    break
-                os.sched_yield()
+            while not future.done and monotonic() < until:
+                if take_ready(takers) is None:
+                    os.sched_yield()  # the peer may be waiting for this very core
             self._credit.record(future.done)
         while not future.done and self._sleep(future, min(deadline - monotonic(), MUTE_SECONDS)):
             take_ready(takers)

@@ -6,7 +6,9 @@ passes along whatever object it is given as a buffer, so each one is simply the 
 
 from __future__ import annotations
 
+import functools
 import itertools
+import operator
 import pickle
 import types
 from collections.abc import Callable, Mapping, Sequence
@@ -31,6 +33,7 @@ INLINE_TOTAL = 64 << 10  # until a value's inline tensors add up to this
 
 PICKLE = -1  # the key, among a value's tensors, of a pickle that is so large that it is stored
 
+_LOOKED_AT = 256  # bytes
 _MARK = bytearray()
 _SIDEBAND = pickle.PickleBuffer(_MARK)
 _NO_TENSORS: Mapping[int, Any] = {}
@@ -84,8 +87,7 @@ class _Chunks(list[Any]):
     write = list.append
 
 
-def _stays_in_band(buffer: pickle.PickleBuffer) -> bool:
-    return buffer is not _SIDEBAND
+_stays_in_band = functools.partial(operator.is_not, _SIDEBAND)
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -98,7 +100,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.inline_bytes = 0
         self._inline = inline
         self._views: dict[tuple[Any, ...], Any] = {}
-        super().__init__(self.chunks, protocol=5, buffer_callback=_stays_in_band)
+        self._alike: dict[tuple[Any, ...], Any] = {}  # small tensors, by how they begin
+        super().__init__(self.chunks, 5, _stays_in_band)
 
     def reducer_override(self, obj: Any) -> Any:
         """Take out refs and tensors. The C pickler calls this for all but plain built-ins."""
@@ -108,13 +111,34 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if kind is Ref or kind is ByRef:
             self.refs.append(obj if kind is Ref else obj.ref)
             return _ref, (_SIDEBAND, len(self.refs) - 1)
-        if library := libraries.name_of(obj):
+        if library := libraries.BY_EXACT_TYPE.get(kind) or libraries.name_of(obj):
+            if kind in libraries.BY_EXACT_TYPE and (small := self._reduce_small(library, obj)):
+                return small
             return (
                 self._reduce_torch(obj) if library == "torch" else self._reduce_array(library, obj)
             )
+        if getattr(kind, "__module__", "") == "numpy" and libraries.is_numpy_number(obj):
+            return _number, (obj.dtype.char, obj.tobytes())  # NumPy's way pickles a dtype too
         if issubclass(kind, BaseException):
             return _reduce_exception(obj)
         return script_code.reduce(obj, super().reducer_override)
+
+    def _reduce_small(self, name: str, tensor: Any) -> _Reduced | None:
+        """Reduce the commonest kind of small tensor, for which no layout has to be worked out."""
+        if not self._inline or not (
+            small := libraries.BY_NAME[name].to_small(tensor, INLINE_TENSOR)
+        ):
+            return None
+        dtype, shape, data = small
+        # Tied tensors look alike, and only those that do are worth the look at their addresses.
+        if (twin := self._alike.setdefault((shape, data[:_LOOKED_AT]), tensor)) is not tensor:
+            self._views.setdefault(_view_of(twin), twin)
+            if (first := self._views.setdefault(_view_of(tensor), tensor)) is not tensor:
+                return _alias, (first,)
+        if (total := self.inline_bytes + len(data)) > INLINE_TOTAL:
+            return None
+        self.inline_bytes = total
+        return _small, (_SIDEBAND, name, dtype, shape, data)
 
     def _reduce_torch(self, tensor: torch.Tensor) -> Any:
         import torch
@@ -135,9 +159,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if not libraries.is_plain_torch(tensor):
             unusual: object = tensor.detach()
             return unusual.__reduce_ex__(5)  # torch's own way, which gives us its parts
-        signs = tensor.is_conj(), tensor.is_neg()
-        view = (tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), signs)
-        return self._reduce_view("torch", view, tensor)
+        return self._reduce_view("torch", tensor)
 
     def _reduce_array(self, library: str, array: Any) -> Any:
         dtype = array.dtype
@@ -147,11 +169,10 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return NotImplemented  # pointers, or a dtype that its name does not rebuild
         if dtype.names is not None or dtype.metadata:
             return _retype, (array.view(dtype.str), dtype)
-        address = array.data.ptr if library == "cupy" else array.__array_interface__["data"][0]
-        return self._reduce_view(library, (address, dtype.str, array.shape, array.strides), array)
+        return self._reduce_view(library, array)
 
-    def _reduce_view(self, library: str, view: tuple[Any, ...], tensor: Any) -> _Reduced:
-        first = self._views.setdefault(view, tensor)
+    def _reduce_view(self, library: str, tensor: Any) -> _Reduced:
+        first = self._views.setdefault(_view_of(tensor), tensor)
         if first is not tensor and 0 not in tensor.shape:
             return _alias, (first,)  # tied: the pickler remembers `first`, and it moves once
         buffer = libraries.BY_NAME[library].flatten(tensor)
@@ -164,6 +185,16 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _inline, (_SIDEBAND, msgspec.structs.astuple(layout), data)
         self.buffers.append(buffer)
         return _stored, (_SIDEBAND, len(self.buffers) - 1)
+
+
+def _view_of(tensor: Any) -> tuple[Any, ...]:
+    """Return what is equal for two tensors if they are the same view of the same memory."""
+    if hasattr(tensor, "data_ptr"):
+        signs = tensor.is_conj(), tensor.is_neg()
+        return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), signs
+    on_host = getattr(tensor, "__array_interface__", None)
+    address = on_host["data"][0] if on_host else tensor.data.ptr
+    return address, tensor.dtype.str, tensor.shape, tensor.strides
 
 
 def _reduce_exception(error: Any) -> Any:
@@ -200,6 +231,21 @@ def _inline(sideband: Sideband, fields: tuple[Any, ...], data: bytes) -> Any:
     return buffer.tensor if sideband.place is None else sideband.place(buffer)
 
 
+def _small(sideband: Sideband, name: str, dtype: str, shape: tuple[int, ...], data: bytes) -> Any:
+    library = libraries.BY_NAME[name]
+    tensor = library.from_small(dtype, shape, data)
+    if sideband.outline:
+        return Placeholder(None, library.describe(tensor).layout, data)
+    sideband.inline_bytes += len(data)
+    return tensor if sideband.place is None else sideband.place(library.describe(tensor))
+
+
+def _number(dtype: str, data: bytes) -> Any:
+    import numpy
+
+    return numpy.frombuffer(data, dtype)[0]
+
+
 def _alias(tensor: Any) -> Any:
     if type(tensor) is Placeholder:
         return tensor
@@ -228,4 +274,4 @@ def _set_attributes(obj: object, attributes: dict[str, Any]) -> None:
         object.__setattr__(obj, name, value)  # a frozen dataclass refuses setattr()
 
 
-_REBUILDERS = frozenset({_ref, _stored, _inline})
+_REBUILDERS = frozenset({_ref, _stored, _inline, _small, _number})

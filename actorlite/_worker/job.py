@@ -26,7 +26,7 @@ class Job(msgspec.Struct, eq=False):
     id: RefId
     nbytes: int
     packed: Packed | None  # until the arguments have been unpickled
-    admitted: Future[None] | None
+    admitted: Future[None] | None = None
     reads: dict[int | str | None, Read[Any]] | None = None  # None is all of (args, kwargs)
     spent: list[Ref[Any]] | None = None  # ref arguments that keep only a small pickle
     task: asyncio.Task[Any] | None = None  # that is preparing it, or running it
@@ -102,7 +102,7 @@ class Job(msgspec.Struct, eq=False):
             self.began = timeline.now()
         assert packed is not None
         if not reads and not self.call.awaited:
-            return objects.reader.unpack(packed) if packed.pickle else ((), {})
+            return objects.reader.unpack(packed)  # type: ignore[no-any-return]
         reads, self.spent = reads or {}, []
         for read in reads.values():
             if read.landed.done and read.failed:

@@ -20,6 +20,7 @@ from actorlite._errors import (
     ActorDiedError,
     QueueFullError,
 )
+from actorlite._refs.ref import Packed
 from actorlite._rpc import messages
 from actorlite._rpc.buffers import ReceiveBuffer
 from actorlite._rpc.link import Link
@@ -47,19 +48,19 @@ class Mailbox:
         self._opened = asyncio.Event()
         self._lanes: dict[str, OrderedDict[Job, None]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
-        self._unfinished = 0
+        self._unanswered = process.objects.self_waits.calls
         self._jobs: dict[RefId, Job] = {}  # whoever reads a call adds it; the loop removes it
         self._arrived = deque[Job]()  # in order, whichever thread has read them
         self._max_pending = max_pending
-        self._bytes_out = 0
-        self._bytes_in = 0
-        self._refusing = False  # this and the next are written by the I/O thread
+        self._nbytes = 0  # of their arguments
+        self._stopping = False  # this and the next two are written by the I/O thread
+        self._refusing = False
         self._stoppers: set[str] = set()
         self._draining = False
         self._links = links = process.links
         links.handlers.update({Call: self._on_call, Drain: self._on_drain})
         links.handlers.update({messages.Cancel: self._on_cancel, messages.Credit: self._on_credit})
-        links.handlers[messages.LastCall] = lambda link, _: self._stoppers.add(link.peer)
+        links.handlers[messages.LastCall] = self._on_last_call
         links.on_lost.append(self._on_lost)
         # Ctrl-C goes to the driver, so the actor's loop can act on more than other waiters can.
         reader = links.waiter.reader_of(self.loop)
@@ -70,7 +71,7 @@ class Mailbox:
 
     @property
     def busy(self) -> bool:
-        return self._unfinished > 0
+        return bool(self._jobs)
 
     @property
     def jobs(self) -> list[Job]:
@@ -92,34 +93,39 @@ class Mailbox:
 
     def _take_other(self, link: Link, message: messages.Message, buffer: ReceiveBuffer) -> bool:
         if taken := buffer.consume():
-            self._links.dispatch(link, message)
+            self._links.handlers[type(message)](link, message)
         return taken
 
     def _admit(self, link: Link, call: Call) -> None:
         """Make a job for a call, or refuse it, on the thread that has read it."""
-        packed, admitted = self._objects.table.accept(link.peer, call.arguments)
-        for index in call.promised:
-            self._objects.forwarder.expect(packed.refs[index], link)
-        job = Job(link, call, (link.peer, call.id), len(packed.pickle), packed, admitted)
-        pending, nbytes = len(self._jobs), self._bytes_in - self._bytes_out
-        if self._refusing or link.peer in self._stoppers:
+        id, arguments = (link.peer, call.id), call.arguments
+        if type(arguments) is bytes:
+            job = Job(link, call, id, len(arguments), Packed(arguments))
+        else:
+            packed, admitted = self._objects.table.accept(link.peer, arguments)
+            for index in call.promised:
+                self._objects.forwarder.expect(packed.refs[index], link)
+            job = Job(link, call, id, len(packed.pickle), packed, admitted)
+        if self._stopping and (self._refusing or link.peer in self._stoppers):
             text = f"{self._name} has been stopped, and refused {call.name}(). Spawn a new actor."
             self._refuse(job, ActorDiedError(text), stopping=True)
-        elif (pending >= self._max_pending or nbytes >= routing.MOST_BYTES) and not call.urgent:
+        elif (
+            len(self._jobs) < self._max_pending and self._nbytes < routing.MOST_BYTES
+        ) or call.urgent:
+            self._jobs[id], self._unanswered[id] = job, call.urgent
+            self._nbytes += job.nbytes
+            self._arrived.append(job)
+        else:
             text = (
-                f"{self._name} refused {call.name}(): it has {pending:,} unfinished calls with "
-                f"{nbytes:,} bytes of arguments, and takes {self._max_pending:,} (max_pending) and "
-                f"{routing.MOST_BYTES:,}. Call again when some have ended, or add actors."
+                f"{self._name} refused {call.name}(): it has {len(self._jobs):,} unfinished calls "
+                f"with {self._nbytes:,} bytes of arguments, and takes {self._max_pending:,} "
+                f"(max_pending) and {routing.MOST_BYTES:,}. Call again when some have ended, or "
+                "add actors."
             )
             self._refuse(job, QueueFullError(text))
-        else:
-            self._jobs[job.id] = job
-            self._bytes_in += job.nbytes
-            self._objects.self_waits.calls[job.id] = call.urgent
-            self._arrived.append(job)
 
     def _refuse(self, job: Job, error: Exception, stopping: bool = False) -> None:
-        self._objects.self_waits.calls.pop(job.id, None)
+        self._unanswered.pop(job.id, None)
         job.link.send(Refused(job.call.id, Failure.of(error), stopping))
 
     def _on_credit(self, link: Link, credit: messages.Credit) -> None:
@@ -144,6 +150,10 @@ class Mailbox:
         post(self.loop, self._cancel, job)
         return ended
 
+    def _on_last_call(self, link: Link, _: messages.LastCall) -> None:
+        self._stoppers.add(link.peer)
+        self._stopping = True
+
     def _on_drain(self, link: Link, drain: Drain) -> None:
         if drain.cancel:
             self.runner.abandoned = True  # set from here, so that no queued call starts
@@ -159,15 +169,17 @@ class Mailbox:
                     await ping
         if pings:
             await pings[0]
-        self._refusing = True
+        self._refusing = self._stopping = True
         post(self.loop, self._drain, drain.cancel)
 
     def _queue_arrived(self, _: None = None) -> None:
         while self._arrived:
-            self._queue(self._arrived.popleft())
+            job = self._arrived.popleft()
+            has_nothing_to_wait_for = type(job.call.arguments) is bytes and not self._lanes
+            if not (has_nothing_to_wait_for and self._slots is None and self.runner.run_now(job)):
+                self._queue(job)
 
     def _queue(self, job: Job) -> None:
-        self._unfinished += 1
         caller, call = job.link.peer, job.call
         if call.target is Target.INIT:
             self.init.set_result(job)
@@ -228,20 +240,19 @@ class Mailbox:
             self._count_finished(job)
 
     def _count_finished(self, job: Job) -> None:
+        del self._jobs[job.id], self._unanswered[job.id]
+        self.ended += 1
+        self._nbytes -= job.nbytes
+        job.task = job.credit = job.packed = job.reads = None
         if job.has_slot and self._slots is not None:
             self._slots.release()
-        del self._jobs[job.id]
-        self.ended += 1
         if job.began:
             timeline.add("run", job.call.name, job.began, job.id)
-        self._bytes_out += job.nbytes
-        job.task = job.credit = job.packed = job.reads = job.spent = None
-        self._objects.self_waits.calls.pop(job.id, None)
         if job.cancelled:
+            job.spent = None
             self._objects.forwarder.consumers.pop(job.id, None)  # the owner tells them
             job.cancelled.settle(None)
-        self._unfinished -= 1
-        if self._draining and not self._unfinished:
+        if self._draining and not self._jobs:
             self.drained.set()
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
@@ -255,7 +266,7 @@ class Mailbox:
             self.main_task.cancel()
         elif cancel:
             self._spawn(self._cancel_calls(list(self._tasks)))
-        elif not self._unfinished:
+        elif not self._jobs:
             self.drained.set()
 
     async def _cancel_calls(self, tasks: list[asyncio.Task[None]]) -> None:

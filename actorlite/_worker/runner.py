@@ -13,11 +13,11 @@ from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any, NoReturn
 
 from actorlite._calls.process import Process
-from actorlite._data.objects import pack_scalars
+from actorlite._data.objects import pickle_scalars
 from actorlite._errors import SerializationError
 from actorlite._refs.ref import Packed
 from actorlite._rpc.link import Link
-from actorlite._rpc.messages import Failure, Target
+from actorlite._rpc.messages import Failure, Result, Target
 from actorlite._serialize import exceptions
 from actorlite._worker.job import Job
 from actorlite._worker.stream_sender import TURN, StreamSender
@@ -44,6 +44,7 @@ class Runner:
         self.abandoned = False  # the runtime is ending: start nothing, and answer nothing
         self.failures = 0  # calls that have raised, so far
         self._objects = process.objects
+        self._unanswered = process.objects.self_waits.calls
         self._name = name
         self._spawn = spawn
         self._on_finished = on_finished
@@ -51,6 +52,7 @@ class Runner:
         self._poller = process.links.poller
         self._reader = process.links.waiter.reader_of(self._loop)
         self._quick: set[str] = set()  # the methods whose last call took less than a turn
+        self._quick_and_plain: set[str] = set()
         self._async_methods: dict[str, bool] = {}
         self._context = contextvars.copy_context()
         self._starts = deque[Job]()
@@ -76,6 +78,18 @@ class Runner:
             self._async_methods[call.name] = known
         return known
 
+    def run_now(self, job: Job) -> bool:
+        """Run a quick plain method's job if no other is ahead of it. Call it outside any task."""
+        call = job.call
+        if call.name not in self._quick_and_plain or call.target is not _METHOD:
+            return False
+        if self._resuming or self._unbegun or self._held > TURN:
+            return False
+        began = monotonic()
+        self._context.copy().run(self._run_plain, job)
+        self._held += self._time(job, began)
+        return True
+
     def start(self, job: Job) -> None:
         """Begin a job, in a context of its own, after those that were started before it."""
         if job.call.urgent:
@@ -95,6 +109,7 @@ class Runner:
                 return
             else:
                 began, job = monotonic(), starts.popleft()
+                self._quick_and_plain.add(job.call.name if job.call.target is _METHOD else "")
                 self._context.copy().run(self._run_plain, job)
                 self._held += self._time(job, began)
 
@@ -102,9 +117,10 @@ class Runner:
         """Return how long a call took. After a quick one, the loop reads the next by itself."""
         if (seconds := monotonic() - began) > TURN:
             self._quick.discard(job.call.name)
+            self._quick_and_plain.discard(job.call.name)
         else:
             self._quick.add(job.call.name)
-            if not self._objects.self_waits.calls:
+            if not self._unanswered:
                 self._reader.expect_call()
         return seconds
 
@@ -118,8 +134,9 @@ class Runner:
 
     def _run_plain(self, job: Job) -> None:
         if bound := self._bind(job):
+            method, args, kwargs = bound
             try:
-                result = bound[0](*bound[1], **bound[2])
+                result = method(*args, **kwargs)
             except BaseException as error:
                 self.fail(job, error)
                 return
@@ -183,7 +200,8 @@ class Runner:
             self._on_finished(job)
             return
         try:
-            packed = pack_scalars((result,), result) or self._pack(job, result)
+            data = pickle_scalars((result,), result)
+            packed = Packed(data) if data else self._pack(job, result)
         except BaseException as error:
             self.fail(job, error)
         else:
@@ -218,19 +236,24 @@ class Runner:
         self._answer(job, packed, exceptions.describe(error, self._where(job), relayed))
 
     def _answer(self, job: Job, packed: Packed | None, failure: Failure | None) -> None:
-        spent, forwarder = job.spent, self._objects.forwarder
-        if failure is None and packed is not None:
-            forwarder.remember(job.id, packed)
         self._on_finished(job)  # first: whoever has the answer may count on the room that it left
-        if forwarder.consumers and not self.abandoned:
-            forwarder.forward(job.id, None if failure else packed)
-        if job.link.lost and failure is not None and not self.abandoned:
+        if self.abandoned:
+            return
+        link, objects, value = job.link, self._objects, None if failure else packed
+        if objects.forwarder.consumers:
+            objects.forwarder.forward(job.id, value)
+        if value is not None and not (value.refs or value.stored):
+            link.send(Result(job.call.id, value.pickle), len(self._unanswered))
+        elif link.lost and failure is not None:
             log.error("A call failed after its caller had ended. %s", failure.traceback)
-        elif not self.abandoned:
-            self._objects.table.answer(job.link, job.call.id, packed, failure)
-            self._answered.add(job.link)
-        if spent:
-            self._objects.table.drop_soon(spent)
+        else:
+            objects.table.answer(link, job.call.id, packed, failure)
+        self._answered.add(link)
+        if value is not None:
+            objects.forwarder.remember(job.id, value)
+        if job.spent:
+            objects.table.drop_soon(job.spent)
+            job.spent = None
 
     def _where(self, job: Job) -> str:
         return f"{self._name}.{job.call.name}()"

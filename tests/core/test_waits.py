@@ -22,7 +22,6 @@ async def by_blocking(steps):
 async def test_one_wait_serves_a_loop_and_a_thread(drive):
     def total():
         yield first
-        yield None
         yield second
         return first.result() + second.result()
 

@@ -1,6 +1,7 @@
 """Puts torch, NumPy and CuPy behind one interface, which maps tensors to layouts and back."""
 
 import contextlib
+import ctypes
 import functools
 import sys
 import types
@@ -10,6 +11,15 @@ from actorlite_transports.arrays import streams
 from actorlite_transports.memory import cuda
 from actorlite_transports.memory.layout import Layout, is_dense
 from actorlite_transports.memory.region import window
+
+Small = tuple[str, tuple[int, ...], bytes]  # a tensor's dtype, shape and elements, in C order
+
+# These keep the GIL, since giving it up would cost more than a small copy does.
+_address, _size = ctypes.c_void_p, ctypes.c_ssize_t
+_read = ctypes.PYFUNCTYPE(ctypes.py_object, _address, _size)(
+    ("PyBytes_FromStringAndSize", ctypes.pythonapi)
+)
+_write = ctypes.PYFUNCTYPE(None, _address, _address, _size)(("memmove", ctypes.PyDLL(None)))
 
 
 class Buffer(NamedTuple):
@@ -57,6 +67,13 @@ class Library:
     def _compact(self, tensor: Any) -> Any:
         return tensor.copy()
 
+    def to_small(self, tensor: Any, most: int) -> Small | None:
+        """Copy out an ordinary, contiguous host tensor of at most `most` bytes, the quick way."""
+        return None
+
+    def from_small(self, dtype: str, shape: tuple[int, ...], data: bytes) -> Any:
+        raise NotImplementedError
+
     def empty(self, layout: Layout, gpu: str | None, stream: Any) -> Buffer:
         raise NotImplementedError
 
@@ -84,7 +101,7 @@ class Library:
 class Torch(Library):
     def describe(self, tensor: Any) -> Buffer:
         gpu = cuda.gpus()[tensor.get_device()] if tensor.is_cuda else None
-        dtype = str(tensor.dtype).removeprefix("torch.")
+        dtype = _torch_name(tensor.dtype)
         layout = Layout("torch", dtype, tuple(tensor.shape), tensor.stride(), tensor.nbytes, gpu)
         return Buffer(layout, tensor.data_ptr(), tensor)
 
@@ -126,6 +143,26 @@ class Torch(Library):
 
     def _compact(self, tensor: Any) -> Any:
         return tensor.detach().resolve_conj().resolve_neg().contiguous()
+
+    def to_small(self, tensor: Any, most: int) -> Small | None:
+        if not tensor.is_cpu or tensor.layout is not sys.modules["torch"].strided:
+            return None
+        if tensor.is_quantized or tensor.is_nested or tensor.__dict__:
+            return None
+        if not 0 < (nbytes := tensor.nbytes) <= most or not tensor.is_contiguous():
+            return None
+        storage, address = tensor.untyped_storage(), tensor.data_ptr()
+        is_there = address and address + nbytes <= storage.data_ptr() + storage.nbytes()
+        if not is_there or tensor.is_conj() or tensor.is_neg():
+            return None
+        return _torch_name(tensor.dtype), tuple(tensor.shape), _read(address, nbytes)
+
+    def from_small(self, dtype: str, shape: tuple[int, ...], data: bytes) -> Any:
+        import torch
+
+        tensor = torch.empty(shape, dtype=getattr(torch, dtype), device=_torch_device(None))
+        _write(tensor.data_ptr(), data, len(data))
+        return tensor
 
     def empty(self, layout: Layout, gpu: str | None, stream: Any) -> Buffer:
         import torch
@@ -190,6 +227,11 @@ def completed(tensor: Any) -> Any:
 
 
 @functools.cache
+def _torch_name(dtype: Any) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+@functools.cache
 def _torch_device(gpu: str | None) -> Any:
     return sys.modules["torch"].device("cpu" if gpu is None else f"cuda:{cuda.index_of(gpu)}")
 
@@ -201,6 +243,18 @@ class NumPy(Library):
 
     def is_flat(self, tensor: Any) -> bool:
         return bool(tensor.flags.c_contiguous or super().is_flat(tensor))
+
+    def to_small(self, tensor: Any, most: int) -> Small | None:
+        dtype = tensor.dtype
+        is_number = dtype.kind in "biufc" and dtype.isbuiltin != 2
+        if not is_number or dtype.metadata or dtype.names or not 0 < tensor.nbytes <= most:
+            return None
+        return (dtype.str, tensor.shape, tensor.tobytes()) if tensor.flags.c_contiguous else None
+
+    def from_small(self, dtype: str, shape: tuple[int, ...], data: bytes) -> Any:
+        import numpy
+
+        return numpy.ndarray(shape, dtype, data).copy()
 
     def empty(self, layout: Layout, gpu: str | None, stream: Any) -> Buffer:
         import numpy
@@ -273,12 +327,21 @@ class Bytes(Library):
 BY_NAME: dict[str, Library] = {"torch": Torch(), "numpy": NumPy(), "cupy": CuPy(), "bytes": Bytes()}
 
 
+BY_EXACT_TYPE: dict[type, str] = {}  # each library's own class, once `name_of` has met it
+
+
 def name_of(value: object) -> str | None:
     """Return the name of the library that `value` is a tensor of, without importing any."""
     for name, kind in (("torch", "Tensor"), ("numpy", "ndarray"), ("cupy", "ndarray")):
-        if issubclass(type(value), getattr(sys.modules.get(name), kind, ())):
+        base: Any = getattr(sys.modules.get(name), kind, ())
+        if issubclass(type(value), base):
+            BY_EXACT_TYPE[base] = name
             return name
     return None
+
+
+def is_numpy_number(value: Any) -> bool:
+    return isinstance(value, sys.modules["numpy"].generic) and value.dtype.kind in "biufc"
 
 
 @functools.lru_cache(256)
