@@ -3,14 +3,14 @@
 import enum
 import itertools
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from time import monotonic
 from typing import Any
 
 from actorlite._core.future import reraise_if_interrupt
 from actorlite._core.lock import state_lock
 from actorlite._core.threads import IoThread
-from actorlite._rpc.frames import FrameDecoder, frame
+from actorlite._rpc.frames import BAD_FRAME, FrameDecoder, decode, frame, length_of
 from actorlite._rpc.messages import Message
 
 _READ_SIZE = 96 << 10  # malloc would map new pages for each read that is much larger
@@ -36,46 +36,74 @@ class ReceiveBuffer(FrameDecoder):
         self.ended = False  # nothing more will come
         self.timed_out = False  # which is why
         self.closed = False
+        self._end = 0  # of the frame that a waiter is taking
         # Ctrl-C is raised as soon as a call returns. With `chunk = recv(...)` it would lose the
         # bytes; by advancing this, C code has stored them by then.
         self._reads = map(self.data.extend, map(sock.recv, itertools.repeat(_READ_SIZE)))
 
     def receive(self) -> bool:
-        """Read once from the socket, and return whether anything came."""
-        size = len(self.data)
+        """Read once on the I/O thread, and return whether anything came."""
         try:
-            next(self._reads)
-        except BlockingIOError:
-            return False
+            chunk = self.sock.recv(_READ_SIZE)
         except OSError as error:
-            reraise_if_interrupt(error)
-            self.timed_out |= isinstance(error, TimeoutError)
-            self.ended = True
+            self._note(error)
             return False
-        if len(self.data) > size:
-            return True
-        self.ended = self._is_at_end() or self.ended
-        return not self.ended
+        self.data += chunk
+        self.ended |= not chunk
+        return bool(chunk)
+
+    def take(self, link: Any, takers: Mapping[type, "Take"]) -> bool:
+        """Read once on a waiting thread, and have the messages taken in order.
+
+        It returns False if the I/O thread has to go on from here.
+        """
+        data, is_free = self.data, self.turn is None
+        if is_free:
+            self.turn = _WAITER
+        try:
+            next(self._reads)  # even for the I/O thread, or the socket would keep waking this one
+        except OSError as error:
+            self._note(error)
+            if is_free and not self.ended:
+                self.turn = None if self.turn is _WAITER else self.turn
+                return True
+            return False
+        if not is_free:
+            return False
+        try:
+            while True:
+                self._end = end = 4 + length_of(data)[0]
+                if len(data) < end:
+                    return False
+                message = decode(data[4:end])
+                if type(message) not in takers or not takers[type(message)](link, message, self):
+                    return False
+                if not data:
+                    self.turn = None if self.turn is _WAITER else self.turn
+                    return True
+        except BAD_FRAME:  # or only the start of one, or the end of the connection
+            return False
 
     def consume(self) -> bool:
-        """Drop the message that a waiter has peeked at, unless the I/O thread has taken over."""
+        """Drop the message that a waiter is taking, unless the I/O thread has taken over."""
         if self.turn is not _WAITER:
             return False
-        del self.data[: self.end]
+        del self.data[: self._end]
         return True
 
     def close(self) -> None:
         self.closed, self.turn = True, Turn.IO_THREAD
         self.sock.close()
 
-    def _is_at_end(self) -> bool:
-        """Ask the socket. The buffer may only seem not to have grown, as messages left it."""
-        try:
-            return not self.sock.recv(1, socket.MSG_PEEK)
-        except OSError as error:
+    def _note(self, error: OSError) -> None:
+        if not isinstance(error, BlockingIOError):
             reraise_if_interrupt(error)
-            return not isinstance(error, BlockingIOError)
+            self.timed_out |= isinstance(error, TimeoutError)
+            self.ended = True
 
+
+# Acts on a message after `ReceiveBuffer.consume`, or returns False to leave it to the I/O thread.
+Take = Callable[[Any, Any, ReceiveBuffer], bool]
 
 _FLAGS = (int(socket.MSG_NOSIGNAL),)
 _BURST_GAP = 25e-6  # well under any round trip by way of the I/O threads

@@ -10,9 +10,11 @@ from actorlite._rpc.messages import Message
 MAX_FRAME = 64 << 20  # large values travel through the store, never in a frame
 
 _LENGTH = struct.Struct("<I")
+_pack_length = _LENGTH.pack
 _encode = msgspec.msgpack.Encoder().encode
-_decode: Callable[[bytes | bytearray], Message] = msgspec.msgpack.Decoder(Message).decode
-_BAD_BODY = msgspec.DecodeError, UnicodeDecodeError, RecursionError, struct.error
+length_of = _LENGTH.unpack_from
+decode: Callable[[bytes | bytearray], Message] = msgspec.msgpack.Decoder(Message).decode
+BAD_FRAME = msgspec.DecodeError, UnicodeDecodeError, RecursionError, struct.error
 
 
 class ProtocolError(Exception):
@@ -23,7 +25,7 @@ def frame(message: Message) -> bytes:
     body = _encode(message)
     if len(body) > MAX_FRAME:
         raise ValueError(_too_long(len(body)))
-    return _LENGTH.pack(len(body)) + body
+    return _pack_length(len(body)) + body
 
 
 class FrameDecoder:
@@ -31,34 +33,28 @@ class FrameDecoder:
 
     def __init__(self) -> None:
         self.data = bytearray()
-        self.end = 0  # of the frame that `peek` has last returned
 
     @property
     def has_frame(self) -> bool:
         data = self.data
-        return len(data) >= 4 and len(data) >= 4 + int(_LENGTH.unpack_from(data)[0])
+        return len(data) >= 4 and len(data) >= 4 + int(length_of(data)[0])
 
-    def peek(self) -> Message | None:
-        """Return the first message if all of it is there, or raise ProtocolError if it is bad."""
+    def feed(self, more: bytes = b"") -> Iterator[Message]:
+        """Yield the messages that `more` completes. Raise ProtocolError at the first bad one."""
         data = self.data
-        if len(data) < 4:
-            return None
-        try:
-            end = 4 + _LENGTH.unpack_from(data)[0]
-            if end > 4 + MAX_FRAME:
-                raise ProtocolError(_too_long(end - 4))
+        data += more
+        while len(data) >= 4:
+            (length,) = length_of(data)
+            if length > MAX_FRAME:
+                raise ProtocolError(_too_long(length))
+            end = 4 + length
             if len(data) < end:
-                return None
-            self.end = end
-            return _decode(data[4:end])
-        except _BAD_BODY as error:
-            raise ProtocolError(f"a frame holds no valid message: {error}") from None
-
-    def feed(self, data: bytes = b"") -> Iterator[Message]:
-        """Yield the messages that `data` completes. Raise ProtocolError at the first bad one."""
-        self.data += data
-        while (message := self.peek()) is not None:
-            del self.data[: self.end]
+                return
+            try:
+                message = decode(data[4:end])
+            except BAD_FRAME as error:
+                raise ProtocolError(f"a frame holds no valid message: {error}") from None
+            del data[:end]
             yield message
 
 

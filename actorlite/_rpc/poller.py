@@ -25,8 +25,7 @@ from actorlite._core import future as futures
 from actorlite._core.future import Future, Posts, batched, hand_over, this_thread
 from actorlite._core.lock import holds_state_lock, state_lock
 from actorlite._core.threads import IoThread
-from actorlite._rpc.buffers import ReceiveBuffer, Turn
-from actorlite._rpc.frames import ProtocolError
+from actorlite._rpc.buffers import ReceiveBuffer, Take, Turn
 from actorlite._rpc.link import Link
 
 MUTE_SECONDS = 0.02
@@ -34,14 +33,6 @@ MUTE_SECONDS = 0.02
 _NEEDED_SECONDS = 0.25  # after a peer has waited for the I/O thread, since it may well do so again
 _MOST_READY = 64
 _NO_POSTS: Posts = []
-_WAITER = Turn.WAITER  # an enum's attributes are slow to look up
-
-# Acts on a message after `ReceiveBuffer.consume`, or returns False to leave it to the I/O thread.
-Take = Callable[[Link, Any, ReceiveBuffer], bool]
-
-
-def _leave(link: Link, message: object, buffer: ReceiveBuffer) -> bool:
-    return False
 
 
 class Poller:
@@ -186,26 +177,13 @@ class Poller:
             raise
 
     def _take(self, ready: list[tuple[int, int]], takers: Mapping[type, Take]) -> None:
+        connections = self._connections
         for descriptor, _ in ready:
-            if descriptor not in self._connections:
-                continue
-            link, buffer = self._connections[descriptor]
-            if buffer.turn is not None:
-                buffer.receive()  # for the I/O thread, or the socket would keep waking this one
-                continue
-            buffer.turn, link.send_buffer.burst = _WAITER, 0
-            is_left = not buffer.receive() and buffer.ended
-            try:
-                while buffer.data and (message := buffer.peek()) is not None:
-                    if not takers.get(type(message), _leave)(link, message, buffer):
-                        is_left = True
-                        break
-            except ProtocolError:
-                is_left = True
-            if is_left:
-                self._io.call(batched, partial(self.read, link, buffer))
-            elif buffer.turn is _WAITER:
-                buffer.turn = None
+            if descriptor in connections:
+                link, buffer = connections[descriptor]
+                link.send_buffer.burst = 0
+                if not buffer.take(link, takers):
+                    self._io.call(batched, partial(self.read, link, buffer))
 
     def _notify(self, loop: asyncio.AbstractEventLoop | None) -> Posts:
         posts: dict[asyncio.AbstractEventLoop, Posts] = {}

@@ -18,7 +18,8 @@ from typing import Any
 from actorlite._core import forks
 from actorlite._core.future import Future, run_posts, this_thread
 from actorlite._core.lock import holds_state_lock
-from actorlite._rpc.poller import MUTE_SECONDS, Poller, Take
+from actorlite._rpc.buffers import Take
+from actorlite._rpc.poller import MUTE_SECONDS, Poller
 
 SPIN_SECONDS = 300e-6
 
