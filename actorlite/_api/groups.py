@@ -21,6 +21,7 @@ A_co = TypeVar("A_co", covariant=True)
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
 
+_NO_ITEMS = str, bytes, dict, set
 _LARGEST_REPEATED = 16 << 10  # of a group's shared arguments, pickled with each rank's own
 
 
@@ -40,7 +41,8 @@ class Scatter(Generic[T_co]):
 
 def scatter(items: Iterable[T]) -> Scatter[T]:
     """Mark an argument of a group's call, so that rank i receives only `items[i]`."""
-    if isinstance(items, str | bytes | dict | set) or not isinstance(items, Iterable):
+    is_list = type(items) is list  # which spares it two slow checks
+    if not is_list and (isinstance(items, _NO_ITEMS) or not isinstance(items, Iterable)):
         raise TypeError(f"al.scatter() takes an item for each rank, not a {type(items).__name__}.")
     return Scatter(list(items))
 
@@ -184,6 +186,8 @@ def pack_for_ranks(
     objects: Objects, signature: Signature, size: int, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> list[Arguments | bytes]:
     """Pack each rank's arguments. Those that the ranks share are stored only once."""
+    if not kwargs and (quick := _scalars_for_ranks(size, args)):
+        return quick
     places: Iterable[tuple[int | str, Any]] = [*enumerate(args), *kwargs.items()]
     scattered = {place: value.items for place, value in places if type(value) is Scatter}
     if not scattered:
@@ -212,6 +216,17 @@ def pack_for_ranks(
         return Arguments(with_own, awaited, in_order=True)
 
     return [for_rank(rank) for rank in range(size)]
+
+
+def _scalars_for_ranks(size: int, args: Sequence[Any]) -> list[Arguments | bytes] | None:
+    """Pickle each rank's arguments the quick way, if some are scattered and all are scalars."""
+    if Scatter not in map(type, args):
+        return None
+    columns = [arg.items if type(arg) is Scatter else [arg] * size for arg in args]
+    if set(map(len, columns)) != {size}:
+        return None
+    each: list[Any] = [pickle_scalars(row, (row, {})) for row in zip(*columns, strict=True)]
+    return each if all(each) else None
 
 
 def _put(args: list[Any], kwargs: dict[str, Any], place: int | str, value: object) -> None:

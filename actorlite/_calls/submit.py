@@ -16,7 +16,7 @@ from actorlite._data.objects import Objects, pickle_scalars
 from actorlite._refs.counting import Journal
 from actorlite._refs.ref import Packed, Ref, ResultSlot
 from actorlite._rpc.link import Link
-from actorlite._rpc.messages import Actor, Call, Target
+from actorlite._rpc.messages import Actor, Call, Loan, Target
 
 
 class Arguments(msgspec.Struct, frozen=True):
@@ -128,7 +128,7 @@ def transmit(
     unsent: Journal = [None]
     try:
         if isinstance(arguments, Arguments) and arguments.awaited:
-            _ask_with_promises(objects, number, slot, signature, arguments, link, unsent)
+            _call_with_refs(objects, number, slot, signature, arguments, link, unsent)
         else:
             link.call(
                 to_message(objects, number, signature, arguments, link.peer, unsent), slot, unsent
@@ -140,7 +140,7 @@ def transmit(
         rely_on_io_thread()  # the actor may ask for the tensors
 
 
-def _ask_with_promises(
+def _call_with_refs(
     objects: Objects,
     number: int,
     slot: ResultSlot,
@@ -150,25 +150,36 @@ def _ask_with_promises(
     unsent: Journal,
 ) -> None:
     """Send a call, and have its ref arguments' outcomes sent too, to save the actor asking."""
-    forwarder, refs, promised = objects.forwarder, arguments.packed.refs, {}
+    forwarder, table, packed = objects.forwarder, objects.table, arguments.packed
+    refs = packed.refs
+    loans: dict[int, Loan] = {}
+    promised: list[int] = []
     for _, index in arguments.awaited:
-        if (forwarded := forwarder.promise(refs[index], link)) is not None:
-            promised[index] = forwarded
-        if forwarded is None or not (forwarded or refs[index]._slot.plain):
+        ref = refs[index]
+        if not table.is_held_by(ref, link.peer) and (
+            loan := forwarder.lend(ref, link, number, slot)
+        ):
+            loans[index] = loan
+            continue
+        if is_promised := table.may_promise(ref, link):
+            promised.append(index)
+        if not (is_promised and ref._slot.plain):
             rely_on_io_thread()  # to relay it, or to answer the actor
-    call = to_message(objects, number, signature, arguments, link.peer, unsent)
+    call = to_message(objects, number, signature, arguments, link.peer, unsent, loans)
     call.promised = tuple(promised)
 
-    def keep_promises() -> None:
-        for index, forwarded in promised.items():
-            forwarder.keep(refs[index], link, forwarded)
+    def follow_up() -> None:
+        for index, loan in loans.items():
+            forwarder.follow_up(refs[index], loan)
+        for index in promised:
+            table.keep_promise(refs[index], link)
 
     try:
         link.call(call, slot, unsent)
-        keep_promises()
+        follow_up()
     except BaseException:
         if not unsent:  # after Ctrl-C: an answer too many is ignored, and one too few is a hang
-            objects.links.io.call(keep_promises)
+            objects.links.io.call(follow_up)
         raise
 
 
@@ -179,17 +190,23 @@ def to_message(
     arguments: Arguments | bytes,
     peer: str,
     unsent: Journal | None = None,
+    loans: dict[int, Loan] | None = None,
 ) -> Call:
     """Build the `Call`. The caller must keep the arguments until it has been sent."""
     target, name = signature.target, signature.name
     urgent, streams = signature.urgent, signature.streams
     if isinstance(arguments, bytes):
         return Call(number, name, arguments, target, (), False, urgent, streams)
-    packed, awaited, unfinished = arguments.packed, arguments.awaited, False
-    if awaited and not arguments.in_order:
-        unfinished = not all(packed.refs[index]._slot.done for _, index in awaited)
+    packed, awaited = arguments.packed, arguments.awaited
+    unfinished = not arguments.in_order and (
+        bool(loans) or not all(packed.refs[index]._slot.done for _, index in awaited)
+    )
+    if loans:
+        counted = [ref for index, ref in enumerate(packed.refs) if index not in loans]
+        packed = msgspec.structs.replace(packed, refs=tuple(counted))
     payload = objects.table.export(packed, peer, unsent)
-    return Call(number, name, payload, target, awaited, unfinished, urgent, streams)
+    lent = tuple(sorted(loans.items())) if loans else ()
+    return Call(number, name, payload, target, awaited, unfinished, urgent, streams, (), lent)
 
 
 def send_init(

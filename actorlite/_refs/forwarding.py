@@ -1,14 +1,15 @@
 """Has a call's outcome sent straight to the *consumers*, the actors whose calls wait for it.
 
-The owner of a ref *promises* its outcome to a consumer, which then does not have to ask. The rules:
+The owner *lends* the ref of an unfinished call to a consumer's call. A loan is not counted, so one
+that ends soon costs no message to the owner. The rules:
 
-1. The owner sends a value that it has already. Otherwise it sends the producer a `Forward`.
+1. The owner keeps a lent ref until the consumer's call has ended, and sends the producer `Forward`.
 2. The producer sends the value to the consumer, and to the owner as always. It keeps its last few,
    since a quick call can end before its `Forward` comes.
-3. The consumer gets no ref to the stored tensors. Its ref keeps the owner's slot, which keeps them.
-4. In place of a failure, or a value that it no longer has, the producer says "ask the owner".
-5. The producer may die, or be cut off. So the owner says the same once it has the outcome, unless
-   the consumer has released the ref within a moment.
+3. The consumer gets no ref to the stored tensors. The owner's slot keeps them.
+4. If a loan lasts for more than a moment, the owner waits for the outcome, and then *hands over* a
+   counted ref. So the consumer can let go early, and can ask if the producer has died.
+5. In place of a failure, or a value that it no longer has, the producer asks for that at once.
 6. The consumer takes the first value that comes, and keeps one that comes before its call briefly.
 """
 
@@ -20,84 +21,96 @@ import msgspec
 
 from actorlite._core.future import Future
 from actorlite._core.lock import state_lock
-from actorlite._refs.ref import Packed, Ref
-from actorlite._refs.table import RefTable, promise_id
-from actorlite._rpc.buffers import BUSY_FROM
+from actorlite._refs.ref import Packed, Ref, ResultSlot
+from actorlite._refs.table import RefTable
 from actorlite._rpc.dispatch import LinkTable
 from actorlite._rpc.link import Link
-from actorlite._rpc.messages import Fetch, Forward, Forwarded, RefId
+from actorlite._rpc.messages import (
+    Call,
+    Fetch,
+    Forward,
+    Forwarded,
+    Handover,
+    Loan,
+    RefId,
+    Unforwarded,
+)
 
-_MOST_RELAYS = 16  # of one outcome that has not come yet
 # Values pile up in a consumer that has a long queue. Each is of 1 MiB at most, so this many are no
 # more than the arguments that it may have queued.
 _LONGEST_QUEUE = 1024
 _KEPT, _LARGEST_KEPT = 32, 128 << 10
-_REMINDER_SECONDS, _EARLY_SECONDS = 0.02, 1.0
+_LOAN_SECONDS = 0.02  # and up to twice that
+_EARLY_SECONDS = 1.0  # at most
 
 _Arrival = tuple[Packed, Future[None] | None]  # see `RefTable.accept`
-_Promises = dict[tuple[str, RefId], Ref[Any]]  # by consumer
 
 
 class Forwarder:
     """Plays all three parts for one process. Threads share it through single operations."""
 
     def __init__(self, links: LinkTable, table: RefTable) -> None:
-        self.consumers: dict[RefId, list[str]] = {}  # of calls to this actor
+        self.loans: dict[RefId, list[Loan]] = {}  # of the refs to this actor's unfinished calls
         self._links = links
         self._table = table
         self._kept = deque[tuple[RefId, Packed]](maxlen=_KEPT)
-        self._early: dict[RefId, _Arrival | None] = {}  # `state_lock` guards it
-        # Holding the refs also spares the I/O thread a wake-up when the user drops them.
-        self._promises: _Promises = {}
-        self._older_promises: _Promises = {}
+        self._early: dict[RefId, _Arrival] = {}  # by owner and loan; `state_lock` guards it
+        self._made = deque[Loan]()  # by this process, lately
+        self._due = 0  # how many of those were there at the last tick
         self._ticking = False
-        table.on_release = self._on_release
-        links.handlers.update({Forward: self._on_forward, Forwarded: self._on_forwarded})
-        links.io.before_close.append(self._close)
+        links.handlers[Forward] = self._on_forward
+        links.handlers[Forwarded] = self._on_forwarded
+        links.handlers[Unforwarded] = lambda link, message: self._end_loan(message.loan)
+        links.io.before_close.append(self._early.clear)
 
     # The owner
 
-    def promise(self, ref: Ref[Any], consumer: Link) -> bool | None:
-        """Return whether the outcome is being forwarded, or None if the consumer has to ask.
-
-        Call it before the ref is exported, and `keep` after the call has been sent.
-        """
-        (owner, number), slot, queued = ref._id, ref._slot, len(consumer.requests)
-        if owner != self._links.me or self._table.is_held_by(ref, consumer.peer):
+    def lend(self, ref: Ref[Any], consumer: Link, call: int, slot: ResultSlot) -> Loan | None:
+        """Lend a ref to a call if it can be. Call `follow_up` once the call has been sent."""
+        source, peer = ref._slot, consumer.peer
+        if source.done or type(source.carrier) is not Link or type(consumer) is not Link:
             return None
-        producer = slot.carrier
-        if slot.done or type(producer) is not Link or consumer.peer == owner:
-            return False if queued < BUSY_FROM and slot.watchers < _MOST_RELAYS else None
-        if queued >= _LONGEST_QUEUE:
+        # Each loan moves the value again, whereas all the uses of a counted ref share it.
+        if peer in source.borrowers or len(consumer.requests) >= _LONGEST_QUEUE:
             return None
-        producer.send(Forward(number, consumer.peer), len(producer.requests))
-        return True
+        loan = Loan(self._links.next_id(), ref._id[1], peer, call)
+        source.borrowers += (peer,)
+        lent = slot.lent = slot.lent or {}
+        lent[loan.id] = ref
+        return loan
 
-    def keep(self, ref: Ref[Any], consumer: Link, forwarded: bool) -> None:
+    def follow_up(self, ref: Ref[Any], loan: Loan) -> None:
         """See to it that the consumer gets the outcome. Doing so twice is harmless."""
-        if not forwarded:
-            self._table.answer_once_settled(consumer, promise_id(ref._id), ref._slot)
-            return
-        self._promises[consumer.peer, ref._id] = ref
+        if type(producer := ref._slot.carrier) is Link:
+            producer.send(Forward(loan), len(producer.requests))
+        self._made.append(loan)
         if not self._ticking:
             self._links.io.call(self._start_ticking)
 
-    def _on_release(self, consumer: str, ref: RefId) -> None:
-        self._promises.pop((consumer, ref), None)
-        self._older_promises.pop((consumer, ref), None)
-
     def _start_ticking(self) -> None:
-        if not self._ticking:
-            self._ticking = True
-            self._links.io.loop.call_later(_REMINDER_SECONDS, self._tick)
+        if not self._ticking and self._made:
+            self._ticking, self._due = True, len(self._made)
+            self._links.io.loop.call_later(_LOAN_SECONDS, self._tick)
 
     def _tick(self) -> None:
+        for _ in range(self._due):
+            self._end_loan(self._made.popleft())
         self._ticking = False
-        due, self._older_promises, self._promises = self._older_promises, self._promises, {}
-        for (consumer, id), ref in due.items():
-            ref._slot.subscribe(partial(self._links.to(consumer).send, Forwarded(id, None)))
-        if self._older_promises:
-            self._start_ticking()
+        self._start_ticking()
+
+    def _end_loan(self, loan: Loan) -> None:
+        if (ref := self._lent_to(loan).get(loan.id)) is not None:
+            ref._slot.subscribe(partial(self._links.io.call, self._hand_over, loan), True)
+
+    def _hand_over(self, loan: Loan) -> None:
+        if (ref := self._lent_to(loan).pop(loan.id, None)) is not None:
+            counted = self._table.export(Packed(b"", (ref,)), loan.consumer)
+            self._links.to(loan.consumer).send(Handover(loan, counted))
+
+    def _lent_to(self, loan: Loan) -> dict[int, Ref[Any]]:
+        """Return the refs that are still lent to the loan's call."""
+        slot = self._links.to(loan.consumer).requests.get(loan.call)
+        return getattr(slot, "lent", None) or {}
 
     # The producer
 
@@ -108,63 +121,76 @@ class Forwarder:
 
     def forward(self, call: RefId, packed: Packed | None) -> None:
         """Tell the consumers of a call that has ended. `packed` is None if it has no value."""
-        for consumer in self.consumers.pop(call, ()):
-            link = self._links.to(consumer)
-            value = None if packed is None else self._table.export(_unstored(packed), consumer)
-            if consumer == self._links.me:
-                self._on_forwarded(link, Forwarded(call, value))
-            else:
-                link.send(Forwarded(call, value), len(self._table.self_waits.calls))
+        for loan in self.loans.pop(call, ()):
+            self._send(call[0], loan, packed)
 
     def _on_forward(self, link: Link, forward: Forward) -> None:
-        call = link.peer, forward.call
-        self._links.to(forward.consumer)  # connect while the call runs
-        if call in self.consumers:
-            self.consumers[call] += (forward.consumer,)
+        loan = forward.loan
+        call = link.peer, loan.number
+        if call in self._table.self_waits.calls:
+            self._links.to(loan.consumer)  # connect while the call runs
+            self.loans.setdefault(call, []).append(loan)
+            if call not in self._table.self_waits.calls:  # it has ended on the other thread
+                self.forward(call, self._recall(call))
         else:
-            self.consumers[call] = [forward.consumer]
-        if call not in self._table.self_waits.calls:
-            kept = (packed for id, packed in reversed(self._kept.copy()) if id == call)
-            self.forward(call, next(kept, None))
+            self._send(link.peer, loan, self._recall(call))
+
+    def _recall(self, call: RefId) -> Packed | None:
+        for id, packed in reversed(self._kept.copy()):
+            if id == call:
+                return packed
+        return None
+
+    def _send(self, owner: str, loan: Loan, packed: Packed | None) -> None:
+        if packed is None:
+            self._links.to(owner).send(Unforwarded(loan))
+            return
+        link = self._links.to(loan.consumer)
+        message = Forwarded(owner, loan.id, self._table.export(_unstored(packed), link.peer))
+        if link.peer == self._links.me:
+            self._on_forwarded(link, message)
+        else:
+            link.send(message, len(self._table.self_waits.calls))
 
     # The consumer
 
-    def expect(self, ref: Ref[Any], owner: Link) -> None:
-        """Expect an outcome that its owner has promised."""
+    def borrow(self, owner: Link, call: Call, packed: Packed) -> None:
+        """Put the refs that are lent to a call among its others. Call `give_back` at its end."""
+        refs = list(packed.refs)
         with state_lock:
-            if not ref._slot.requested:
-                ref._slot.requested = True
-                owner.expect(promise_id(ref._id), ref._slot)
-            if ref._id in self._early:
-                self._deliver(ref._id, self._early.pop(ref._id))
+            for index, loan in call.loans:
+                slot = ResultSlot()
+                refs.insert(index, Ref(self._table.resolver, (owner.peer, loan.number), slot))
+                if self._early and (arrival := self._early.pop((owner.peer, loan.id), None)):
+                    self._table.fill(slot, *arrival, None)
+                else:
+                    owner.expect(-loan.id, slot)
+        packed.refs = tuple(refs)
+
+    def give_back(self, owner: Link, call: Call) -> None:
+        for _, loan in call.loans:
+            owner.requests.pop(-loan.id, None)
+
+    def take_over(self, owner: Link, handover: Handover) -> tuple[Ref[Any], ...]:
+        """Return the counted ref that replaces a loan, and ask for its outcome if need be."""
+        loan, refs = handover.loan, self._table.accept(owner.peer, handover.ref)[0].refs
+        if -loan.id in owner.requests:
+            owner.send(Fetch(-loan.id, loan.number))
+        return refs
 
     def _on_forwarded(self, link: Link, message: Forwarded) -> None:
-        ref, value = message.ref, message.value
-        arrival = None if value is None else self._table.accept(link.peer, value)
+        packed, admitted = self._table.accept(link.peer, message.value)
         with state_lock:
-            if not self._deliver(ref, arrival) and link.peer != ref[0]:
+            slot = self._links.to(message.owner).requests.pop(-message.loan, None)
+            if not self._table.fill(slot, packed, admitted, None):
                 if not self._early:
                     io = self._links.io
                     io.call(io.loop.call_later, _EARLY_SECONDS, self._forget_early)
-                self._early[ref] = arrival
-
-    def _deliver(self, ref: RefId, arrival: _Arrival | None) -> bool:
-        """Act on a `Forwarded`, and return whether it was expected."""
-        owner, number = self._links.to(ref[0]), promise_id(ref)
-        if arrival is not None:
-            return self._table.fill(owner.requests.pop(number, None), *arrival, None)
-        if is_expected := number in owner.requests:
-            owner.send(Fetch(number, ref[1]))
-        return is_expected
+                self._early[message.owner, message.loan] = packed, admitted
 
     def _forget_early(self) -> None:
         with state_lock:
             self._early.clear()
-
-    def _close(self) -> None:
-        self._promises.clear()
-        self._older_promises.clear()
-        self._early.clear()
 
 
 def _unstored(packed: Packed) -> Packed:

@@ -48,7 +48,17 @@ class Carrier(Protocol):
 class ResultSlot(Request[Packed | None]):
     """Holds a ref's outcome. After a failure, the value is the exception if it was picklable."""
 
-    __slots__ = ("call", "requested", "seen", "carrier", "stopping", "polled")
+    __slots__ = (
+        "call",
+        "requested",
+        "seen",
+        "carrier",
+        "stopping",
+        "polled",
+        "lent",
+        "borrowers",
+        "race",
+    )
 
     def __init__(
         self, call: str | None = None, requested: bool = True, carrier: Carrier | None = None
@@ -62,6 +72,9 @@ class ResultSlot(Request[Packed | None]):
         self.carrier = carrier  # that has the call, in the process that made it
         self.stopping: Future[Any] | None = None  # see `Carrier.cancel`
         self.polled = 0.0  # when a wait last gave up on reading it
+        self.lent: dict[int, Ref[Any]] | None = None  # to its call, by loan, until that ends
+        self.borrowers: tuple[str, ...] = ()  # the actors that its own ref has been lent to
+        self.race: Future[Any] | None = None  # of a group's call, which its failure ends
 
     @property
     def plain(self) -> Packed | None:
@@ -72,7 +85,11 @@ class ResultSlot(Request[Packed | None]):
     def fail(self, error: BaseException) -> None:
         if self.call is not None and not self.seen and not isinstance(error, CallCancelledError):
             self.seen = _Unseen(self.call, error)
+        self.lent = None
         super().fail(error)
+        if (race := self.race) is not None:
+            race.offer(self)
+            self.race = None
 
     def lose(self, cause: Cause) -> None:
         if self.call is None:

@@ -52,6 +52,7 @@ class Replies:
             slot.value, slot.done = packed, True
             if slot.callbacks or is_stream:
                 self._settled += (slot,)
+            slot.lent = None
         return taken
 
 

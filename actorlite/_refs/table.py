@@ -18,11 +18,13 @@ from actorlite._refs.counting import Action, Deliver, Journal, RefCounter, Send
 from actorlite._refs.ref import Packed, Ref, Resolver, ResultSlot
 from actorlite._refs.self_waits import SelfWaits
 from actorlite._rpc import messages
+from actorlite._rpc.buffers import BUSY_FROM
 from actorlite._rpc.dispatch import LinkTable
 from actorlite._rpc.link import BestEffortRequest, Link
 from actorlite._rpc.messages import Failure, Fetch, Payload, Recall, RefId, Refused, Result, Value
 
 _ID_OF = operator.attrgetter("_id")
+_MOST_RELAYS = 16  # of one outcome that has not come yet
 _BATCH_SECONDS = 0.01  # for which `drop_soon` gathers refs
 
 FREED = ObjectLostError(
@@ -31,7 +33,7 @@ FREED = ObjectLostError(
 )
 
 
-def promise_id(ref: RefId) -> int:
+def _promise_id(ref: RefId) -> int:
     """Return the id of the `Result` that an owner sends unasked. No request's id is negative."""
     return -abs(ref[1])
 
@@ -58,7 +60,7 @@ class RefTable:
     def __init__(self, resolver: Resolver, links: LinkTable) -> None:
         self.forked = False  # this is a copy in a forked child
         self.self_waits = SelfWaits()
-        self._resolver = resolver
+        self.resolver = resolver
         self._links = links
         self._counter = RefCounter(links.me)
         self._slots: dict[RefId, ResultSlot] = {}
@@ -70,7 +72,6 @@ class RefTable:
         self._batch = weakref.ref(_Batch())
         links.io.before_close.append(self._watches.clear)
         self.on_free: Callable[[int], None] = lambda number: None
-        self.on_release: Callable[[str, RefId], None] = lambda peer, ref: None
         for kind in (
             messages.Register,
             messages.Registered,
@@ -93,7 +94,7 @@ class RefTable:
 
     def create(self, slot: ResultSlot) -> Ref[Any]:
         """Make a ref that is owned here, and is counted from the start."""
-        ref: Ref[Any] = Ref(self._resolver, (self._links.me, self._links.next_id()), slot)
+        ref: Ref[Any] = Ref(self.resolver, (self._links.me, self._links.next_id()), slot)
         with state_lock:
             self._count(ref)
         return ref
@@ -157,7 +158,7 @@ class RefTable:
         if payload.stored is None or payload.refs != (payload.stored,) or payload.stored[0] != peer:
             return False
         id, slot = payload.stored, ResultSlot(requested=False)
-        ref: Ref[Any] = Ref(self._resolver, id, slot, counted=True)
+        ref: Ref[Any] = Ref(self.resolver, id, slot, counted=True)
         watch = self._watch(ref)
         if not self._counter.receive_new(id, consume):
             return False
@@ -226,10 +227,24 @@ class RefTable:
         return True
 
     def is_held_by(self, ref: Ref[Any], peer: str) -> bool:
-        entry = self._counter.entries.get(ref._id)
+        entry = self._counter.entries.get(ref._id) if ref._counted else None
         return entry is not None and peer in (entry.holders or ())
 
-    def answer_once_settled(self, link: Link, number: int, slot: ResultSlot) -> None:
+    def may_promise(self, ref: Ref[Any], reader: Link) -> bool:
+        """Return whether to send a ref's outcome unasked, to an actor that is about to need it."""
+        is_new = ref._id[0] == self._links.me and not self.is_held_by(ref, reader.peer)
+        return is_new and len(reader.requests) < BUSY_FROM and ref._slot.watchers < _MOST_RELAYS
+
+    def keep_promise(self, ref: Ref[Any], reader: Link) -> None:
+        self._answer_once_settled(reader, _promise_id(ref._id), ref._slot)
+
+    def expect_promise(self, ref: Ref[Any], owner: Link) -> None:
+        with state_lock:
+            if not ref._slot.requested:
+                ref._slot.requested = True
+                owner.expect(_promise_id(ref._id), ref._slot)
+
+    def _answer_once_settled(self, link: Link, number: int, slot: ResultSlot) -> None:
         slot.subscribe(partial(self._answer_fetch, link, number, slot))
 
     def drop_soon(self, refs: list[Ref[Any]]) -> None:
@@ -313,7 +328,7 @@ class RefTable:
             if id[0] == self._links.me:
                 slot.requested = True
                 slot.fail(FREED)
-        ref: Ref[Any] = Ref(self._resolver, id, slot, counted=True)
+        ref: Ref[Any] = Ref(self.resolver, id, slot, counted=True)
         self._watches[self._watch(ref)] = id
         return ref
 
@@ -328,13 +343,11 @@ class RefTable:
                 if action.free:
                     self.on_free(action.ref[1])
                 elif slot is not None and slot.requested and not slot.done:
-                    self._links.to(action.ref[0]).requests.pop(promise_id(action.ref), None)
+                    self._links.to(action.ref[0]).requests.pop(_promise_id(action.ref), None)
 
     def _on_counting(self, link: Link, message: Any) -> None:
         with state_lock:
             self._act(self._counter.handle(link.peer, message))
-        if type(message) is messages.Release:
-            self.on_release(link.peer, message.ref)
 
     def _on_lost(self, peer: str) -> None:
         with state_lock:
@@ -345,7 +358,7 @@ class RefTable:
         if slot is None:
             link.send(Refused(message.id, Failure.of(FREED)))
         else:
-            self.answer_once_settled(link, message.id, slot)
+            self._answer_once_settled(link, message.id, slot)
 
     def _on_recall(self, link: Link, recall: Recall) -> None:
         ref = (self._links.me, recall.call)
@@ -366,6 +379,7 @@ class RefTable:
 
 def _fill(slot: ResultSlot, packed: Packed | None, failure: Failure | None) -> None:
     if failure is None:
+        slot.lent = None
         slot.settle(packed)
     else:
         slot.value = packed

@@ -100,6 +100,15 @@ class Target(enum.IntEnum):
     ASYNC_FUNCTION = 3
 
 
+class Loan(_Part):
+    """Lends the ref of one unfinished call to another call; see _refs/forwarding.py."""
+
+    id: int
+    number: int  # of the ref
+    consumer: str
+    call: int  # that has the ref as an argument
+
+
 class Call(_Message):
     """Asks an actor to run a method. The answer is `Result`, and (sender, id) is the ref's id."""
 
@@ -114,6 +123,8 @@ class Call(_Message):
     streams: bool = False  # `Item`s come before the answer
     # Indices in `arguments.refs` of the sender's refs whose outcomes will come without a `Fetch`.
     promised: tuple[int, ...] = ()
+    # The indices above count these refs too, although they are left out of `arguments.refs`.
+    loans: tuple[tuple[int, Loan], ...] = ()
 
 
 class Result(_Message):
@@ -155,18 +166,32 @@ class Fetch(_Message):
     number: int
 
 
-class Forward(_Message):
-    """Asks an actor to send a call's outcome to a consumer too; see _refs/forwarding.py."""
+# Forwarding: the rules are in _refs/forwarding.py.
 
-    call: int
-    consumer: str
+
+class Forward(_Message):
+    """Asks an actor to send the value of a lent ref to its consumer too."""
+
+    loan: Loan
 
 
 class Forwarded(_Message):
-    """Brings a consumer the value of a ref that it was promised, or says to ask the owner."""
+    owner: str
+    loan: int
+    value: Value
 
-    ref: RefId
-    value: Value | None
+
+class Unforwarded(_Message):
+    """Tells a ref's owner that the producer has no value to send to the consumer."""
+
+    loan: Loan
+
+
+class Handover(_Message):
+    """Replaces a loan by a counted ref, whose outcome the owner has."""
+
+    loan: Loan
+    ref: Value
 
 
 # Reference counting: the rules are in _refs/counting.py.
@@ -805,7 +830,7 @@ class Dismiss(_Message):
 
 Message = (
     Refused | Ok | Ping | Call | Result | Item | Credit | Cancel | Recall | Fetch
-    | Forward | Forwarded | Register | Registered | Release | Acknowledge
+    | Forward | Forwarded | Unforwarded | Handover | Register | Registered | Release | Acknowledge
     | Lease | Grant | Declined | Stage | Staged | Verify | Done | Unmap | Trim
     | AskStats | StatsReport
     | Announce | Seek | VersionInfo | Subscribe | Part | PartsRead | Quit | Retire | Close

@@ -44,7 +44,10 @@ class Job(msgspec.Struct, eq=False):
         packed, awaited = self.packed, self.call.awaited
         if packed is None or self.admitted is not None or packed.stored is not None:
             return False
-        return not awaited or all(packed.refs[index]._slot.plain for _, index in awaited)
+        for _, index in awaited:  # noqa: SIM110 - a generator would cost several times as much
+            if packed.refs[index]._slot.plain is None:
+                return False
+        return True
 
     async def await_refs(self, objects: Objects) -> None:
         """Wait until every ref argument has finished, or one has failed, and move no tensor."""
@@ -110,7 +113,7 @@ class Job(msgspec.Struct, eq=False):
         args, kwargs = reads[None].result() if None in reads else objects.reader.unpack(packed)
         for place, index in self.call.awaited:
             ref = packed.refs[index]
-            if (plain := ref._slot.plain) is not None and not plain.refs:
+            if (plain := ref._slot.plain) is not None and ref._counted and not plain.refs:
                 self.spent.append(ref)  # letting go of it now would delay the call
             value = reads[place].result() if plain is None else objects.reader.unpack(plain)
             (args if isinstance(place, int) else kwargs)[place] = value

@@ -29,6 +29,7 @@ from actorlite._worker.job import Job
 from actorlite._worker.runner import Runner
 
 _STRAGGLERS = 1.0  # seconds that a stop waits for calls that other processes have already made
+_FEW = 8  # loans, which are all looked at after each message
 _READ_BY_THE_LOOP: tuple[type, ...] = messages.Credit, messages.Forward, messages.Forwarded
 
 
@@ -57,13 +58,15 @@ class Mailbox:
         self._refusing = False
         self._stoppers: set[str] = set()
         self._draining = False
+        self._taking = False  # the loop is acting on a message, and then looks at `_arrived`
         self._links = links = process.links
         links.handlers.update({Call: self._on_call, Drain: self._on_drain})
         links.handlers.update({messages.Cancel: self._on_cancel, messages.Credit: self._on_credit})
+        links.handlers[messages.Handover] = self._on_handover
         links.handlers[messages.LastCall] = self._on_last_call
         links.on_lost.append(self._on_lost)
         # Ctrl-C goes to the driver, so the actor's loop can act on more than other waiters can.
-        reader = links.waiter.reader_of(self.loop)
+        self._reader = reader = links.waiter.reader_of(self.loop)
         others = dict.fromkeys(_READ_BY_THE_LOOP, self._take_other)
         reader.takers = {**reader.takers, **others, Call: self._take_call}
         reader.after_read = self._queue_arrived
@@ -93,18 +96,24 @@ class Mailbox:
 
     def _take_other(self, link: Link, message: messages.Message, buffer: ReceiveBuffer) -> bool:
         if taken := buffer.consume():
-            self._links.handlers[type(message)](link, message)
+            try:
+                self._taking = True
+                self._links.handlers[type(message)](link, message)
+            finally:
+                self._taking = False
         return taken
 
     def _admit(self, link: Link, call: Call) -> None:
         """Make a job for a call, or refuse it, on the thread that has read it."""
         id, arguments = (link.peer, call.id), call.arguments
-        if type(arguments) is bytes:
+        if type(arguments) is bytes and not call.loans:
             job = Job(link, call, id, len(arguments), Packed(arguments))
         else:
             packed, admitted = self._objects.table.accept(link.peer, arguments)
+            if call.loans:
+                self._objects.forwarder.borrow(link, call, packed)
             for index in call.promised:
-                self._objects.forwarder.expect(packed.refs[index], link)
+                self._objects.table.expect_promise(packed.refs[index], link)
             job = Job(link, call, id, len(packed.pickle), packed, admitted)
         if self._stopping and (self._refusing or link.peer in self._stoppers):
             text = f"{self._name} has been stopped, and refused {call.name}(). Spawn a new actor."
@@ -126,7 +135,13 @@ class Mailbox:
 
     def _refuse(self, job: Job, error: Exception, stopping: bool = False) -> None:
         self._unanswered.pop(job.id, None)
+        self._objects.forwarder.give_back(job.link, job.call)
         job.link.send(Refused(job.call.id, Failure.of(error), stopping))
+
+    def _on_handover(self, link: Link, handover: messages.Handover) -> None:
+        counted = self._objects.forwarder.take_over(link, handover)
+        if (job := self._jobs.get((link.peer, handover.loan.call))) and (packed := job.packed):
+            packed.refs += counted  # until the arguments have been read
 
     def _on_credit(self, link: Link, credit: messages.Credit) -> None:
         if (job := self._jobs.get((link.peer, credit.call))) and (give := job.credit):
@@ -175,9 +190,31 @@ class Mailbox:
     def _queue_arrived(self, _: None = None) -> None:
         while self._arrived:
             job = self._arrived.popleft()
-            has_nothing_to_wait_for = type(job.call.arguments) is bytes and not self._lanes
-            if not (has_nothing_to_wait_for and self._slots is None and self.runner.run_now(job)):
+            call = job.call
+            is_ready = type(call.arguments) is bytes  # so any refs that it has are lent
+            if is_ready and call.loans and not (is_ready := job.is_ready()) and self._linger(job):
+                return
+            if not (
+                is_ready and not self._lanes and self._slots is None and self.runner.run_now(job)
+            ):
                 self._queue(job)
+
+    def _linger(self, job: Job) -> bool:
+        """Leave the newest job where it was until its lent values come, as a lane needs a task."""
+        if self._arrived or job.cancelled or job.packed is None or len(job.call.loans) > _FEW:
+            return False
+        missing = [ref._slot for ref in job.packed.refs if ref._slot.plain is None]
+        if not missing or any(slot.done for slot in missing):  # it has failed, or has tensors
+            return False
+        self._arrived.appendleft(job)
+        for slot in missing:
+            slot.subscribe(self._on_lent_value)
+        self._reader.expect_call()
+        return True
+
+    def _on_lent_value(self) -> None:
+        if not self._taking:  # or else the loop is about to look anyway
+            post(self.loop, self._queue_arrived, None)
 
     def _queue(self, job: Job) -> None:
         caller, call = job.link.peer, job.call
@@ -238,6 +275,8 @@ class Mailbox:
         elif lane is not None and job in lane:
             del lane[job]
             self._count_finished(job)
+        else:
+            self._queue_arrived()
 
     def _count_finished(self, job: Job) -> None:
         del self._jobs[job.id], self._unanswered[job.id]
@@ -246,11 +285,13 @@ class Mailbox:
         job.task = job.credit = job.packed = job.reads = None
         if job.has_slot and self._slots is not None:
             self._slots.release()
+        if job.call.loans:
+            self._objects.forwarder.give_back(job.link, job.call)
         if job.began:
             timeline.add("run", job.call.name, job.began, job.id)
         if job.cancelled:
             job.spent = None
-            self._objects.forwarder.consumers.pop(job.id, None)  # the owner tells them
+            self._objects.forwarder.forward(job.id, None)
             job.cancelled.settle(None)
         if self._draining and not self._jobs:
             self.drained.set()

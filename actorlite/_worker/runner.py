@@ -240,7 +240,7 @@ class Runner:
         if self.abandoned:
             return
         link, objects, value = job.link, self._objects, None if failure else packed
-        if objects.forwarder.consumers:
+        if objects.forwarder.loans:
             objects.forwarder.forward(job.id, value)
         if value is not None and not (value.refs or value.stored):
             link.send(Result(job.call.id, value.pickle), len(self._unanswered))
