@@ -80,9 +80,12 @@ class GroupResults(Operation[list[T_co]]):
         values: list[Any] = []
         try:
             for ref in refs:
-                if (packed := ref._slot.value) is None or packed.stored is not None:
+                packed, sideband = ref._slot.value, None
+                if packed is None or (
+                    packed.stored and not (sideband := reader.copy_now(packed, current_streams()))
+                ):
                     break
-                values.append(reader.unpack(packed))
+                values.append(reader.unpack(packed, sideband))
             else:
                 return values
         except Exception as error:

@@ -3,7 +3,7 @@
 import logging
 import weakref
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 
 from actorlite._core.lock import state_lock
@@ -49,7 +49,7 @@ class TransferEngine:
         self.inline_bytes = 0  # that values have brought in their pickles
         self._links = links
         self._liveness = liveness
-        self._producers: dict[str, Producer] = {}
+        self.producers: dict[str, Producer] = {}
         self._closing: list[ThreadPool] = []  # the queues of producers that have gone
         self._remote = weakref.WeakSet[Transfer]()  # the I/O thread's
         self._fetches: dict[tuple[RefId, str | None], list[Transfer]] = {}  # the leader is first
@@ -75,6 +75,13 @@ class TransferEngine:
                 self.io.call(transfer.start)
         if self.io.closed:  # so it may have dropped that. A second start does nothing.
             transfer.start()
+
+    def in_background(self, job: Callable[..., object], *args: object) -> None:
+        """Hand over a wait for the GPU from a user's thread, which must start no thread."""
+        if self.background.has_idle_thread:
+            self.background.submit(job, *args)
+        else:
+            self.io.call(self.background.submit, job, *args)
 
     def dispatch(self, transfer: Transfer) -> None:
         """Start a transfer whose bytes cross a network, or let it follow one of the same object."""
@@ -125,18 +132,18 @@ class TransferEngine:
 
     def close(self) -> None:
         """Wait, for a bounded time, for the jobs that are left once the links have closed."""
-        for peer in list(self._producers):
+        for peer in list(self.producers):
             self._forget(peer)
         for pool in (*self._closing, self.background):
             pool.close()
 
     def _producer(self, peer: str) -> Producer:
-        if (producer := self._producers.get(peer)) is None:
+        if (producer := self.producers.get(peer)) is None:
             producer = Producer(self._links.to(peer), self.reader, self._liveness)
             if producer.link.exit is not None or self.io.closed:
                 producer.close()
             else:
-                producer = self._producers.setdefault(peer, producer)
+                producer = self.producers.setdefault(peer, producer)
         return producer
 
     def _is_mappable(self, transfer: Transfer) -> bool:
@@ -161,7 +168,7 @@ class TransferEngine:
                 self.dispatch(follower)
 
     def _forget(self, peer: str) -> None:
-        if (producer := self._producers.pop(peer, None)) is not None:
+        if (producer := self.producers.pop(peer, None)) is not None:
             producer.close()
             self._closing = [pool for pool in (*self._closing, producer.queue) if pool.is_running]
 

@@ -15,6 +15,7 @@ import itertools
 import os
 
 from actorlite._core import forks
+from actorlite._core.future import reraise_if_interrupt
 from actorlite_transports.memory.host import handle_of, memory_file, open_by_handle
 
 _ENTRIES = 1 << 16  # objects share them; one that has lost its entry is read under a lease
@@ -72,17 +73,22 @@ class PeerPins:
         self._file = open_by_handle(handle)
         self._turns = itertools.count()
 
-    def pin(self, number: int) -> int | None:
-        """Keep the object until `unpin` is given the result. Returns None if it is not listed."""
-        position, (listed, at) = _range(number) + next(self._turns) % _RANGE, _entry(number)
+    def choose(self, number: int) -> int:
+        """Return a position for one read's pin, so that it is known before the pin is taken."""
+        return _range(number) + next(self._turns) % _RANGE
+
+    def pin(self, number: int, position: int) -> bool:
+        """Keep the object until `unpin`, or return False if it is not listed."""
+        listed, at = _entry(number)
         try:
             fcntl.lockf(self._file, fcntl.LOCK_SH | fcntl.LOCK_NB, 1, position)
-        except OSError:
-            return None
+        except OSError as error:
+            reraise_if_interrupt(error)
+            return False
         if os.pread(self._file.fileno(), _ENTRY_BYTES, at) == listed:
-            return position
+            return True
         self.unpin(position)
-        return None
+        return False
 
     def unpin(self, position: int) -> None:
         fcntl.lockf(self._file, fcntl.LOCK_UN, 1, position)

@@ -60,7 +60,7 @@ class Producer:
         self._refused: dict[str, RouteRefused] = {}  # for good
         self._routes: dict[tuple[Any, ...], Route] = {}
         self._lock = threading.Lock()
-        self._pins: PeerPins | None = None
+        self.opened_pins: PeerPins | None = None
         self._has_pins = not self.is_self
 
     def ask(self, message: Any) -> Request[Any]:
@@ -112,15 +112,15 @@ class Producer:
     def pins(self, descriptor: Descriptor) -> PeerPins | None:
         """Return its pin table, if this process can open that."""
         with self._lock:
-            if self._pins is None and self._has_pins:
+            if self.opened_pins is None and self._has_pins:
                 self._has_pins = descriptor.place.host == self._reader.place.host
                 try:
-                    self._pins = PeerPins(descriptor.pins) if self._has_pins else None
+                    self.opened_pins = PeerPins(descriptor.pins) if self._has_pins else None
                 except OSError as error:
                     self._has_pins = is_shortage(error)
-            return self._pins
+            return self.opened_pins
 
     def close(self) -> None:
         """Take no more jobs. Those that are queued still run."""
-        self._pins, self._has_pins = None, False
+        self.opened_pins, self._has_pins = None, False
         self.queue.close(timeout=0)

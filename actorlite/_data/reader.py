@@ -10,6 +10,7 @@ from typing import Any, TypeVar, cast
 from actorlite._core import timeline
 from actorlite._core.future import Future, rely_on_io_thread
 from actorlite._core.operation import Operation, Steps, stopping
+from actorlite._data import direct
 from actorlite._data.destinations import Devices
 from actorlite._data.engine import TransferEngine
 from actorlite._data.transfer import CANCELLED, Source, Transfer
@@ -73,16 +74,28 @@ class Reader:
             finally:
                 if traced:
                     timeline.add("wait", slot.call or "a ref", traced)
-        packed = slot.value
-        if slot.done and slot.error is None and packed is not None and packed.stored is None:
-            value: T = self.unpack(packed)
+        value: T
+        packed = slot.value if slot.done and slot.error is None else None
+        if packed is not None and packed.stored is None:
+            value = self.unpack(packed)
             return value
-        read = self.resume(ref, current_streams() if streams is None else streams)
+        streams = current_streams() if streams is None else streams
+        if packed and ref._id not in self._parked and (sideband := self.copy_now(packed, streams)):
+            value = self.unpack(packed, sideband)
+            return value
+        read = self.resume(ref, streams)
         try:
             return (yield from read._steps())
         except BaseException:
             self.park(ref, read)
             raise
+
+    def copy_now(self, packed: Packed, streams: Streams) -> Sideband | None:
+        """Copy a value's stored tensors on this thread, for `unpack`, if that is quick."""
+        if self.table.forked:
+            return None
+        found = direct.read(self.engine, packed, self.devices, streams)
+        return None if found is None else Sideband(packed.refs, found)
 
     def read(self, ref: Ref[T], options: ReadOptions | None = None) -> "Read[T]":
         read = self._make_read(ref, options)

@@ -16,6 +16,7 @@ from actorlite._data.pool import MemoryPool
 from actorlite._errors import ObjectLostError, StoreFullError
 from actorlite._refs.ref import Ref, ResultSlot
 from actorlite._refs.table import FREED, RefTable
+from actorlite._rpc.waiting import SpinCredit
 from actorlite_transports.interface import Place
 from actorlite_transports.memory import cuda
 
@@ -24,6 +25,7 @@ _REVOKED = ObjectLostError(
     "A value has been withdrawn by al.revoke(). Ask its owner for a new ref."
 )
 _FLUSH_TIMEOUT = 2.0  # seconds that a full store waits for dropped objects to be freed
+_LARGEST_AWAITED, _GPU_SECONDS = 64 << 20, 500e-6
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.001, 0.1  # between looks at a pin, which sends no word as it ends
 
 
@@ -72,15 +74,19 @@ class Store:
         self._limit = limit
         self.nothing = Contents(pool.arenas)  # shared by all objects that have no tensors
         self._pins = PinTable()
+        self._credit = SpinCredit()
         self._stored: dict[int, StoredObject] = {}
         self._revoked: dict[int, StoredObject] = {}  # until their refs go
         table.on_free = self._free
 
-    def add(self, contents: Contents, nbytes: int, origin: str) -> tuple[Ref[Any], bytes]:
+    def add(
+        self, contents: Contents, nbytes: int, origin: str, is_idle: bool = False
+    ) -> tuple[Ref[Any], bytes]:
         """Fill and store some contents, on the calling thread. Returns a ref and the descriptor.
 
         The object belongs to its ref from the first step. So whatever interrupts this, dropping the
-        ref undoes it.
+        ref undoes it. A thread that `is_idle` waits a moment for the GPU, so that the first reader
+        finds the snapshot complete and need not ask for it.
         """
         if self._limit is not None and self.nbytes + nbytes > self._limit:
             self._table.flush(_FLUSH_TIMEOUT)  # what the caller has just dropped may make room
@@ -96,7 +102,7 @@ class Store:
             contents.fill()
             stored.descriptor = contents.describe(self._place, self._pins.handle)
             stored.pinnable = contents.table is not None and not contents.live
-            self._await_gpu(stored)
+            self._await_gpu(stored, is_idle and nbytes <= _LARGEST_AWAITED)
             if stored.pinnable:
                 stored.ready.subscribe(partial(self._list, number))
         except BaseException as error:
@@ -161,11 +167,19 @@ class Store:
             self._revoked.clear()
             self._pins.close()
 
-    def _await_gpu(self, stored: StoredObject) -> None:
+    def _await_gpu(self, stored: StoredObject, here: bool = False) -> None:
         """Have a helper wait for queued copies. It holds the contents, so no block is reused."""
-        if stored.contents.streams:
-            fences = [cuda.Fence(*stream) for stream in stored.contents.streams]
+        if not stored.contents.streams:
+            return
+        fences = [cuda.Fence(*stream) for stream in stored.contents.streams]
+        if here and self._credit.allows():
+            deadline = time.monotonic() + _GPU_SECONDS
+            fences = [fence for fence in fences if not fence.passes_by(deadline)]
+            self._credit.record(not fences)
+        if fences:
             stored.ready = self._helpers.run(stored.contents.settle, fences)
+        else:
+            stored.contents.settle(())
 
     def _list(self, number: int) -> None:
         with state_lock:

@@ -265,8 +265,8 @@ class Transfer:
         if self.descriptor.live or self._destination.views or link.lost or link.exit is not None:
             return False
         if self._pin is None and (pins := self.producer.pins(self.descriptor)) is not None:
-            position = pins.pin(self.source.stored[1])
-            self._pin = None if position is None else (pins, position)
+            position = pins.choose(number := self.source.stored[1])
+            self._pin = (pins, position) if pins.pin(number, position) else None
         return self._pin is not None
 
     def _make_steps(self) -> _Event:

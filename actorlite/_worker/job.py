@@ -16,6 +16,11 @@ from actorlite._data.reader import Read
 from actorlite._refs.ref import Packed, Ref
 from actorlite._rpc.link import Link
 from actorlite._rpc.messages import Call, RefId
+from actorlite._serialize.pickling import Sideband
+from actorlite_transports.arrays.streams import current_streams
+
+_MOST_COPIED = 8  # stored objects, by the actor's loop for one call
+_NONE: dict[Any, Any] = {}
 
 
 class Job(msgspec.Struct, eq=False):
@@ -28,6 +33,7 @@ class Job(msgspec.Struct, eq=False):
     packed: Packed | None  # until the arguments have been unpickled
     admitted: Future[None] | None = None
     reads: dict[int | str | None, Read[Any]] | None = None  # None is all of (args, kwargs)
+    copied: dict[int | str | None, Sideband] | None = None  # in place of those, by `copy_now`
     spent: list[Ref[Any]] | None = None  # ref arguments that keep only a small pickle
     task: asyncio.Task[Any] | None = None  # that is preparing it, or running it
     has_slot: bool = False
@@ -42,11 +48,36 @@ class Job(msgspec.Struct, eq=False):
     def is_ready(self) -> bool:
         """Return whether all of its arguments are here, with nothing to read."""
         packed, awaited = self.packed, self.call.awaited
-        if packed is None or self.admitted is not None or packed.stored is not None:
+        if packed is None or self.admitted is not None:
             return False
+        if self.copied or packed.stored is not None:
+            return bool(self.copied)
         for _, index in awaited:  # noqa: SIM110 - a generator would cost several times as much
             if packed.refs[index]._slot.plain is None:
                 return False
+        return True
+
+    def copy_now(self, objects: Objects) -> bool:
+        """Make the job ready with no wait, if its tensors are all quick to copy. Say if it is."""
+        packed = self.packed
+        if packed is None or self.admitted is not None:
+            return False
+        stored: dict[int | str | None, Packed] = {} if packed.stored is None else {None: packed}
+        for place, index in self.call.awaited:
+            slot = packed.refs[index]._slot
+            if not slot.done or slot.error is not None or slot.value is None:
+                return False
+            if slot.value.stored is not None:
+                stored[place] = slot.value
+        if len(stored) > _MOST_COPIED:
+            return False
+        if stored:
+            streams, copied = current_streams(), {}
+            for key, value in stored.items():
+                if (sideband := objects.reader.copy_now(value, streams)) is None:
+                    return False
+                copied[key] = sideband
+            self.copied = copied
         return True
 
     async def await_refs(self, objects: Objects) -> None:
@@ -99,22 +130,29 @@ class Job(msgspec.Struct, eq=False):
 
     def take_arguments(self, objects: Objects) -> tuple[Any, dict[str, Any]]:
         """Return the (args, kwargs), or raise a ref argument's error as the call's own."""
-        packed, reads = self.packed, self.reads
-        self.packed = self.reads = None
+        packed, reads, copied = self.packed, self.reads, self.copied
+        self.packed = self.reads = self.copied = None
         if timeline.on:
             self.began = timeline.now()
         assert packed is not None
-        if not reads and not self.call.awaited:
-            return objects.reader.unpack(packed)  # type: ignore[no-any-return]
-        reads, self.spent = reads or {}, []
+        unpack = objects.reader.unpack
+        if not (reads or copied or self.call.awaited):
+            return unpack(packed)  # type: ignore[no-any-return]
+        reads, copied, self.spent = reads or _NONE, copied or _NONE, []
         for read in reads.values():
             if read.landed.done and read.failed:
                 read.result()
-        args, kwargs = reads[None].result() if None in reads else objects.reader.unpack(packed)
+        args, kwargs = reads[None].result() if None in reads else unpack(packed, copied.get(None))
         for place, index in self.call.awaited:
             ref = packed.refs[index]
-            if (plain := ref._slot.plain) is not None and ref._counted and not plain.refs:
-                self.spent.append(ref)  # letting go of it now would delay the call
-            value = reads[place].result() if plain is None else objects.reader.unpack(plain)
+            if (plain := ref._slot.plain) is not None:
+                if ref._counted and not plain.refs:
+                    self.spent.append(ref)  # letting go of it now would delay the call
+                value = unpack(plain)
+            elif place in copied:
+                assert ref._slot.value is not None
+                value = unpack(ref._slot.value, copied[place])
+            else:
+                value = reads[place].result()
             (args if isinstance(place, int) else kwargs)[place] = value
         return args, kwargs

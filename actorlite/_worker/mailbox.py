@@ -30,7 +30,12 @@ from actorlite._worker.runner import Runner
 
 _STRAGGLERS = 1.0  # seconds that a stop waits for calls that other processes have already made
 _FEW = 8  # loans, which are all looked at after each message
-_READ_BY_THE_LOOP: tuple[type, ...] = messages.Credit, messages.Forward, messages.Forwarded
+_READ_BY_THE_LOOP: tuple[type, ...] = (
+    messages.Credit,
+    messages.Forward,
+    messages.Forwarded,
+    messages.Release,
+)
 
 
 class Mailbox:
@@ -188,24 +193,34 @@ class Mailbox:
         post(self.loop, self._drain, drain.cancel)
 
     def _queue_arrived(self, _: None = None) -> None:
-        while self._arrived:
-            job = self._arrived.popleft()
+        arrived, runner = self._arrived, self.runner
+        while arrived:
+            job = arrived.popleft()
             call = job.call
-            is_ready = type(call.arguments) is bytes  # so any refs that it has are lent
-            if is_ready and call.loans and not (is_ready := job.is_ready()) and self._linger(job):
+            if call.loans and self._linger(job):
                 return
-            if not (
-                is_ready and not self._lanes and self._slots is None and self.runner.run_now(job)
-            ):
+            is_next = runner.is_free and not self._lanes and self._slots is None
+            is_bare = type(call.arguments) is bytes and not call.loans
+            if not (is_next and (is_bare or self._copy_now(job)) and runner.run_now(job)):
                 self._queue(job)
+
+    def _copy_now(self, job: Job) -> bool:
+        try:
+            return job.copy_now(self._objects)
+        except Exception:  # a transfer will meet it too, and fail the call with it
+            return False
 
     def _linger(self, job: Job) -> bool:
         """Leave the newest job where it was until its lent values come, as a lane needs a task."""
-        if self._arrived or job.cancelled or job.packed is None or len(job.call.loans) > _FEW:
+        awaited = job.call.awaited
+        if self._arrived or job.cancelled or job.packed is None or len(awaited) > _FEW:
             return False
-        missing = [ref._slot for ref in job.packed.refs if ref._slot.plain is None]
-        if not missing or any(slot.done for slot in missing):  # it has failed, or has tensors
+        slots = [job.packed.refs[index]._slot for _, index in awaited]
+        missing = [slot for slot in slots if not slot.done]
+        if not missing or type(job.call.arguments) is not bytes:  # or else not all of them are lent
             return False
+        if len(missing) < len(slots) and any(slot.done and not slot.plain for slot in slots):
+            return False  # one has failed, or has tensors that can start to move
         self._arrived.appendleft(job)
         for slot in missing:
             slot.subscribe(self._on_lent_value)
@@ -282,7 +297,7 @@ class Mailbox:
         del self._jobs[job.id], self._unanswered[job.id]
         self.ended += 1
         self._nbytes -= job.nbytes
-        job.task = job.credit = job.packed = job.reads = None
+        job.task = job.credit = job.packed = job.reads = job.copied = None
         if job.has_slot and self._slots is not None:
             self._slots.release()
         if job.call.loans:

@@ -42,6 +42,7 @@ class Runner:
         self.instance: Any = None
         self.serial = serial  # one call at a time
         self.abandoned = False  # the runtime is ending: start nothing, and answer nothing
+        self.is_free = False  # __init__ has ended, and no job is waiting here for the loop's turn
         self.failures = 0  # calls that have raised, so far
         self._objects = process.objects
         self._unanswered = process.objects.self_waits.calls
@@ -59,13 +60,13 @@ class Runner:
         self._urgent = deque[Job]()
         self._unbegun = 0  # tasks that have not taken their first step
         self._held = 0.0  # by plain methods, since the loop last had a turn
-        self._resuming = False
         self._last_name = ""
         self._answered: set[Link] = set()  # links that may still be merging our answers
 
     def open(self, instance: object) -> None:
         """Begin to run calls, each from the context variables that __init__ has left."""
         self.instance, self._context = instance, contextvars.copy_context()
+        self.is_free = True
 
     def is_async(self, job: Job) -> bool:
         call = job.call
@@ -79,11 +80,11 @@ class Runner:
         return known
 
     def run_now(self, job: Job) -> bool:
-        """Run a quick plain method's job if no other is ahead of it. Call it outside any task."""
+        """Run a quick plain method's job at once. Call it outside any task, and if `is_free`."""
         call = job.call
         if call.name not in self._quick_and_plain or call.target is not _METHOD:
             return False
-        if self._resuming or self._unbegun or self._held > TURN:
+        if self._unbegun or self._held > TURN:
             return False
         began = monotonic()
         self._context.copy().run(self._run_plain, job)
@@ -96,7 +97,7 @@ class Runner:
             self._urgent.append(job)
         else:
             self._starts.append(job)
-        if not self._resuming:
+        if self.is_free:
             self._begin()
 
     def _begin(self) -> None:
@@ -104,7 +105,7 @@ class Runner:
             if self.is_async(starts[0]):
                 self._context.run(self._begin_task, starts.popleft())
             elif self._unbegun or self._held > TURN or asyncio.current_task(self._loop):
-                self._resuming = True
+                self.is_free = False
                 self._loop.call_soon(self._resume)  # after the first steps of those tasks
                 return
             else:
@@ -125,7 +126,7 @@ class Runner:
         return seconds
 
     def _resume(self) -> None:
-        self._resuming, self._held = False, 0.0
+        self.is_free, self._held = True, 0.0
         self._begin()
 
     def _begin_task(self, job: Job, begun: Awaitable[Any] | None = None) -> None:
@@ -214,7 +215,9 @@ class Runner:
                 "method a generator itself, with `yield from`, or `async for` and `yield`."
             )
         return self._objects.pack(
-            result, lambda: (f"return from {self._where(job)}", [("result", result)])
+            result,
+            lambda: (f"return from {self._where(job)}", [("result", result)]),
+            is_idle=len(self._unanswered) == 1,
         )
 
     def fail(self, job: Job, error: BaseException, relayed: bool = False) -> None:

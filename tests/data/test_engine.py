@@ -39,7 +39,8 @@ async def test_a_pin_keeps_an_object_until_its_reader_unpins_it_or_dies(runtime)
         from actorlite._data.pins import PeerPins
 
         self.pins = getattr(self, "pins", None) or PeerPins(handle)
-        return self.pins.pin(number)
+        position = self.pins.choose(number)
+        return position if self.pins.pin(number, position) else None
 
     table, reader = PinTable(), await al.spawn(Worker)
     assert await al.call(reader, pin, table.handle, 7) is None

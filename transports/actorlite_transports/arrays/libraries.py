@@ -167,6 +167,9 @@ class Torch(Library):
     def empty(self, layout: Layout, gpu: str | None, stream: Any) -> Buffer:
         import torch
 
+        if torch.is_inference_mode_enabled():  # the tensor must not depend on who allocates it
+            with torch.inference_mode(False):
+                return self.empty(layout, gpu, stream)
         dtype, device = getattr(torch, layout.dtype), _torch_device(gpu)
         with self.on_stream(stream):  # the allocator ties memory to a stream
             tensor = torch.empty_strided(layout.shape, layout.strides, dtype=dtype, device=device)

@@ -18,6 +18,7 @@ _INFER_DIRECTION = 4  # cudaMemcpyDefault
 _SLEEPING_EVENT = 1  # cudaEventBlockingSync
 _UNTIMED_EVENT = 2  # cudaEventDisableTiming
 _INDEPENDENT_STREAM = 1  # cudaStreamNonBlocking
+_NOT_READY = 600  # cudaErrorNotReady
 _BRIEF_WAIT = 0.005
 
 
@@ -144,6 +145,15 @@ class Fence:
         with on(gpu) as cuda:
             self._event = cuda.eventCreateWithFlags(flags)
             cuda.eventRecord(self._event, stream)
+
+    def passes_by(self, deadline: float) -> bool:
+        """Poll until a time on the monotonic clock. If this returns True, it was the one wait."""
+        with on(self._gpu) as cuda:
+            while status := cuda.eventQuery(self._event):
+                if status != _NOT_READY or time.monotonic() > deadline:
+                    return False  # and `wait` raises any error
+            cuda.eventDestroy(self._event)
+        return True
 
     def wait(self) -> None:
         began = time.monotonic()
