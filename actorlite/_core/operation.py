@@ -56,23 +56,16 @@ class Expired(BaseException):
 
 def awaiting(steps: Steps[T]) -> Generator[Any, None, T]:
     """Drive a wait on the running event loop."""
+    value: T
     try:
         try:
             while True:
                 yield from next(steps).__await__()
         except StopIteration as end:
-            value: T = end.value
+            value = end.value
             return value
         except (asyncio.CancelledError, Exception) as reason:
-            return (yield from _await_clean_up(steps, reason))
-    except BaseException:
-        steps.close()
-        raise
-
-
-def _await_clean_up(steps: Steps[T], reason: BaseException) -> Generator[Any, None, T]:
-    try:
-        waitable = steps.throw(reason)
+            waitable = steps.throw(reason)  # here, as a frame that kept it would make a cycle
         while True:
             try:
                 yield from waitable.__await__()
@@ -80,12 +73,16 @@ def _await_clean_up(steps: Steps[T], reason: BaseException) -> Generator[Any, No
                 continue
             waitable = next(steps)
     except StopIteration as end:
-        value: T = end.value
+        value = end.value
         return value
+    except BaseException:
+        steps.close()
+        raise
 
 
 def blocking(steps: Steps[T], timeout: float | None = None, what: object = None) -> T:
     """Drive a wait on this thread. `what` names the work, for the TimeoutError."""
+    value: T
     deadline = None
     if timeout is not None:
         check_seconds("timeout", timeout)
@@ -96,23 +93,18 @@ def blocking(steps: Steps[T], timeout: float | None = None, what: object = None)
                 if not next(steps).block(deadline and deadline - time.monotonic()):
                     raise Expired
         except StopIteration as end:
-            value: T = end.value
+            value = end.value
             return value
         except BaseException as reason:
-            return _block_for_clean_up(steps, reason)
-    except Expired:
-        raise TimeoutError(f"{what} did not finish in {timeout} s; it is still running.") from None
-
-
-def _block_for_clean_up(steps: Steps[T], reason: BaseException) -> T:
-    try:
-        waitable = steps.throw(reason)
+            waitable = steps.throw(reason)
         while True:
             waitable.block()
             waitable = next(steps)
     except StopIteration as end:
-        value: T = end.value
+        value = end.value
         return value
+    except Expired:
+        raise TimeoutError(f"{what} did not finish in {timeout} s; it is still running.") from None
 
 
 class Awaited(Generic[T]):

@@ -218,7 +218,7 @@ async def test_a_task_that_fails_on_a_read_leaves_no_cycle_around_its_ref():
         alive = weakref.ref(ref)
         await asyncio.gather(al.get(ref), return_exceptions=True)
         del ref
-        await asyncio.sleep(0)  # asyncio holds what woke this step, and a polled call may not yield
+        await asyncio.sleep(0)  # asyncio holds what woke this step, and a quick call may not yield
         await other.echo(0)
         return alive()
 
