@@ -106,12 +106,12 @@ class Objects:
         refs: list[Ref[Any]] | None = None,
         put: str = "",
         copy: bool = True,
-        is_idle: bool = False,
+        meanwhile: Callable[[], None] | None = None,
     ) -> Packed:
         """Snapshot a value on the calling thread. `refs` are further ones for it to carry.
 
         `put` says where al.put() was called. That makes an object of the store even if all of it
-        is inline, so that it can be revoked. See `Store.add` for `is_idle`.
+        is inline, so that it can be revoked. See `Store.add` for `meanwhile`.
         """
         if not (put or refs):
             is_row = type(value) in _ROWS and len(value) <= _FEW
@@ -149,7 +149,7 @@ class Objects:
         else:
             contents = Live(arenas, self.store.allocations, buffers)
         storage, descriptor = self.store.add(
-            contents, nbytes + inline_bytes, put or describe()[0], is_idle
+            contents, nbytes + inline_bytes, put or describe()[0], meanwhile
         )
         descriptor = descriptor if len(descriptor) <= LARGEST_IN_A_MESSAGE else b""
         return Packed(data, tuple(refs), storage._id, storage, descriptor, nbytes)

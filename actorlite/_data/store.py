@@ -2,6 +2,7 @@
 
 import sys
 import time
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -27,6 +28,8 @@ _REVOKED = ObjectLostError(
 _FLUSH_TIMEOUT = 2.0  # seconds that a full store waits for dropped objects to be freed
 _LARGEST_AWAITED, _GPU_SECONDS = 64 << 20, 500e-6
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.001, 0.1  # between looks at a pin, which sends no word as it ends
+
+_Work = Callable[[], None]
 
 
 class StoredObject:
@@ -80,13 +83,15 @@ class Store:
         table.on_free = self._free
 
     def add(
-        self, contents: Contents, nbytes: int, origin: str, is_idle: bool = False
+        self, contents: Contents, nbytes: int, origin: str, meanwhile: _Work | None = None
     ) -> tuple[Ref[Any], bytes]:
         """Fill and store some contents, on the calling thread. Returns a ref and the descriptor.
 
         The object belongs to its ref from the first step. So whatever interrupts this, dropping the
-        ref undoes it. A thread that `is_idle` waits a moment for the GPU, so that the first reader
-        finds the snapshot complete and need not ask for it.
+        ref undoes it.
+
+        A thread that is otherwise idle gives `meanwhile`. It then does that while it waits a moment
+        for the GPU, so that the first reader finds the snapshot complete and need not ask for it.
         """
         if self._limit is not None and self.nbytes + nbytes > self._limit:
             self._table.flush(_FLUSH_TIMEOUT)  # what the caller has just dropped may make room
@@ -102,7 +107,7 @@ class Store:
             contents.fill()
             stored.descriptor = contents.describe(self._place, self._pins.handle)
             stored.pinnable = contents.table is not None and not contents.live
-            self._await_gpu(stored, is_idle and nbytes <= _LARGEST_AWAITED)
+            self._await_gpu(stored, meanwhile if nbytes <= _LARGEST_AWAITED else None)
             if stored.pinnable:
                 stored.ready.subscribe(partial(self._list, number))
         except BaseException as error:
@@ -167,14 +172,14 @@ class Store:
             self._revoked.clear()
             self._pins.close()
 
-    def _await_gpu(self, stored: StoredObject, here: bool = False) -> None:
+    def _await_gpu(self, stored: StoredObject, meanwhile: _Work | None = None) -> None:
         """Have a helper wait for queued copies. It holds the contents, so no block is reused."""
         if not stored.contents.streams:
             return
         fences = [cuda.Fence(*stream) for stream in stored.contents.streams]
-        if here and self._credit.allows():
+        if meanwhile is not None and self._credit.allows():
             deadline = time.monotonic() + _GPU_SECONDS
-            fences = [fence for fence in fences if not fence.passes_by(deadline)]
+            fences = [fence for fence in fences if not fence.passes_by(deadline, meanwhile)]
             self._credit.record(not fences)
         if fences:
             stored.ready = self._helpers.run(stored.contents.settle, fences)

@@ -1,7 +1,8 @@
 """Waits for a future by reading messages, on a blocked thread or on an event loop.
 
 A wait *spins* for a moment before it sleeps, because waking a core that has gone idle takes longer
-than a whole call. On a loop it spins in slices, and the loop has a turn after each.
+than a whole call. On a loop it spins in slices, and the loop has a turn after each. It spins for
+longer while no other thread wants its core.
 """
 
 import asyncio
@@ -10,6 +11,7 @@ import contextvars
 import io
 import math
 import os
+import resource
 import select
 from collections.abc import Callable, Generator, Mapping
 from time import monotonic
@@ -22,10 +24,12 @@ from actorlite._rpc.buffers import Take
 from actorlite._rpc.poller import MUTE_SECONDS, Poller
 
 SPIN_SECONDS = 300e-6
+EXTRA_SECONDS = 700e-6
 
 _SLICE = 25e-6  # about as long as the loop's other callbacks
 _BUSY_TURN = 100e-6  # a loop that takes this long for a turn has better things to do than spin
 _MISS, _MOST_CREDIT, _TRY_EVERY = 4, 32, 32
+_THREAD = resource.RUSAGE_THREAD
 _ONE = (1).to_bytes(8, "little")
 
 
@@ -36,16 +40,21 @@ class SpinCredit:
     occasional wait spins, to find out whether that has changed.
     """
 
-    __slots__ = ("_credit", "_skipped")
+    __slots__ = ("_credit", "_skipped", "_preempted")
 
     def __init__(self) -> None:
-        self._credit, self._skipped = _MISS, 0
+        self._credit, self._skipped, self._preempted = _MISS, 0, 0
 
     def allows(self) -> bool:
         if self._credit:
             return True
         self._skipped += 1
         return not self._skipped % _TRY_EVERY
+
+    def extends(self, deadline: float) -> bool:
+        """Let a spin outlast its deadline, unless the thread has lately had to give up its core."""
+        before, self._preempted = self._preempted, resource.getrusage(_THREAD).ru_nivcsw
+        return before == self._preempted and monotonic() < deadline + EXTRA_SECONDS
 
     def record(self, hit: bool) -> None:
         if not hit:
@@ -87,9 +96,10 @@ class LoopReader:
             try:
                 self._spinning = True
                 yield
-                while not future.done and now < deadline and monotonic() < now + _BUSY_TURN:
-                    if self._read_until(monotonic() + _SLICE) and self.after_read is not None:
-                        self._loop.call_soon(self.after_read)  # which must not run in a task
+                while not future.done and monotonic() < now + _BUSY_TURN:
+                    if now >= deadline and not self._wait_credit.extends(deadline):
+                        break
+                    self.read_for(_SLICE)
                     if not future.done:
                         now = monotonic()
                         yield
@@ -99,6 +109,11 @@ class LoopReader:
                 self._wait_credit.record(future.done)
         if not future.done:
             yield from future.sleep(self._loop)
+
+    def read_for(self, seconds: float = 0.0) -> None:
+        """Poll until anything comes, from inside a task or a call. A new call starts after that."""
+        if self._read_until(monotonic() + seconds) and self.after_read is not None:
+            self._loop.call_soon(self.after_read, context=self._context)
 
     def expect_call(self) -> None:
         """Note that the actor has nothing left to do, and that its next call may come soon."""
@@ -114,7 +129,8 @@ class LoopReader:
             if self._idle_until and self._read_until(monotonic() + _SLICE):
                 self._after_read()
         finally:
-            if self._idle_until and monotonic() > self._idle_until:
+            until = self._idle_until
+            if until and monotonic() > until and not self._idle_credit.extends(until):
                 self._idle_until = 0.0
                 self._idle_credit.record(False)
             if self._idle_until:
@@ -147,7 +163,7 @@ class LoopReader:
         until, self._idle_until, now = self._idle_until, 0.0, monotonic()
         self.after_read()
         if until:  # only now, as that would delay the call
-            self._idle_credit.record(now < until)
+            self._idle_credit.record(now < until + EXTRA_SECONDS)
 
 
 class Waiter:
@@ -212,8 +228,10 @@ class Waiter:
         if now >= deadline:
             take_ready(takers)
         elif self._credit.allows():
-            until = min(now + SPIN_SECONDS, deadline)
-            while not future.done and monotonic() < until:
+            until, extends = now + SPIN_SECONDS, self._credit.extends
+            while not future.done and (now := monotonic()) < deadline:
+                if now > until and not extends(until):
+                    break
                 if take_ready(takers) is None:
                     os.sched_yield()  # the peer may be waiting for this very core
             self._credit.record(future.done)

@@ -73,10 +73,13 @@ class Job(msgspec.Struct, eq=False):
             return False
         if stored:
             streams, copied = current_streams(), {}
-            for key, value in stored.items():
-                if (sideband := objects.reader.copy_now(value, streams)) is None:
-                    return False
-                copied[key] = sideband
+            try:
+                for key, value in stored.items():
+                    if (sideband := objects.reader.copy_now(value, streams)) is None:
+                        return False
+                    copied[key] = sideband
+            except Exception:  # a transfer will meet it too, and fail the call with it
+                return False
             self.copied = copied
         return True
 
@@ -96,6 +99,9 @@ class Job(msgspec.Struct, eq=False):
         if self.packed.stored is None:
             await Awaited(self._await_plain_values(objects))
         if self.is_ready():
+            return
+        if self.copy_now(objects):
+            await asyncio.sleep(0)  # or a lane would copy for all of its calls before any had run
             return
         refs: dict[int | str | None, Any] = {p: self.packed.refs[i] for p, i in self.call.awaited}
         if self.packed.stored is not None:

@@ -201,14 +201,8 @@ class Mailbox:
                 return
             is_next = runner.is_free and not self._lanes and self._slots is None
             is_bare = type(call.arguments) is bytes and not call.loans
-            if not (is_next and (is_bare or self._copy_now(job)) and runner.run_now(job)):
+            if not (is_next and (is_bare or job.copy_now(self._objects)) and runner.run_now(job)):
                 self._queue(job)
-
-    def _copy_now(self, job: Job) -> bool:
-        try:
-            return job.copy_now(self._objects)
-        except Exception:  # a transfer will meet it too, and fail the call with it
-            return False
 
     def _linger(self, job: Job) -> bool:
         """Leave the newest job where it was until its lent values come, as a lane needs a task."""

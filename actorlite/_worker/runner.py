@@ -217,7 +217,7 @@ class Runner:
         return self._objects.pack(
             result,
             lambda: (f"return from {self._where(job)}", [("result", result)]),
-            is_idle=len(self._unanswered) == 1,
+            meanwhile=self._reader.read_for if len(self._unanswered) == 1 else None,
         )
 
     def fail(self, job: Job, error: BaseException, relayed: bool = False) -> None:

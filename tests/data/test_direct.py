@@ -58,7 +58,9 @@ async def test_an_actor_reads_small_arguments_with_no_transfer():
     for fill in range(10):
         if fill == WARM_UP:
             await al.call(consumer, count_transfers)
-        await al.call(consumer, check_mixed, al.call(producer, mixed, fill), fill)
+        ref = al.call(producer, mixed, fill)
+        for _ in "unfinished", "finished":
+            await al.call(consumer, check_mixed, ref, fill)
         await al.call(consumer, check_mixed, mixed(None, fill), fill)
     assert await al.call(consumer, count_transfers) == 0
 

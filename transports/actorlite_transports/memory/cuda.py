@@ -9,7 +9,7 @@ import functools
 import time
 import types
 import uuid
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from actorlite_transports.errors import Unavailable
@@ -146,12 +146,13 @@ class Fence:
             self._event = cuda.eventCreateWithFlags(flags)
             cuda.eventRecord(self._event, stream)
 
-    def passes_by(self, deadline: float) -> bool:
+    def passes_by(self, deadline: float, meanwhile: Callable[[], None]) -> bool:
         """Poll until a time on the monotonic clock. If this returns True, it was the one wait."""
         with on(self._gpu) as cuda:
             while status := cuda.eventQuery(self._event):
                 if status != _NOT_READY or time.monotonic() > deadline:
                     return False  # and `wait` raises any error
+                meanwhile()
             cuda.eventDestroy(self._event)
         return True
 
