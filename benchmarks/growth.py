@@ -1,14 +1,18 @@
 """How time and memory grow with the work, and how placement grows with the cluster."""
 
 import asyncio
+import itertools
 import json
+import pickle
 import statistics
 import sys
 import time
+import timeit
 
 import psutil
 
 import actorlite as al
+from actorlite._calls.process import Process
 from actorlite._cluster.placement import packing
 from actorlite._cluster.placement.planner import Claim, Planner
 from actorlite._cluster.placement.resources import Need
@@ -94,17 +98,64 @@ def tenfold():
 
 
 async def group_calls():
-    print("\n| Ranks | A group's call | For each rank |\n|---|---|---|")
+    print(
+        "\n| Ranks | A group's call | By handles | With scatter | By handles |\n" + "|---" * 5 + "|"
+    )
     async with al.start():
         whole = await al.spawn_group(Echo, 64)
         for size in (1, 4, 16, 64):
-            group = whole[:size]
+            ways = ways_to_call(whole[:size])
+            rounds = [[await timed(way, 0.2, 20, each=size) for way in ways] for _ in range(5)]
+            medians = [
+                statistics.median(itertools.chain(*way)) for way in zip(*rounds, strict=True)
+            ]
+            print(f"| {size} | {' | '.join(f'{each * 1e6:.0f} µs' for each in medians)} |")
+    print("Each time is for one rank.")
 
-            async def step(n, group=group):
-                check(await group.echo(n), [n] * len(group))
 
-            seconds = statistics.median(await timed(step, seconds=1, least=100))
-            print(f"| {size} | {seconds * 1e6:,.0f} µs | {seconds / size * 1e6:.0f} µs |")
+def ways_to_call(group):
+    """The same argument for all, and then one for each, both by the group and by its handles."""
+    handles, numbers = list(group), list(range(len(group)))
+
+    async def same(n):
+        check(await group.echo(n), [n] * len(handles))
+
+    async def same_by_handles(n):
+        check([await ref for ref in [each.echo(n) for each in handles]], [n] * len(handles))
+
+    async def scattered(_):
+        check(await group.echo(al.scatter(numbers)), numbers)
+
+    async def scattered_by_handles(_):
+        refs = [each.echo(n) for each, n in zip(handles, numbers, strict=True)]
+        check([await ref for ref in refs], numbers)
+
+    return same, same_by_handles, scattered, scattered_by_handles
+
+
+async def small_values():
+    """Packing and unpacking in one process, beside plain pickle of the same value in NumPy."""
+    import numpy
+    import torch
+
+    def seconds(work):
+        return min(timeit.repeat(work, number=200, repeat=25)) / 200
+
+    print("\n| Value | NumPy | torch | Plain pickle, NumPy |\n|---|---|---|---|")
+    async with al.start():
+        objects = Process.current.objects
+        for title, make in [
+            ("64 floats", lambda library: library.ones(64)),
+            ("(64 floats, reward, done)", lambda library: (library.ones(64), 1.0, False)),
+            ("a dict of two", lambda library: {"a": library.ones(64), "b": library.arange(512)}),
+        ]:
+            array, tensor = make(numpy), make(torch)
+            times = [
+                seconds(lambda v=value: objects.reader.unpack(objects.pack(v, None)))
+                for value in (array, tensor)
+            ]
+            times.append(seconds(lambda v=array: pickle.loads(pickle.dumps(v))))
+            print(f"| {title} | {' | '.join(f'{each * 1e6:.0f} µs' for each in times)} |")
 
 
 def placements():
@@ -136,4 +187,5 @@ if __name__ == "__main__":
     else:
         tenfold()
         asyncio.run(group_calls())
+        asyncio.run(small_values())
         placements()

@@ -18,7 +18,7 @@ from time import monotonic
 from typing import Any
 
 from actorlite._core import forks
-from actorlite._core.future import Future, run_posts, this_thread
+from actorlite._core.future import Future, reraise_if_interrupt, run_posts, this_thread
 from actorlite._core.lock import holds_state_lock
 from actorlite._rpc.buffers import Take
 from actorlite._rpc.poller import MUTE_SECONDS, Poller
@@ -254,6 +254,9 @@ class Waiter:
         except ValueError:
             if not self._bell.closed:
                 raise
+            return False
+        except OSError as error:  # poll() refuses more descriptors than the process's limit
+            reraise_if_interrupt(error)
             return False
         finally:
             future.unsubscribe(ring)

@@ -147,7 +147,8 @@ class Fence:
             cuda.eventRecord(self._event, stream)
 
     def passes_by(self, deadline: float, meanwhile: Callable[[], None]) -> bool:
-        """Poll until a time on the monotonic clock. If this returns True, it was the one wait."""
+        """Do `meanwhile` and poll, in turn, until a monotonic time. True means it was the wait."""
+        meanwhile()
         with on(self._gpu) as cuda:
             while status := cuda.eventQuery(self._event):
                 if status != _NOT_READY or time.monotonic() > deadline:
