@@ -89,12 +89,11 @@ def batched(work: Callable[[], object]) -> None:
 
 def hand_over(
     posts: dict[asyncio.AbstractEventLoop, Posts], mine: asyncio.AbstractEventLoop | None = None
-) -> Posts:
-    """Wake each loop for its posts, but return those of `mine`. Doing so twice is harmless."""
+) -> None:
+    """Wake each loop but `mine` for its posts. Doing so twice is harmless."""
     for loop, callbacks in posts.items():
         if loop is not mine:
             _hand_over(loop, callbacks)
-    return posts[mine] if mine is not None and mine in posts else []
 
 
 def _hand_over(loop: asyncio.AbstractEventLoop, posts: Posts) -> None:

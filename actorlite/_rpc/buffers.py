@@ -19,7 +19,7 @@ _READ_SIZE = 96 << 10  # malloc would map new pages for each read that is much l
 class Turn(enum.Enum):
     """Says who is acting on a connection's messages."""
 
-    WAITER = enum.auto()  # or was, and has left the rest to the I/O thread
+    WAITER = enum.auto()  # or was, until it was interrupted
     IO_THREAD = enum.auto()
 
 

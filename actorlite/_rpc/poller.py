@@ -32,7 +32,6 @@ MUTE_SECONDS = 0.02
 
 _NEEDED_SECONDS = 0.25  # after a peer has waited for the I/O thread, since it may well do so again
 _MOST_READY = 64
-_NO_POSTS: Posts = []
 
 
 class Poller:
@@ -154,27 +153,32 @@ class Poller:
                 self._open_gate()
 
     def take_ready(
-        self, takers: Mapping[type, Take], loop: asyncio.AbstractEventLoop | None = None
-    ) -> Posts | None:
-        """Take what has arrived, on a user's thread, and return None if nothing has.
+        self,
+        takers: Mapping[type, Take],
+        loop: asyncio.AbstractEventLoop | None = None,
+        due: Posts | None = None,
+    ) -> bool:
+        """Take what has arrived, on a user's thread, and return False if nothing has.
 
-        It returns the callbacks that are now due on `loop`, which is the one that calls it.
+        A loop that calls this gets its callbacks in `due`, where an interrupt cannot lose them.
         """
         try:
             ready = self.epoll.poll(0, _MOST_READY)
         except ValueError:
             if not self.epoll.closed:
                 raise
-            return None
+            return False
         if not ready:
-            return None
+            return False
         try:
             with state_lock:
                 self._take(ready, takers)
-                return self._notify(loop) if self.settled else _NO_POSTS
+                if self.settled:
+                    self._notify(loop, due)
         except BaseException:
             self._io.call(self._catch_up)
             raise
+        return True
 
     def _take(self, ready: list[tuple[int, int]], takers: Mapping[type, Take]) -> None:
         connections = self._connections
@@ -183,20 +187,21 @@ class Poller:
                 link, buffer = connections[descriptor]
                 link.send_buffer.burst = 0
                 if not buffer.take(link, takers):
+                    buffer.turn = Turn.IO_THREAD  # or an interrupted waiter would think it its own
                     self._io.call(batched, partial(self.read, link, buffer))
 
-    def _notify(self, loop: asyncio.AbstractEventLoop | None) -> Posts:
-        posts: dict[asyncio.AbstractEventLoop, Posts] = {}
+    def _notify(self, loop: asyncio.AbstractEventLoop | None, due: Posts | None) -> None:
+        posts = {} if loop is None or due is None else {loop: due}
         try:
             this_thread.posts, this_thread.defer = posts, self._io.call
             for future in self.settled:
                 future.notify()
             del self.settled[:]
             this_thread.posts = this_thread.defer = None
-            return hand_over(posts, loop)
+            hand_over(posts, loop)
         except BaseException:
             this_thread.posts = this_thread.defer = None
-            hand_over(posts)
+            hand_over(posts, loop)
             raise
 
     def _close_gate(self) -> None:

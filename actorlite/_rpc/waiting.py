@@ -13,12 +13,13 @@ import math
 import os
 import resource
 import select
+import weakref
 from collections.abc import Callable, Generator, Mapping
 from time import monotonic
 from typing import Any
 
 from actorlite._core import forks
-from actorlite._core.future import Future, reraise_if_interrupt, run_posts, this_thread
+from actorlite._core.future import Future, Posts, reraise_if_interrupt, run_posts, this_thread
 from actorlite._core.lock import holds_state_lock
 from actorlite._rpc.buffers import Take
 from actorlite._rpc.poller import MUTE_SECONDS, Poller
@@ -87,6 +88,11 @@ class LoopReader:
         self._attached = False
         self._loop.remove_reader(self._epoll.fileno())
 
+    def close(self) -> None:
+        """Detach it, from any thread."""
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            self._loop.call_soon_threadsafe(self.detach)
+
     def wait(self, future: Future[Any]) -> Generator[Any, None, None]:
         if not self._attached:
             self.attach()
@@ -141,22 +147,35 @@ class LoopReader:
     def _read_until(self, deadline: float) -> bool:
         """Poll until anything comes, and return False if nothing does."""
         take_ready, takers, loop = self._poller.take_ready, self.takers, self._loop
-        while (posts := take_ready(takers, loop)) is None:
-            os.sched_yield()  # the peer may be waiting for this very core
-            if monotonic() > deadline:
-                return False
-        if posts:
-            loop.call_soon(run_posts, posts)
-        return True
+        due: Posts = []
+        try:
+            while True:  # Python 3.13 lets an interrupt in a loop's condition skip the `except`
+                if take_ready(takers, loop, due):
+                    break
+                os.sched_yield()  # the peer may be waiting for this very core
+                if monotonic() > deadline:
+                    return False
+            if due:
+                loop.call_soon(run_posts, due)
+            return True
+        except BaseException:
+            loop.call_soon(run_posts, due)
+            raise
 
     def _on_readable(self) -> None:
         if self.after_read is None and monotonic() > self._poller.muted_until:
             self.detach()  # nobody has waited for some time, so the I/O thread is reading
-        elif (posts := self._poller.take_ready(self.takers, self._loop)) is not None:
-            if posts:
-                run_posts(posts)
-            if self.after_read is not None:
-                self._after_read()
+            return
+        due: Posts = []
+        try:
+            has_read = self._poller.take_ready(self.takers, self._loop, due)
+            if due:
+                run_posts(due)
+        except BaseException:
+            self._loop.call_soon(run_posts, due)
+            raise
+        if has_read and self.after_read is not None:
+            self._after_read()
 
     def _after_read(self) -> None:
         assert self.after_read is not None
@@ -172,23 +191,20 @@ class Waiter:
     def __init__(self, poller: Poller) -> None:
         self._poller = poller
         self._credit = SpinCredit()
-        self._loops: dict[asyncio.AbstractEventLoop, LoopReader] = {}
+        self._loops = weakref.WeakValueDictionary[int, LoopReader]()  # each is kept by its loop
         self._leader: dict[int, object] = {}  # a lock that knows its holder, even after Ctrl-C
         self._bell = forks.private(io.FileIO(os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC), "r+"))
 
     def reader_of(self, loop: asyncio.AbstractEventLoop) -> LoopReader:
-        if (reader := self._loops.get(loop)) is None:
-            for closed in [each for each in list(self._loops) if each.is_closed()]:
-                self._loops.pop(closed, None)
-            reader = self._loops[loop] = LoopReader(self._poller, loop)
+        if (reader := self._loops.get(id(loop))) is None:
+            reader = self._loops[id(loop)] = LoopReader(self._poller, loop)
         return reader
 
     def wait(self, future: Future[Any]) -> Generator[Any, None, None]:
         """Wait on the running loop until the future is settled."""
         if future.done or self._cannot_read():
             return future.__await__()
-        loop = asyncio.get_running_loop()
-        return (self._loops.get(loop) or self.reader_of(loop)).wait(future)
+        return self.reader_of(asyncio.get_running_loop()).wait(future)
 
     def block(self, future: Future[Any], timeout: float | None) -> bool:
         """Block this thread until the future is settled, and return False on a time-out."""
@@ -212,10 +228,8 @@ class Waiter:
 
     def close(self) -> None:
         self._bell.close()
-        while self._loops:
-            loop, reader = self._loops.popitem()
-            with contextlib.suppress(RuntimeError):  # it has closed
-                loop.call_soon_threadsafe(reader.detach)
+        for reader in list(self._loops.values()):
+            reader.close()
 
     def _cannot_read(self) -> bool:
         """Return whether this is the I/O thread, or a signal handler in the middle of a read."""
@@ -232,7 +246,7 @@ class Waiter:
             while not future.done and (now := monotonic()) < deadline:
                 if now > until and not extends(until):
                     break
-                if take_ready(takers) is None:
+                if not take_ready(takers):
                     os.sched_yield()  # the peer may be waiting for this very core
             self._credit.record(future.done)
         while not future.done and self._sleep(future, min(deadline - monotonic(), MUTE_SECONDS)):

@@ -104,7 +104,8 @@ async def test_expandable_segments_need_no_setting_and_no_ptrace(side):
         assert await al.call(reader, read, ref, None) and await al.call(reader, read, ref, "nixl")
         if not copy:  # three reads at once, two pieces each
             staged = (await al.stats(producer)).reserved_bytes
-            assert 0 < staged <= 7 * copier.STAGED_ON_GPU if side == "producer" else not staged
+            windows = staged / copier.STAGED_ON_GPU
+            assert 0 < windows <= 7 if side == "producer" else not windows, windows
     assert set((await al.stats(reader)).received) == {"cuda_ipc", "nixl"}
 
 
