@@ -34,8 +34,7 @@ from actorlite._rpc.link import Link
 from actorlite._rpc.liveness import LivenessCheck
 from actorlite._rpc.messages import AskStats, Settings, StatsReport, Trim
 from actorlite._rpc.peers import address_of
-from actorlite._serialize import blame
-from actorlite._serialize.pickling import Pickler
+from actorlite._serialize import blame, pickling
 from actorlite_transports import registry
 from actorlite_transports.interface import Context
 
@@ -117,18 +116,14 @@ class Objects:
             is_row = type(value) in _ROWS and len(value) <= _FEW
             if data := pickle_scalars(value if is_row else (value,), value):
                 return Packed(data)
-        pickler = Pickler(refs or [], copy)
+        refs = refs or []
         try:
-            pickler.dump(value)
+            chunks, buffers, inline_bytes = pickling.dump(value, refs, copy)
         except (ActorliteError, MemoryError, Unsendable):
             raise
         except Exception as error:
             raise blame.explain(*describe(), error) from error
-        chunks: list[Any] = pickler.chunks
-        buffers, refs = pickler.buffers, pickler.refs
-        if len(chunks) == 1 and not (buffers or refs or put) and len(chunks[0]) <= LARGEST_PICKLE:
-            return Packed(chunks[0])
-        if len(chunks) > 1:
+        if len(chunks) > 2:
             chunks = [c.raw() if type(c) is pickle.PickleBuffer else c for c in chunks]
         if sum(map(len, chunks)) > LARGEST_PICKLE:
             buffers.append(flatten_bytes(chunks))
@@ -140,7 +135,7 @@ class Objects:
         self.check_parts(refs, len(buffers), describe)
         if not (buffers or put):
             return Packed(data, tuple(refs))
-        inline_bytes = pickler.inline_bytes if put and data else 0
+        inline_bytes = inline_bytes if put and data else 0
         nbytes, arenas = sum(buffer.layout.nbytes for buffer in buffers), self.pool.arenas
         if not buffers:
             contents = self.store.nothing

@@ -137,7 +137,7 @@ class Reader:
     def unpack(self, packed: Packed, sideband: Sideband | None = None) -> Any:
         try:
             if sideband is None:
-                if _NEXT_BUFFER not in packed.pickle:  # so nothing was taken out of it
+                if packed.pickle[2] != _NEXT_BUFFER:  # it has no preamble, being only scalars
                     return pickle.loads(packed.pickle)
                 sideband = Sideband(packed.refs)
             value = sideband.load(packed.pickle)

@@ -27,7 +27,7 @@ from actorlite._rpc.poller import MUTE_SECONDS, Poller
 SPIN_SECONDS = 300e-6
 EXTRA_SECONDS = 700e-6
 
-_SLICE = 25e-6  # about as long as the loop's other callbacks
+_SLICE = 50e-6  # about as long as the loop's other callbacks
 _BUSY_TURN = 100e-6  # a loop that takes this long for a turn has better things to do than spin
 _MISS, _MOST_CREDIT, _TRY_EVERY = 4, 32, 32
 _THREAD = resource.RUSAGE_THREAD

@@ -35,7 +35,7 @@ def explain(action: str, parts: Iterable[tuple[str, object]], error: Exception) 
 
 def _pickles(value: object) -> bool:
     try:
-        Pickler([]).dump(value)
+        Pickler().dump(value)
     except Exception:
         return False
     return True

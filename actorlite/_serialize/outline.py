@@ -12,7 +12,7 @@ class _Collector(Pickler):
     """Collects tensors by pickling, the one walk that reaches into every kind of object."""
 
     def __init__(self) -> None:
-        super().__init__([])
+        super().__init__()
         self.found: list[Any] = []
 
     def reducer_override(self, obj: Any) -> Any:

@@ -1,14 +1,13 @@
 """Pickles users' values with their tensors and refs taken out, and puts them back on reading.
 
-The pickle refers to what was taken out through protocol 5's out-of-band buffers. The unpickler
-passes along whatever object it is given as a buffer, so each one is simply the read's `Sideband`.
+The pickle reaches what was taken out through the read's `Sideband`, which is the first entry of its
+memo. A preamble puts it there as protocol 5's out-of-band buffer, since the unpickler passes along
+whatever object it is given as one. A small tensor then needs no function to be looked up by name,
+which would cost as much as all the rest.
 """
 
 from __future__ import annotations
 
-import functools
-import itertools
-import operator
 import pickle
 import types
 from collections.abc import Callable, Mapping, Sequence
@@ -34,8 +33,8 @@ INLINE_TOTAL = 64 << 10  # until a value's inline tensors add up to this
 PICKLE = -1  # the key, among a value's tensors, of a pickle that is so large that it is stored
 
 _LOOKED_AT = 256  # bytes
-_MARK = bytearray()
-_SIDEBAND = pickle.PickleBuffer(_MARK)
+_PREAMBLE = pickle.PROTO + b"\x05" + pickle.NEXT_BUFFER + pickle.MEMOIZE + pickle.POP
+_LARGEST_REUSED = 64 << 10  # a pickler keeps asking for as much memory as it has ever needed
 _NO_TENSORS: Mapping[int, Any] = {}
 _Reduced = tuple[Any, ...]
 
@@ -78,7 +77,20 @@ class Sideband:
         self.inline_bytes = 0
 
     def load(self, data: bytes) -> Any:
-        return pickle.loads(data or self.tensors[PICKLE], buffers=itertools.repeat(self))
+        return pickle.loads(data or self.tensors[PICKLE], buffers=(self,))
+
+    def __call__(self, name: str, dtype: str, shape: tuple[int, ...], data: bytes) -> Any:
+        """Rebuild a small tensor."""
+        library = libraries.BY_NAME[name]
+        tensor = library.from_small(dtype, shape, data)
+        if self.outline:
+            return Placeholder(None, library.describe(tensor).layout, data)
+        self.inline_bytes += len(data)
+        return tensor if self.place is None else self.place(library.describe(tensor))
+
+
+_SIDEBAND = Sideband(())  # stands for the reader's
+_MEMO = {id(_SIDEBAND): (0, _SIDEBAND)}
 
 
 class _Chunks(list[Any]):
@@ -87,21 +99,47 @@ class _Chunks(list[Any]):
     write = list.append
 
 
-_stays_in_band = functools.partial(operator.is_not, _SIDEBAND)
+_spare: list[Pickler] = []  # making one costs as much as pickling a small array
+
+
+def dump(value: object, refs: list[Ref[Any]], inline: bool) -> tuple[list[Any], list[Buffer], int]:
+    """Pickle a value, and add its refs to `refs`. With `inline`, small tensors stay in the pickle.
+
+    It returns the pickle's chunks, the tensors that were taken out, and the bytes of the others.
+    """
+    try:
+        pickler = _spare.pop()
+    except IndexError:
+        pickler = Pickler()
+    pickler.refs, pickler.inline = refs, inline
+    pickler.dump(value)
+    chunks = [_PREAMBLE, *pickler.chunks]
+    parts = chunks, pickler.buffers, pickler.inline_bytes
+    if len(chunks) == 2 and len(chunks[1]) <= _LARGEST_REUSED:
+        pickler.reset()
+        _spare.append(pickler)
+    return parts
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Pickles one value. Afterwards `chunks`, `refs` and `buffers` are its three parts."""
 
-    def __init__(self, refs: list[Ref[Any]], inline: bool = True) -> None:
+    def __init__(self) -> None:
         self.chunks = _Chunks()
-        self.refs = refs
+        self.inline = True
+        super().__init__(self.chunks, 5)
+        self.reset()
+
+    def reset(self) -> None:
+        """Forget the last value, and keep nothing of it alive."""
+        del self.chunks[:]
+        self.memo = _MEMO  # which copies it
+        self.globals_ref: dict[int, Any] = {}  # cloudpickle's
+        self.refs: list[Ref[Any]] = []
         self.buffers: list[Buffer] = []
         self.inline_bytes = 0
-        self._inline = inline
         self._views: dict[tuple[Any, ...], Any] = {}
         self._alike: dict[tuple[Any, ...], Any] = {}  # small tensors, by how they begin
-        super().__init__(self.chunks, 5, _stays_in_band)
 
     def reducer_override(self, obj: Any) -> Any:
         """Take out refs and tensors. The C pickler calls this for all but plain built-ins."""
@@ -125,7 +163,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def _reduce_small(self, name: str, tensor: Any) -> _Reduced | None:
         """Reduce the commonest kind of small tensor, for which no layout has to be worked out."""
-        if not self._inline or not (
+        if not self.inline or not (
             small := libraries.BY_NAME[name].to_small(tensor, INLINE_TENSOR)
         ):
             return None
@@ -138,7 +176,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if (total := self.inline_bytes + len(data)) > INLINE_TOTAL:
             return None
         self.inline_bytes = total
-        return _small, (_SIDEBAND, name, dtype, shape, data)
+        return _SIDEBAND, (name, dtype, shape, data)
 
     def _reduce_torch(self, tensor: torch.Tensor) -> Any:
         import torch
@@ -179,7 +217,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         layout = buffer.layout
         total = self.inline_bytes + layout.nbytes
         small = layout.nbytes <= INLINE_TENSOR and total <= INLINE_TOTAL
-        if small and layout.gpu is None and self._inline:
+        if small and layout.gpu is None and self.inline:
             self.inline_bytes = total
             data = window(buffer.address, layout.nbytes).tobytes() if layout.nbytes else b""
             return _inline, (_SIDEBAND, msgspec.structs.astuple(layout), data)
@@ -231,15 +269,6 @@ def _inline(sideband: Sideband, fields: tuple[Any, ...], data: bytes) -> Any:
     return buffer.tensor if sideband.place is None else sideband.place(buffer)
 
 
-def _small(sideband: Sideband, name: str, dtype: str, shape: tuple[int, ...], data: bytes) -> Any:
-    library = libraries.BY_NAME[name]
-    tensor = library.from_small(dtype, shape, data)
-    if sideband.outline:
-        return Placeholder(None, library.describe(tensor).layout, data)
-    sideband.inline_bytes += len(data)
-    return tensor if sideband.place is None else sideband.place(library.describe(tensor))
-
-
 def _number(dtype: str, data: bytes) -> Any:
     import numpy
 
@@ -274,4 +303,4 @@ def _set_attributes(obj: object, attributes: dict[str, Any]) -> None:
         object.__setattr__(obj, name, value)  # a frozen dataclass refuses setattr()
 
 
-_REBUILDERS = frozenset({_ref, _stored, _inline, _small, _number})
+_REBUILDERS = frozenset({_ref, _stored, _inline, _number})

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import importlib
 import sys
 import types
 from typing import Any, NamedTuple
@@ -20,6 +21,8 @@ _read = ctypes.PYFUNCTYPE(ctypes.py_object, _address, _size)(
     ("PyBytes_FromStringAndSize", ctypes.pythonapi)
 )
 _write = ctypes.PYFUNCTYPE(None, _address, _address, _size)(("memmove", ctypes.PyDLL(None)))
+
+_module = functools.cache(importlib.import_module)  # several times as quick as `import`
 
 
 class Buffer(NamedTuple):
@@ -158,8 +161,7 @@ class Torch(Library):
         return _torch_name(tensor.dtype), tuple(tensor.shape), _read(address, nbytes)
 
     def from_small(self, dtype: str, shape: tuple[int, ...], data: bytes) -> Any:
-        import torch
-
+        torch = _module("torch")
         tensor = torch.empty(shape, dtype=getattr(torch, dtype), device=_torch_device(None))
         _write(tensor.data_ptr(), data, len(data))
         return tensor
@@ -255,9 +257,7 @@ class NumPy(Library):
         return (dtype.str, tensor.shape, tensor.tobytes()) if tensor.flags.c_contiguous else None
 
     def from_small(self, dtype: str, shape: tuple[int, ...], data: bytes) -> Any:
-        import numpy
-
-        return numpy.ndarray(shape, dtype, data).copy()
+        return _module("numpy").ndarray(shape, dtype, data).copy()
 
     def empty(self, layout: Layout, gpu: str | None, stream: Any) -> Buffer:
         import numpy
