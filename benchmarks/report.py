@@ -40,9 +40,7 @@ def middle(rounds, key="median"):
 def best(found, peer):
     """The figure and the name of a peer's best variant, or with "best" that of any peer."""
     names = PEERS if peer == "best" else [peer]
-    fits = [
-        (middle(r), s) for s, r in measured(found).items() if {s, s.partition(":")[0]} & {*names}
-    ]
+    fits = [(middle(r), s) for s, r in measured(found).items() if s.partition(":")[0] in names]
     return min(fits, default=None)
 
 
@@ -55,7 +53,7 @@ def verdicts(row, found):
     if row.within and (theirs := best(found, row.within[0])):
         ratio, (peer, mark) = ours / theirs[0], row.within
         verdict = "met" if ratio <= mark else "MISSED"
-        yield f"{ratio:.2f}x the time of {BASELINES.get(peer, peer)} ({mark:g}x at most, {verdict})"
+        yield f"{ratio:.2f}x the time of {BASELINES[peer]} ({mark:g}x at most, {verdict})"
     if row.at_most:
         yield f"{row.show(row.at_most)}, {'met' if ours <= row.at_most else 'MISSED'}"
     if not row.marks and (theirs := best(found, "best")):

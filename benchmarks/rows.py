@@ -111,7 +111,7 @@ ROWS = {
         (BLOCKING, *ON_GPU),
         {"ray": 5},
         floors=MESSAGES,
-        within=("floor:sleep", 1.6),
+        within=("floor", 1.6),
     ),
     "gpu-1g": Row("1 GiB GPU tensor", tensors(GIB, "cuda"), ON_GPU[1:], {"ray": 3}, at_most=3.3e-3),
     "gpu-live": Row(

@@ -102,10 +102,10 @@ async def test_expandable_segments_need_no_setting_and_no_ptrace(side):
     for copy in (False, True):
         ref = al.by_ref(await al.call(producer, make, copy))
         assert await al.call(reader, read, ref, None) and await al.call(reader, read, ref, "nixl")
-        if not copy:  # three reads at once, two pieces each
+        if not copy:  # three reads at once, each with two pieces, and half a one for its last bytes
             staged = (await al.stats(producer)).reserved_bytes
             windows = staged / copier.STAGED_ON_GPU
-            assert 0 < windows <= 7 if side == "producer" else not windows, windows
+            assert 0 < windows <= 7.5 if side == "producer" else not windows, windows
     assert set((await al.stats(reader)).received) == {"cuda_ipc", "nixl"}
 
 
