@@ -1,7 +1,7 @@
 """Sends one call to every rank of a group, or each call to the rank that is least busy."""
 
-import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import count, repeat
 from typing import Any, Generic, NoReturn, TypeVar, overload
 
 import msgspec
@@ -14,7 +14,7 @@ from actorlite._calls.submit import Arguments, Signature
 from actorlite._core.lock import state_lock
 from actorlite._data.objects import Objects, pickle_scalars
 from actorlite._errors import Unsendable
-from actorlite._refs.ref import Packed, Ref
+from actorlite._refs.ref import Packed, Race, Ref
 from actorlite._rpc.messages import Actor
 
 A_co = TypeVar("A_co", covariant=True)
@@ -119,7 +119,7 @@ class Balanced(Handle[A_co]):
     def __init__(self, group: Group[A_co]) -> None:
         super().__init__(group[0]._actorlite)
         self._actorlite_group = group
-        self._actorlite_turn = itertools.count().__next__
+        self._actorlite_turn = count().__next__
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         if name.startswith(("__", "_actorlite")):
@@ -171,10 +171,11 @@ def call_all(
     """Call every rank, and return `GroupResults`, or for a generator a list of streams."""
     process, first = calling_process(signatures[0]), signatures[0]
     arguments = pack_for_ranks(process.objects, first, len(actors), args, kwargs)
+    race = Race(len(actors))
     # Two threads' calls must reach every rank in the same order, or their collectives would cross.
     with state_lock:
-        sent = list(map(submit.send, itertools.repeat(process), actors, signatures, arguments))
-    return sent if first.streams else GroupResults(sent)
+        sent = list(map(submit.send, repeat(process), actors, signatures, arguments, repeat(race)))
+    return sent if first.streams else GroupResults(sent, race)
 
 
 def check_alike(signatures: Sequence[Signature]) -> None:

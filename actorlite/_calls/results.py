@@ -4,14 +4,13 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn, Self, TypeVar, overload
 
 from actorlite._core import timeline
-from actorlite._core.future import Future
 from actorlite._core.operation import (
     Operation,
     Steps,
 )
 from actorlite._data.reader import Reader
 from actorlite._errors import ActorliteError, Unsendable
-from actorlite._refs.ref import Ref, ResultSlot
+from actorlite._refs.ref import Race, Ref
 from actorlite_transports.arrays.streams import current_streams
 
 T_co = TypeVar("T_co", covariant=True)
@@ -25,56 +24,21 @@ def name_rank(error: BaseException, rank: int, size: int, call: str | None) -> N
         vars(error).setdefault("__notes__", []).append(f"On rank {rank} of {size}, in {call}().")
 
 
-class _Race(Future[ResultSlot | None]):
-    """Is settled with the first slot to fail, or with None once all have their values.
-
-    It watches one slot at a time, from the last, so that most replies have no callback to run.
-    """
-
-    __slots__ = ("_slots", "_left")
-
-    def __init__(self, slots: list[ResultSlot]) -> None:
-        super().__init__()
-        self._slots, self._left = slots, len(slots)
-        for slot in slots:
-            slot.race = self
-            if slot.error is not None:
-                slot.race = None
-                self.offer(slot)
-        self._watch_next()
-
-    def notify(self) -> None:
-        self._slots = []
-        super().notify()
-
-    def _watch_next(self) -> None:
-        slots, left = self._slots, self._left
-        if not slots:
-            self.notify()  # again, in case an interrupt has cut that short
-            return
-        while left and slots[left - 1].done and slots[left - 1].error is None:
-            left -= 1
-        self._left = left
-        if not left:
-            self.offer(None)
-        elif slots[left - 1].error is None:
-            slots[left - 1].subscribe(self._watch_next, True)
-        else:
-            self.offer(slots[left - 1])
-
-
 class GroupResults(Operation[list[T_co]]):
     """Holds a ref for each rank. Awaiting it gives their values, or the first failure."""
 
-    def __init__(self, refs: Sequence[Ref[T_co]]) -> None:
+    def __init__(self, refs: Sequence[Ref[T_co]], race: Race) -> None:
         self._refs = refs
-        race = _Race([ref._slot for ref in refs])
         super().__init__(f"{refs[0]._slot.call}() and the other ranks", race)
 
     def _steps(self) -> Steps[list[T_co]]:
         refs, reader = self._refs, Reader.of(self._refs[0])
-        with timeline.waiting(self._what, self._future):
+        traced = timeline.on and not self._future.done and timeline.now()
+        try:
             yield reader.replies.wait(self._future, refs)
+        finally:
+            if traced:
+                timeline.add("wait", str(self._what), traced)
         if self._future.value is not None:
             return (yield from self._read(reader))
         values: list[Any] = []

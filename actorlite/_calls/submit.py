@@ -14,7 +14,7 @@ from actorlite._core import timeline
 from actorlite._core.future import rely_on_io_thread
 from actorlite._data.objects import Objects, pickle_scalars
 from actorlite._refs.counting import Journal
-from actorlite._refs.ref import Packed, Ref, ResultSlot
+from actorlite._refs.ref import Packed, Race, Ref, ResultSlot
 from actorlite._rpc.link import Link
 from actorlite._rpc.messages import Actor, Call, Loan, Target
 
@@ -73,7 +73,13 @@ def _describe(
     )
 
 
-def send(process: Process, actor: Actor, signature: Signature, arguments: Arguments | bytes) -> Any:
+def send(
+    process: Process,
+    actor: Actor,
+    signature: Signature,
+    arguments: Arguments | bytes,
+    race: Race | None = None,
+) -> Any:
     """Send a call, and return a Ref, or a Stream for a generator."""
     links = process.links
     number, link = links.next_id(), links.by_peer.get(actor.peer)
@@ -84,17 +90,23 @@ def send(process: Process, actor: Actor, signature: Signature, arguments: Argume
         and not (link.send_buffer.blocked or actor.restartable or timeline.on)
         and len(link.requests) < routing.MOST_CALLS
     ):  # as most calls are: nothing to count, hold back, record or refuse
-        slot = ResultSlot(signature.label, True, link)
+        slot = ResultSlot(signature.label, True, link, race)
         link.call(Call(number, signature.name, arguments), slot, [None])
         return Ref(process.objects.reader, (links.me, number), slot)
-    return _send_any(process, actor, number, signature, arguments)
+    return _send_any(process, actor, number, signature, arguments, race)
 
 
 def _send_any(
-    process: Process, actor: Actor, number: int, signature: Signature, arguments: Arguments | bytes
+    process: Process,
+    actor: Actor,
+    number: int,
+    signature: Signature,
+    arguments: Arguments | bytes,
+    race: Race | None,
 ) -> Any:
     links, objects = process.links, process.objects
-    slot = StreamBuffer(signature.label) if signature.streams else ResultSlot(signature.label)
+    label = signature.label
+    slot = StreamBuffer(label) if signature.streams else ResultSlot(label, race=race)
     ref: Ref[Any] = Ref(objects.reader, (links.me, number), slot)
     # A stream exists before its call does, so that an interrupt drops it and closes the generator.
     outcome: object = Stream(objects, ref) if signature.streams else ref

@@ -45,6 +45,19 @@ class Carrier(Protocol):
         """Fail the call's request. The outcome is settled once the call has ended in its actor."""
 
 
+class Race(Future["ResultSlot | None"]):
+    """Is settled with the first slot of a group's call to fail, or with None once all have values.
+
+    Its slots count it down, so that a reply has no callback to run.
+    """
+
+    __slots__ = ("left",)
+
+    def __init__(self, slots: int) -> None:
+        self.done, self.callbacks, self.left = False, {}, slots
+        self.value = self.error = None
+
+
 class ResultSlot(Request[Packed | None]):
     """Holds a ref's outcome. After a failure, the value is the exception if it was picklable."""
 
@@ -61,7 +74,11 @@ class ResultSlot(Request[Packed | None]):
     )
 
     def __init__(
-        self, call: str | None = None, requested: bool = True, carrier: Carrier | None = None
+        self,
+        call: str | None = None,
+        requested: bool = True,
+        carrier: Carrier | None = None,
+        race: Race | None = None,
     ) -> None:
         # As `Future.__init__` does, which is not called because every call would pay for that.
         self.done, self.callbacks = False, {}
@@ -74,13 +91,21 @@ class ResultSlot(Request[Packed | None]):
         self.polled = 0.0  # when a wait last gave up on reading it
         self.lent: dict[int, Ref[Any]] | None = None  # to its call, by loan, until that ends
         self.borrowers: tuple[str, ...] = ()  # the actors that its own ref has been lent to
-        self.race: Future[Any] | None = None  # of a group's call, which its failure ends
+        self.race = race
 
     @property
     def plain(self) -> Packed | None:
         """Return the value if it has come and has no stored tensors to be read."""
         packed = self.value if self.done and self.error is None else None
         return packed if packed is not None and packed.stored is None else None
+
+    def settle(self, value: Packed | None) -> None:
+        self.lent, self.value = None, value
+        self.notify()
+        if (race := self.race) is not None:
+            race.left -= 1
+            if not race.left:
+                race.notify()
 
     def fail(self, error: BaseException) -> None:
         if self.call is not None and not self.seen and not isinstance(error, CallCancelledError):

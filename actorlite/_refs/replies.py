@@ -52,6 +52,12 @@ class Replies:
             slot.value, slot.done = packed, True
             if slot.callbacks or is_stream:
                 self._settled += (slot,)
+            if (race := slot.race) is not None:
+                race.left -= 1
+                if not race.left:
+                    race.done = True
+                    if race.callbacks:
+                        self._settled += (race,)
             slot.lent = None
         return taken
 

@@ -379,7 +379,6 @@ class RefTable:
 
 def _fill(slot: ResultSlot, packed: Packed | None, failure: Failure | None) -> None:
     if failure is None:
-        slot.lent = None
         slot.settle(packed)
     else:
         slot.value = packed
