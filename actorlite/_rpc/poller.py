@@ -9,8 +9,8 @@ a thread that waits for a call reads the connections itself. The rules:
    So after Ctrl-C, or while a signal handler waits, the I/O thread can go on from there.
 3. A wait *mutes* the I/O thread, which messages would otherwise wake for nothing. That outlasts the
    wait, because the next replies often come before the next wait has begun.
-4. The I/O thread unmutes itself after `MUTE_SECONDS`, so no user's code keeps a message unread for
-   longer. Whoever knows that it will not be reading unmutes it at once.
+4. A timer unmutes it `MUTE_SECONDS` after the last wait, so no user's code keeps a message unread
+   for longer. Whoever knows that it will not be reading unmutes it at once.
 """
 
 import asyncio
@@ -25,11 +25,13 @@ from actorlite._core import future as futures
 from actorlite._core.future import Future, Posts, batched, hand_over, this_thread
 from actorlite._core.lock import holds_state_lock, state_lock
 from actorlite._core.threads import IoThread
+from actorlite._core.timer import Timer
 from actorlite._rpc.buffers import ReceiveBuffer, Take, Turn
 from actorlite._rpc.link import Link
 
 MUTE_SECONDS = 0.02
 
+_RENEW_SECONDS = MUTE_SECONDS / 4
 _NEEDED_SECONDS = 0.25  # after a peer has waited for the I/O thread, since it may well do so again
 _MOST_READY = 64
 
@@ -50,9 +52,11 @@ class Poller:
         self._gate.register(self.epoll, select.EPOLLIN)
         self._muted = False
         self._needed_until = 0.0
-        self._ticking = False
+        self._timer = Timer(MUTE_SECONDS)
+        self._renew_at = 0.0  # when a mute is next worth a system call
         futures.before_sleep.append(self.unmute)
         io.call(io.loop.add_reader, self._gate.fileno(), batched, self._read_ready)
+        io.call(io.loop.add_reader, self._timer.file.fileno(), self._on_timer)
 
     # On the I/O thread
 
@@ -75,7 +79,9 @@ class Poller:
             if not self._gate.closed:
                 futures.before_sleep.remove(self.unmute)
                 self._io.loop.remove_reader(self._gate.fileno())
+                self._io.loop.remove_reader(self._timer.file.fileno())
                 self._gate.close()
+                self._timer.file.close()
                 self._muted = False
                 # A user's loop may still watch the set, which closes when the last one lets go.
                 self.epoll = self._gate
@@ -117,17 +123,9 @@ class Poller:
         for connection in left:
             self.read(*connection)
 
-    def _start_ticking(self) -> None:
-        if not self._ticking:
-            self._tick()
-
-    def _tick(self) -> None:
+    def _on_timer(self) -> None:
         with state_lock:
-            left = self.muted_until - monotonic()
-            self._ticking = self._muted and left > 0
-            if self._ticking:
-                self._io.loop.call_later(left + 0.001, self._tick)  # uvloop rounds it to whole ms
-            else:
+            if self._timer.has_expired():
                 self._open_gate()
 
     # On any thread
@@ -136,10 +134,10 @@ class Poller:
         """Keep messages from waking the I/O thread for the next moments, and return the time."""
         now = monotonic()
         self.muted_until = now + MUTE_SECONDS
-        if not self._muted and now > self._needed_until and not futures.sleepers:
+        if now > self._renew_at and now > self._needed_until and not futures.sleepers:
             try:
                 with state_lock:
-                    self._close_gate()
+                    self._close_gate(now)
             except BaseException:
                 self._io.call(self._catch_up)
                 raise
@@ -204,16 +202,16 @@ class Poller:
             hand_over(posts, loop)
             raise
 
-    def _close_gate(self) -> None:
+    def _close_gate(self, now: float) -> None:
         if not self._io.closed and not self._gate.closed:
-            self._gate.modify(self.epoll, 0)
-            self._muted = True
-            if not self._ticking:
-                self._io.call(self._start_ticking)
+            if not self._muted:
+                self._gate.modify(self.epoll, 0)
+            self._muted, self._renew_at = True, now + _RENEW_SECONDS
+            self._timer.restart()  # last, or it could run out during a signal handler, too soon
             if futures.sleepers:  # one has just looked, and found it unmuted
                 self._open_gate()
 
     def _open_gate(self) -> None:
         if not self._io.closed and not self._gate.closed:
             self._gate.modify(self.epoll, select.EPOLLIN)
-            self._muted = False
+            self._muted, self._renew_at = False, 0.0
