@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 import inspect
+import re
 import shutil
 import signal
 import subprocess
@@ -77,6 +78,24 @@ async def freeze(pid):
     process = psutil.Process(pid)
     process.suspend()
     await eventually(has_stopped)
+
+
+def is_mapped(tensor):
+    """Whether a host tensor lies in a copy-on-write mapping of a slab."""
+    address = tensor.data_ptr() if hasattr(tensor, "data_ptr") else tensor.ctypes.data
+    spans = re.findall(r"(\w+)-(\w+) rw-p .*memfd:actorlite", Path("/proc/self/maps").read_text())
+    return any(int(start, 16) <= address < int(stop, 16) for start, stop in spans)
+
+
+def slab_bytes(*pids):
+    """Count the pages that the kernel holds for the slabs that these processes have open."""
+    slabs = {}
+    for path in (path for pid in pids for path in Path(f"/proc/{pid}/fd").iterdir()):
+        with contextlib.suppress(FileNotFoundError):
+            if "memfd:actorlite " in str(path.readlink()):
+                status = path.stat()
+                slabs[status.st_ino] = 512 * status.st_blocks
+    return sum(slabs.values())
 
 
 def is_gone(pid):

@@ -15,7 +15,7 @@ from actorlite._core.lock import state_lock
 from actorlite._data.objects import Objects, pickle_scalars
 from actorlite._errors import Unsendable
 from actorlite._refs.ref import Packed, Race, Ref
-from actorlite._rpc.messages import Actor
+from actorlite._rpc.messages import Actor, Choice
 
 A_co = TypeVar("A_co", covariant=True)
 T = TypeVar("T")
@@ -212,9 +212,13 @@ def pack_for_ranks(
     awaited += tuple((place, len(packed.refs) + n) for n, place in enumerate(scattered))
 
     def for_rank(rank: int) -> Arguments:
-        own = (_ref_to(objects, signature, items, rank) for items in scattered.values())
+        choices = {} if isinstance(shared, bytes) else dict(shared.choices or {})
+        own = [
+            _ref_to(objects, signature, rank, items[rank], place, choices)
+            for place, items in scattered.items()
+        ]
         with_own = msgspec.structs.replace(packed, refs=(*packed.refs, *own))
-        return Arguments(with_own, awaited, in_order=True)
+        return Arguments(with_own, awaited, True, choices or None)
 
     return [for_rank(rank) for rank in range(size)]
 
@@ -243,16 +247,22 @@ def _in_order(
     if not kwargs and (data := pickle_scalars(args, (args, kwargs))):
         return data
     packed = submit.pack_arguments(objects, signature, args, kwargs)
-    return packed if isinstance(packed, bytes) else Arguments(packed.packed, packed.awaited, True)
+    return packed if isinstance(packed, bytes) else msgspec.structs.replace(packed, in_order=True)
 
 
-def _ref_to(objects: Objects, signature: Signature, items: Sequence[Any], rank: int) -> Ref[Any]:
-    item = items[rank]
-
+def _ref_to(
+    objects: Objects,
+    signature: Signature,
+    rank: int,
+    item: Any,
+    place: int | str,
+    choices: dict[int | str, Choice],
+) -> Ref[Any]:
     def describe() -> tuple[str, list[tuple[str, object]]]:
         return f"call {signature.name}() on a group", [(f"items[{rank}]", item)]
 
-    if type(item) is Ref:
-        objects.check_parts([item], 0, describe)
-        return item
+    if type(item) in submit.AWAITED:
+        ref = submit.choose(objects, item, place, choices)
+        objects.check_parts([ref], 0, describe)
+        return ref
     return objects.ref_to(objects.pack(item, describe))

@@ -1,4 +1,4 @@
-"""Defines the verbs for values: `put`, `get`, `wait`, `by_ref`, `revoke`, `trim` and `stats`."""
+"""Defines the verbs for values, such as `put`, `get`, `wait`, `revoke` and `stats`."""
 
 import sys
 from collections import Counter
@@ -11,14 +11,14 @@ from actorlite._api import checks
 from actorlite._api.wait import Split, Wait
 from actorlite._calls.handles import Handle, actor_of
 from actorlite._calls.process import Process, current
-from actorlite._core.future import Future, settled
+from actorlite._core.future import Future, settled, this_thread
 from actorlite._core.operation import Operation, check_seconds, nothing
 from actorlite._data.reader import Reader
 from actorlite._data.value_destinations import ReadOptions
 from actorlite._errors import (
     TransferError,
 )
-from actorlite._refs.ref import ByRef, Ref, check_ref
+from actorlite._refs.ref import ByRef, ByView, Ref, check_ref
 from actorlite._rpc.messages import AskStats, StatsReport, Trim
 from actorlite_transports import registry
 from actorlite_transports.arrays.streams import current_streams
@@ -38,6 +38,7 @@ class Stats(msgspec.Struct, frozen=True):
     received: dict[str, int]  # tensor bytes read so far, by route; 0 for a route not yet used
     nixl_regions: int  # registered now
     nixl_registrations: int  # so far
+    held_bytes: int  # by the views and large host tensors that it has received, and still has
 
 
 def put(value: T, *, copy: bool = True) -> Ref[T]:
@@ -46,9 +47,16 @@ def put(value: T, *, copy: bool = True) -> Ref[T]:
     With `copy=False` its tensors are published where they lie. Leave them unchanged until you have
     awaited `al.revoke(ref)`.
     """
-    caller = sys._getframe().f_back  # none if this is a thread's own target
-    where = f" at {caller.f_code.co_filename}:{caller.f_lineno}" if caller else ""
-    return current().objects.put(value, checks.flag("copy", copy), f"al.put(){where}")
+    return current().objects.put(value, checks.flag("copy", copy), f"al.put(){called_from(1)}")
+
+
+def called_from(depth: int) -> str:
+    """Say where the user's code is, which is that many calls above the caller."""
+    try:
+        frame = sys._getframe(depth + 1)
+    except ValueError:  # our function is a thread's own target
+        return ""
+    return f" at {frame.f_code.co_filename}:{frame.f_lineno}"
 
 
 def get(
@@ -129,6 +137,12 @@ def by_ref(ref: Ref[T]) -> ByRef[T]:
     return ByRef(ref)
 
 
+def view(ref: Ref[T]) -> ByView[T]:
+    """Mark an argument, so that the method gets `al.get(ref, view=True)`. Do not write to it."""
+    check_ref("al.view()", ref)
+    return ByView(ref)
+
+
 def stats(actor: Handle[Any] | None = None) -> Operation[Stats]:
     """Report what an actor, or this process, stores and has received. A busy actor answers too."""
     return Operation("al.stats()", _ask("stats", actor, AskStats), _to_stats)
@@ -144,6 +158,8 @@ def _ask(verb: str, actor: Handle[Any] | None, kind: type[AskStats | Trim]) -> F
     process = current()
     links = process.links
     process.objects.table.flush(_FLUSH_TIMEOUT)  # to allow for refs that we have just dropped
+    if kind is Trim and this_thread.may_block:
+        process.objects.engine.holds.flush().block(_FLUSH_TIMEOUT)  # and likewise for tensors
     message = kind(links.next_id())
     if known is None:
         return links.to(links.me).ask(message)
@@ -151,5 +167,5 @@ def _ask(verb: str, actor: Handle[Any] | None, kind: type[AskStats | Trim]) -> F
 
 
 def _to_stats(report: StatsReport) -> Stats:
-    received = Counter(report.received)
-    return Stats(report.objects, report.nbytes, report.reserved, received, **report.counters)
+    stored, received = (report.objects, report.nbytes, report.reserved), Counter(report.received)
+    return Stats(*stored, received, **report.counters, held_bytes=report.held)

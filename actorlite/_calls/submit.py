@@ -13,16 +13,20 @@ from actorlite._calls.streams import Stream, StreamBuffer
 from actorlite._core import timeline
 from actorlite._core.future import rely_on_io_thread
 from actorlite._data.objects import Objects, pickle_scalars
+from actorlite._errors import SerializationError
 from actorlite._refs.counting import Journal
-from actorlite._refs.ref import Packed, Race, Ref, ResultSlot
+from actorlite._refs.ref import ByView, ItemRef, Packed, Race, Ref, ResultSlot
 from actorlite._rpc.link import Link
-from actorlite._rpc.messages import Actor, Call, Loan, Target
+from actorlite._rpc.messages import Actor, Call, Choice, Loan, Target
+
+AWAITED = frozenset({Ref, ItemRef, ByView})  # the arguments that an actor replaces by their values
 
 
 class Arguments(msgspec.Struct, frozen=True):
     packed: Packed
     awaited: tuple[tuple[int | str, int], ...]  # see `Call.awaited`
     in_order: bool = False  # no later call may overtake it while it waits for those
+    choices: dict[int | str, Choice] | None = None
 
 
 class Signature(msgspec.Struct, frozen=True):
@@ -46,13 +50,14 @@ def pack_arguments(
     """
     refs: list[Ref[Any]] = []
     awaited: list[tuple[int | str, int]] = []
+    choices: dict[int | str, Choice] = {}
     rest: Any
     args, kwargs = list(args), dict(kwargs)
     for rest, items in (args, enumerate(args)), (kwargs, kwargs.items()):
         for place, value in items:
-            if type(value) is Ref:
+            if type(value) in AWAITED:
                 awaited.append((place, len(refs)))
-                refs.append(value)
+                refs.append(value if type(value) is Ref else choose(objects, value, place, choices))
                 rest[place] = None
     describe = partial(_describe, signature, args, kwargs)
     if data := pickle_scalars((*args, *kwargs.values()), (args, kwargs)):
@@ -60,7 +65,28 @@ def pack_arguments(
         packed = Packed(data, tuple(refs))
     else:
         packed = objects.pack((args, kwargs), describe, refs)
-    return Arguments(packed, tuple(awaited)) if packed.refs or packed.stored else packed.pickle
+    if not (packed.refs or packed.stored):
+        return packed.pickle
+    return Arguments(packed, tuple(awaited), False, choices or None)
+
+
+def choose(
+    objects: Objects,
+    argument: Ref[Any] | ByView[Any],
+    place: int | str,
+    choices: dict[int | str, Choice],
+) -> Ref[Any]:
+    """Note in `choices` how an argument is to be read, and return the ref to its whole value."""
+    ref, keys = argument.ref if isinstance(argument, ByView) else argument, b""
+    if ref._keys:
+        packed = objects.pack(ref._keys, lambda: (f"pass {ref!r}", [("keys", ref._keys)]))
+        if packed.refs or packed.stored:
+            text = "its keys hold a ref, a tensor or over 1 MiB. Use small, plain keys."
+            raise SerializationError(f"Cannot pass a ref to an item: {text}")
+        keys = packed.pickle
+    if keys or ref is not argument:
+        choices[place] = Choice(ref is not argument, keys)
+    return ref._whole
 
 
 def _describe(
@@ -218,7 +244,8 @@ def to_message(
         packed = msgspec.structs.replace(packed, refs=tuple(counted))
     payload = objects.table.export(packed, peer, unsent)
     lent = tuple(sorted(loans.items())) if loans else ()
-    return Call(number, name, payload, target, awaited, unfinished, urgent, streams, (), lent)
+    how = unfinished, urgent, streams
+    return Call(number, name, payload, target, awaited, *how, (), lent, arguments.choices)
 
 
 def send_init(
@@ -233,6 +260,7 @@ def send_init(
 
 def keep_init(objects: Objects, link: Link, call: Call) -> Callable[[str], ResultSlot]:
     """Hold an actor's first arguments in the driver, and return a way to send them again."""
-    arguments = Arguments(objects.table.accept(link.peer, call.arguments)[0], call.awaited)
+    packed = objects.table.accept(link.peer, call.arguments)[0]
+    arguments = Arguments(packed, call.awaited, choices=call.choices)
     signature = Signature(Target.INIT, call.name, call.name, ())
     return lambda peer: send_init(objects, peer, signature, arguments)._slot

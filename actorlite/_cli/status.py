@@ -158,9 +158,10 @@ def _stores(snapshot: StatusSnapshot) -> str:
     for each in snapshot.processes:
         if (load := each.load) and (load.objects or load.reserved_bytes or load.received_bytes):
             stored = f"{load.objects:,}", size(load.stored_bytes), size(load.reserved_bytes)
-            rows.append([each.name, each.pid, *stored, _by_route(load.received_bytes)])
+            read = size(load.held_bytes), _by_route(load.received_bytes)
+            rows.append([each.name, each.pid, *stored, *read])
             totals.update(load.received_bytes)
-    head = ["name", ">pid", ">objects", ">stored", ">reserved", "received"]
+    head = ["name", ">pid", ">objects", ">stored", ">reserved", ">held", "received"]
     return table("Stores", head, rows) + f"\nTraffic: {_by_route(totals)}\n" * bool(totals)
 
 

@@ -1,8 +1,9 @@
-"""Closes our descriptors in a forked child, which would otherwise hide this process's death."""
+"""Counts forks, and closes our descriptors in the child, where they would hide our death."""
 
 import contextlib
 import os
 import weakref
+from functools import partial
 from typing import Protocol, TypeVar
 
 
@@ -12,6 +13,17 @@ class _Closable(Protocol):
 
 _C = TypeVar("_C", bound=_Closable)
 _private = weakref.WeakSet[_Closable]()
+_counts = {"begun": 0, "ended": 0}
+
+
+def mark() -> int:
+    """Return a mark of this moment, for `since`."""
+    return _counts["ended"]
+
+
+def since(mark: int) -> bool:
+    """Return whether this process may have forked after a mark was taken."""
+    return _counts["begun"] != mark
 
 
 def private(resource: _C) -> _C:
@@ -27,4 +39,12 @@ def _close_all() -> None:
             getattr(resource, "_real_close", resource.close)()
 
 
-os.register_at_fork(after_in_child=_close_all)
+def _count(stage: str) -> None:
+    _counts[stage] += 1
+
+
+os.register_at_fork(
+    before=partial(_count, "begun"),
+    after_in_parent=partial(_count, "ended"),
+    after_in_child=_close_all,
+)

@@ -81,7 +81,9 @@ class Contents:
                 _note_detour(str(error))
             except MemoryError:
                 _note_detour(f"{gpu} is full")
-        block = block or self._arenas.shared.allocate(size)
+        return self._add_block(block or self._arenas.shared.allocate(size))
+
+    def _add_block(self, block: Block) -> Block:
         self.blocks.append(block)
         self.buffers.append((block.region, block.offset))
         return block

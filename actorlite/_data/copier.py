@@ -128,15 +128,15 @@ class Copier:
 
     def clone(self, plan: CopyPlan, chunks: Sequence[Chunk], sources: Mapping[int, Buffer]) -> None:
         """Run a plan from another read's tensors, which hold what its chunks do."""
-        places: dict[int, list[tuple[int, int]]] = {}  # by buffer: (offset, address here)
-        for tensor, start, _, buffer, offset in filter(operator.itemgetter(2), chunks):
-            places.setdefault(buffer, []).append((offset, sources[tensor].address + start))
-        for each in places.values():
-            each.sort()
+        places: dict[int, list[tuple[int, int, int]]] = {}  # by buffer: (offset, end, address here)
+        for tensor, start, nbytes, buffer, offset in sorted(chunks, key=operator.itemgetter(4)):
+            known = places.setdefault(buffer, [])
+            if nbytes and (not known or offset + nbytes > known[-1][1]):  # it is inside no other
+                known.append((offset, offset + nbytes, sources[tensor].address + start))
 
         def here(buffer: int, run: Run) -> Run:
             at = bisect.bisect(places[buffer], run[0], key=operator.itemgetter(0)) - 1
-            offset, address = places[buffer][at]
+            offset, _, address = places[buffer][at]
             return address + run[0] - offset, run[1], run[2]
 
         for lane, planned in plan.copies.items():

@@ -10,13 +10,17 @@ from actorlite_transports.arrays.libraries import Buffer
 from actorlite_transports.arrays.streams import Streams
 from actorlite_transports.memory.arena import Arena
 from actorlite_transports.memory.layout import Lane, Layout
+from actorlite_transports.memory.locks import Span
 
 CPU = "cpu"
 _CUPY_KINDS = ("bool", "int", "uint", "float16", "float32", "float64", "complex64", "complex128")
 
 Wanted = Mapping[Lane, Collection[int]]  # the buffers that each lane reads
-# Given a lane, a buffer and how many of its bytes: the buffer's address here, and what keeps it.
-Viewer = Callable[[Lane, int, int], tuple[int, object] | None]
+# Given a lane, a buffer and some (start, stop) in it: the address here of each, and what keeps it.
+# Those that it leaves out, or gives None for, have to be copied.
+Viewer = Callable[[Lane, int, list[Span]], Sequence[tuple[int, object] | None]]
+
+LARGEST_COPIED = 256 << 10  # of an object's large host tensors. More are mapped copy-on-write.
 
 
 class Devices(NamedTuple):
@@ -75,6 +79,8 @@ class Destination:
 class NewTensors(Destination):
     """Gives the reader tensors of its own, or views. A subclass chooses them by calling `want`."""
 
+    copy_on_write = False  # its source is never written again, so large host tensors can be mapped
+
     def __init__(
         self, devices: Devices, same_process: bool, streams: Streams, arena: Arena
     ) -> None:
@@ -104,10 +110,10 @@ class NewTensors(Destination):
 
     def plan(self, view: Viewer) -> CopyPlan:
         plan = CopyPlan()
+        mapped = self._map(view) if self.views or self.copy_on_write else {}
+        self.tensors |= mapped
         for (index, start, nbytes, buffer, offset), layout, lane in self._wanted:
-            viewable = self.views and nbytes and lane.library != "bytes"
-            if viewable and (found := view(lane, buffer, nbytes)) is not None:
-                self.tensors[index] = _view(layout, found[0] + offset, found[1])
+            if index in mapped:
                 continue
             if index not in self.tensors:
                 self.tensors[index] = tensors.allocate(layout, self.streams, self._arena)
@@ -124,6 +130,22 @@ class NewTensors(Destination):
 
     def can_clone(self, whole: Mapping[int, Buffer]) -> bool:
         return all(serves(whole.get(chunk[0]), layout) for chunk, layout, _ in self._wanted)
+
+    def _map(self, view: Viewer) -> dict[int, Buffer]:
+        """Make the tensors that need no copy."""
+        groups: dict[tuple[Lane, int], list[tuple[int, Layout, Span]]] = {}
+        least, total = 1 if self.views else tensors.POOLED_FROM, 0
+        for (index, _, nbytes, buffer, offset), layout, lane in self._wanted:
+            if nbytes >= least and lane.library != "bytes" and (self.views or lane.gpu is None):
+                span, total = (offset, offset + nbytes), total + nbytes
+                groups.setdefault((lane, buffer), []).append((index, layout, span))
+        mapped = {}
+        for (lane, buffer), group in groups.items() if self.views or total > LARGEST_COPIED else ():
+            places = view(lane, buffer, [span for _, _, span in group])
+            for (index, layout, _), place in zip(group, places, strict=False):
+                if place is not None:
+                    mapped[index] = tensors.over(layout, *place, writable=not self.views)
+        return mapped
 
 
 class InPlace(Destination):
@@ -188,13 +210,6 @@ def target_of(position: int, name: str, tensor: Any) -> Target:
 def serves(source: Buffer | None, wanted: Layout) -> bool:
     """Return whether a tensor of this process can be copied straight to one of this layout."""
     return not wanted.nbytes or (source is not None and source.layout.gpu in (None, wanted.gpu))
-
-
-def _view(layout: Layout, address: int, keep: object) -> Buffer:
-    tensor = libraries.BY_NAME[layout.library].wrap(layout, address, layout.gpu, keep)
-    if layout.library == "numpy":
-        tensor.flags.writeable = False
-    return Buffer(layout, address, tensor)
 
 
 def _why_unwritable(library: str, tensor: Any) -> str | None:

@@ -11,9 +11,11 @@ from actorlite._core.threads import ThreadPool
 from actorlite._data import descriptors
 from actorlite._data.copier import Moved
 from actorlite._data.destinations import Destination
+from actorlite._data.holds import Holds
 from actorlite._data.producer import Producer, ReaderCapabilities
 from actorlite._data.transfer import Source, Transfer
 from actorlite._data.transfer_state import NoRouteLeft
+from actorlite._data.views import Views
 from actorlite._errors import RouteRefused
 from actorlite._rpc.dispatch import LinkTable
 from actorlite._rpc.liveness import LivenessCheck
@@ -44,6 +46,8 @@ class TransferEngine:
         self.transports = transports
         self.arena = arena  # that host tensors land in
         self.background = ThreadPool("gpu", most=32)  # for waits that no reader is waiting on
+        self.holds = Holds()
+        self.views = Views(links.io, self.background)
         # The descriptor of no bytes, for a destination that has work to do all the same.
         self.nothing = descriptors.of_nothing(reader.place)
         self.inline_bytes = 0  # that values have brought in their pickles
@@ -129,6 +133,11 @@ class TransferEngine:
         with state_lock:
             inline = Counter(inline=self.inline_bytes)
             return dict(self._received.copy() + inline)  # without the routes that moved nothing
+
+    @property
+    def held_bytes(self) -> int:
+        """Return the memory that received tensors hold, apart from what their libraries own."""
+        return self.holds.nbytes + self.views.nbytes + self.arena.used
 
     def close(self) -> None:
         """Wait, for a bounded time, for the jobs that are left once the links have closed."""

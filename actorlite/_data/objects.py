@@ -5,12 +5,15 @@ import contextlib
 import os
 import pickle
 import socket
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
+import msgspec
+
 from actorlite._core.future import Future, settled
 from actorlite._core.threads import ThreadPool
+from actorlite._data import empty, warm_up
 from actorlite._data.descriptors import LARGEST_IN_A_MESSAGE
 from actorlite._data.engine import TransferEngine
 from actorlite._data.live import Live
@@ -36,7 +39,9 @@ from actorlite._rpc.messages import AskStats, Settings, StatsReport, Trim
 from actorlite._rpc.peers import address_of
 from actorlite._serialize import blame, pickling
 from actorlite_transports import registry
+from actorlite_transports.arrays.libraries import Buffer
 from actorlite_transports.interface import Context
+from actorlite_transports.memory.arena import Block
 
 LARGEST_PICKLE = 1 << 20  # a larger one is stored like a tensor, and so delays no call
 MOST_PARTS = 250_000  # refs, or tensors, in one value: their descriptions must fit a frame
@@ -59,6 +64,18 @@ def pickle_scalars(parts: Iterable[Any], value: object) -> bytes | None:
     return data if len(data) <= LARGEST_PICKLE else None
 
 
+def _pickle_row(value: Any) -> bytes | None:
+    is_row = type(value) in _ROWS and len(value) <= _FEW
+    return pickle_scalars(value if is_row else (value,), value)
+
+
+class _Pickled(msgspec.Struct):
+    data: bytes  # empty if it is so large that it is the last of the buffers
+    refs: list[Ref[Any]]
+    buffers: list[Buffer]
+    inline_bytes: int
+
+
 class Objects:
     """Packs, stores and reads the values of one process."""
 
@@ -66,7 +83,6 @@ class Objects:
         self.links = links
         self.settings = settings
 
-        self.on_trim: list[Callable[[], None]] = []
         self.on_close: list[Callable[[], None]] = []
 
         address = address_of(links.me)[0]
@@ -95,6 +111,9 @@ class Objects:
             links.io, self.table, self.pool, self._helpers, place, settings.store_limit
         )
         self.server = ObjectServer(links, self.store, self.pool, transports, self._helpers)
+        self.on_trim: list[Callable[[], None]] = [self.store.allocations.trim]
+        if gpus:
+            warm_up.once_cuda_has_started(links.io, self._helpers)
         links.on_bulk = lambda sock: links.io.start(self._hand_to_transport(sock))
         links.handlers.update({AskStats: self._on_ask_stats, Trim: self._on_trim})
 
@@ -105,20 +124,34 @@ class Objects:
         refs: list[Ref[Any]] | None = None,
         put: str = "",
         copy: bool = True,
-        meanwhile: Callable[[], None] | None = None,
     ) -> Packed:
         """Snapshot a value on the calling thread. `refs` are further ones for it to carry.
 
         `put` says where al.put() was called. That makes an object of the store even if all of it
-        is inline, so that it can be revoked. See `Store.add` for `meanwhile`.
+        is inline, so that it can be revoked.
         """
-        if not (put or refs):
-            is_row = type(value) in _ROWS and len(value) <= _FEW
-            if data := pickle_scalars(value if is_row else (value,), value):
-                return Packed(data)
-        refs = refs or []
+        if not (put or refs) and (data := _pickle_row(value)):
+            return Packed(data)
+        return self._store(self._pickle(value, describe, refs or [], copy), describe, put, copy)
+
+    def pack_result(
+        self, box: list[Any], describe: Describe, meanwhile: Callable[[], None] | None = None
+    ) -> Packed:
+        """Pack the one value in `box`, and take it out. See `Store.add` for `meanwhile`.
+
+        If the caller has no other reference to it, its tensors from `al.empty` are handed over.
+        """
+        if data := _pickle_row(box[0]):
+            return Packed(data)
+        parts = self._pickle(box[0], describe, [], True)
+        placed = empty.hand_over(self.store, parts.buffers, box.clear) if parts.buffers else {}
+        return self._store(parts, describe, "", True, placed, meanwhile)
+
+    def _pickle(
+        self, value: Any, describe: Describe, refs: list[Ref[Any]], inline: bool
+    ) -> _Pickled:
         try:
-            chunks, buffers, inline_bytes = pickling.dump(value, refs, copy)
+            chunks, buffers, inline_bytes = pickling.dump(value, refs, inline)
         except (ActorliteError, MemoryError, Unsendable):
             raise
         except Exception as error:
@@ -126,28 +159,38 @@ class Objects:
         if len(chunks) > 2:
             chunks = [c.raw() if type(c) is pickle.PickleBuffer else c for c in chunks]
         if sum(map(len, chunks)) > LARGEST_PICKLE:
-            buffers.append(flatten_bytes(chunks))
-            data = b""
-        else:
-            data = b"".join(chunks)
+            return _Pickled(b"", refs, [*buffers, flatten_bytes(chunks)], 0)
+        return _Pickled(b"".join(chunks), refs, buffers, inline_bytes)
+
+    def _store(
+        self,
+        parts: _Pickled,
+        describe: Describe,
+        put: str,
+        copy: bool,
+        placed: Mapping[int, Block] = {},
+        meanwhile: Callable[[], None] | None = None,
+    ) -> Packed:
+        data, refs, buffers = parts.data, parts.refs, parts.buffers
         if not (buffers or refs or put):
             return Packed(data)
         self.check_parts(refs, len(buffers), describe)
         if not (buffers or put):
             return Packed(data, tuple(refs))
-        inline_bytes = inline_bytes if put and data else 0
-        nbytes, arenas = sum(buffer.layout.nbytes for buffer in buffers), self.pool.arenas
+        arenas, sizes = self.pool.arenas, [buffer.layout.nbytes for buffer in buffers]
+        nbytes = counted = sum(sizes)
         if not buffers:
             contents = self.store.nothing
         elif copy:
-            contents = Snapshot(arenas, buffers)
+            contents = Snapshot(arenas, buffers, placed)
         else:
-            contents = Live(arenas, self.store.allocations, buffers)
-        storage, descriptor = self.store.add(
-            contents, nbytes + inline_bytes, put or describe()[0], meanwhile
-        )
+            placed = empty.blocks_of(self.store, buffers)
+            contents = Live(arenas, self.store.allocations, buffers, placed)
+            counted -= sum(sizes[index] for index in placed)  # the store counts those already
+        counted += parts.inline_bytes if put else 0
+        storage, descriptor = self.store.add(contents, counted, put or describe()[0], meanwhile)
         descriptor = descriptor if len(descriptor) <= LARGEST_IN_A_MESSAGE else b""
-        return Packed(data, tuple(refs), storage._id, storage, descriptor, nbytes)
+        return Packed(data, tuple(refs), storage._id, storage, descriptor, nbytes, contents.live)
 
     def put(self, value: object, copy: bool, where: str) -> Ref[Any]:
         def describe() -> tuple[str, list[tuple[str, object]]]:
@@ -162,7 +205,7 @@ class Objects:
 
     def revoke(self, ref: Ref[Any], timeout: float | None) -> Future[None]:
         owner, number = ref._id
-        if owner != self.links.me or number > 0:
+        if owner != self.links.me or number > 0 or ref._keys:
             raise ValueError(
                 f"al.revoke() takes a ref that this process made with al.put(), and {ref!r} is "
                 "not one. Revoke it in the actor that put it; a call's result goes with its refs."
@@ -203,7 +246,8 @@ class Objects:
         self._helpers.close()
         self.table.close()
         self.store.close()
-        self.pool.close(readers_gone=not self.server.close() and readers_gone)
+        self.pool.close(not self.server.close() and readers_gone, empty.regions_in_use())
+        self.engine.holds.close()  # last, so that it finds the slabs orphaned
 
     def check_parts(self, refs: list[Ref[Any]], tensors: int, describe: Describe) -> None:
         if max(len(refs), tensors) > MOST_PARTS:
@@ -245,10 +289,16 @@ class Objects:
         self.table.collect()
         stored = self.store.objects, self.store.nbytes, self.pool.reserved
         counters = {k: n for each in self._transports.values() for k, n in each.counters().items()}
-        link.send(StatsReport(ask.id, *stored, self.engine.received(), counters))
+        read = self.engine.received(), self.engine.held_bytes
+        link.send(StatsReport(ask.id, *stored, *read, counters))
 
     def _on_trim(self, link: Link, trim: Trim) -> None:
+        link.confirm(trim.id, self.links.io.run(self._trim))
+
+    async def _trim(self) -> None:
+        self.table.collect()
         for drop_cache in self.on_trim:
             drop_cache()
         self.table.collect()
-        link.confirm(trim.id, self.links.io.run(self.pool.trim))
+        await self.engine.holds.flush()
+        await self.pool.trim()

@@ -1,7 +1,7 @@
-"""Lets a reader on the producer's host keep a snapshot from being freed, with no message.
+"""Lets a reader on the producer's host keep an object from being freed, with no message.
 
 A ref does not suffice for that: the object can be revoked, or lose its owner, during the copy. So
-each producer has a memory file, its *pin table*, that lists the snapshots that are complete.
+each producer has a memory file, its *pin table*, that lists the objects that are complete.
 
     reader:   lock a byte of the object's range; check that it is listed; copy; unlock
     producer: unlist the object; reuse its memory only once its range has no lock
@@ -33,7 +33,7 @@ def _range(number: int) -> int:
 
 
 class PinTable:
-    """Lists a producer's complete snapshots for its readers. `state_lock` guards it."""
+    """Lists a producer's complete objects for its readers. `state_lock` guards it."""
 
     def __init__(self) -> None:
         self._file = forks.private(memory_file("pins-of-actorlite"))

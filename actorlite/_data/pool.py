@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Coroutine, Iterable, Mapping, Sequence
 from typing import Any
 
 from actorlite._core.future import Future, settled, this_thread
@@ -12,12 +12,14 @@ from actorlite._rpc.dispatch import LinkTable
 from actorlite._rpc.link import Link
 from actorlite._rpc.messages import Unmap
 from actorlite_transports.interface import Transport
+from actorlite_transports.memory import cuda
 from actorlite_transports.memory.arena import Arena, ArenaSet, Block
 from actorlite_transports.memory.region import Region
 
 IDLE_SECONDS = 5.0  # how long an empty slab is kept for the next object
 UNMAP_TIMEOUT = 2.0  # how long anyone waits for readers to unmap; the release goes on after that
 _TICK = 1.0
+_MOST_BUSY = 256 << 20  # bytes of dropped tensors that wait for kernels, before al.empty() does
 _NOTHING_TO_DO = settled(None)
 
 
@@ -47,6 +49,7 @@ class MemoryPool:
         self._helpers = helpers
         self._ticking = False
         self._releases: set[asyncio.Task[None]] = set()
+        self._busy: dict[Future[None], int] = {}  # the bytes that wait for kernels; any thread's
         links.handlers[Unmap] = self._on_unmap
         links.on_lost.append(lambda peer: helpers.submit(self.forget, peer))
 
@@ -60,7 +63,28 @@ class MemoryPool:
         shared = [region for region in regions if region.readers or self._must_withdraw(region)]
         return self._links.io.run(self._give_up, shared) if shared else _NOTHING_TO_DO
 
+    def start_giving_up(self, regions: Sequence[Region]) -> None:
+        """Do as `give_up` does, from the I/O thread, so that a `trim` that follows waits for it."""
+        if regions:
+            self._start(self._release(regions))
+
+    def is_only_mapped(self, region: Region) -> bool:
+        """Return whether readers have mapped a GPU region, and no transport has registered it."""
+        return region.gpu is not None and bool(region.readers) and not self._must_withdraw(region)
+
+    def keep_for_kernels(self, block: Block) -> None:
+        """Keep a GPU block until all that is queued has run, on whichever stream."""
+        self._busy[idle := Future[None]()] = block.size
+        self._helpers.submit(self._outlast_kernels, [block], idle)
+
+    def await_kernels(self, nbytes: int) -> None:
+        """Wait for such blocks if there are many, or a loop that allocates would fill the GPU."""
+        busy = self._busy.copy()
+        if sum(busy.values()) > max(2 * nbytes, _MOST_BUSY) and this_thread.may_block:
+            next(iter(busy)).block()
+
     async def trim(self) -> None:
+        await _wait_briefly({self._links.io.start(_wait(idle)) for idle in self._busy.copy()})
         self._retire(0)
         await _wait_briefly(self._releases)
 
@@ -69,14 +93,23 @@ class MemoryPool:
         for transport in self._transports.values():
             transport.forget(peer, region)
 
-    def close(self, readers_gone: bool) -> None:
+    def close(self, readers_gone: bool, in_use: Container[Region]) -> None:
+        """Free the slabs. One on a GPU that can still be seen is left until the process ends."""
         for transport in self._transports.values():
             transport.close()
         for arena in self.arenas.all():
             for region in arena.close():
-                if readers_gone or region.gpu is None:
+                if region.gpu is None or (readers_gone and region not in in_use):
                     with contextlib.suppress(Exception):  # CUDA may already have been torn down
                         region.close()
+
+    def _outlast_kernels(self, blocks: list[Block], idle: Future[None]) -> None:
+        try:
+            cuda.synchronize(str(blocks[0].region.gpu))
+        finally:
+            blocks.clear()
+            del self._busy[idle]
+            idle.settle(None)
 
     def _make_room(self) -> None:
         if this_thread.may_block:
@@ -157,6 +190,10 @@ class MemoryPool:
 def _close(regions: Sequence[Region]) -> None:
     for region in regions:
         region.close()
+
+
+async def _wait(future: Future[None]) -> None:
+    await future
 
 
 async def _wait_briefly(tasks: set[asyncio.Task[None]]) -> None:

@@ -22,7 +22,7 @@ from actorlite._refs.table import RefTable
 from actorlite._rpc.dispatch import LinkTable
 from actorlite._rpc.liveness import LivenessCheck
 from actorlite._rpc.messages import RefId
-from actorlite._serialize import exceptions, outline
+from actorlite._serialize import exceptions
 from actorlite._serialize.pickling import PICKLE, Sideband
 from actorlite_transports.arrays import tensors
 from actorlite_transports.arrays.libraries import Buffer
@@ -30,6 +30,7 @@ from actorlite_transports.arrays.streams import Streams, current_streams
 
 T = TypeVar("T")
 
+_Name = tuple[RefId, tuple[Any, ...]]  # of a ref, with the keys of its item
 _PARKED_SECONDS = 1.0  # at least
 _NEXT_BUFFER = pickle.NEXT_BUFFER[0]
 
@@ -51,7 +52,7 @@ class Reader:
         self.table = RefTable(self, links)
         self.self_waits = self.table.self_waits
         self.replies = Replies(links, self.table)
-        self._parked: dict[RefId, tuple[Read[Any], object]] = {}  # whoever pops one has it
+        self._parked: dict[_Name, tuple[Read[Any], object]] = {}  # whoever pops one has it
 
     @staticmethod
     def of(ref: Ref[Any]) -> "Reader":
@@ -75,12 +76,13 @@ class Reader:
                 if traced:
                     timeline.add("wait", slot.call or "a ref", traced)
         value: T
-        packed = slot.value if slot.done and slot.error is None else None
+        packed = slot.value if slot.done and slot.error is None and not ref._keys else None
         if packed is not None and packed.stored is None:
             value = self.unpack(packed)
             return value
         streams = current_streams() if streams is None else streams
-        if packed and ref._id not in self._parked and (sideband := self.copy_now(packed, streams)):
+        is_new = packed is not None and (ref._id, ()) not in self._parked
+        if packed and is_new and (sideband := self.copy_now(packed, streams)):
             value = self.unpack(packed, sideband)
             return value
         read = self.resume(ref, streams)
@@ -90,29 +92,31 @@ class Reader:
             self.park(ref, read)
             raise
 
-    def copy_now(self, packed: Packed, streams: Streams) -> Sideband | None:
-        """Copy a value's stored tensors on this thread, for `unpack`, if that is quick."""
+    def copy_now(self, packed: Packed, streams: Streams, view: bool = False) -> Sideband | None:
+        """Copy or view a value's stored tensors on this thread, for `unpack`, if that is quick."""
         if self.table.forked:
             return None
-        found = direct.read(self.engine, packed, self.devices, streams)
+        found = direct.read(self.engine, packed, self.devices, streams, view)
         return None if found is None else Sideband(packed.refs, found)
 
     def read(self, ref: Ref[T], options: ReadOptions | None = None) -> "Read[T]":
-        read = self._make_read(ref, options)
+        read = self._make_read(ref, options or ReadOptions(current_streams(), self.devices))
         read.start()
         return read
 
-    def read_all(self, refs: Sequence[Ref[Any]]) -> list["Read[Any]"]:
-        """Start plain reads. Those of one ref start together, so that they can share a fetch."""
-        if len(refs) < 2 or len(set(refs)) == len(refs):
-            return list(map(self.read, refs))
-        reads = [self._make_read(ref, None) for ref in refs]
-        self.links.io.call(_start_all, reads)
+    def read_all(self, wanted: Sequence[tuple[Ref[Any], bool]]) -> list["Read[Any]"]:
+        """Read each (ref, view). Reads of one ref start together, so as to share a fetch."""
+        options = ReadOptions(current_streams(), self.devices)
+        reads = [self._make_read(ref, options._replace(view=view)) for ref, view in wanted]
+        if len({ref._id for ref, _ in wanted}) == len(wanted):
+            _start_all(reads)
+        else:
+            self.links.io.call(_start_all, reads)
         return reads
 
     def resume(self, ref: Ref[T], streams: Streams) -> "Read[T]":
         """Return the plain read that a wait has just given up on, or else a new one."""
-        read, _ = self._parked.pop(ref._id, (None, None))
+        read, _ = self._parked.pop((ref._id, ref._keys), (None, None))
         if read is not None:
             read.attach(ref)
             if read.options.streams == streams and not read.failed:
@@ -129,10 +133,11 @@ class Reader:
         slot, now, io = ref._slot, time.monotonic(), self.links.io
         gap, slot.polled = now - (slot.polled or now), now
         if slot.done:
-            token = weakref.ref(ref, partial(self._unpark, ref._id))
-            io.call(io.loop.call_later, max(_PARKED_SECONDS, 2 * gap), self._unpark, ref._id, token)
+            name = ref._id, ref._keys
+            token = weakref.ref(ref._whole, partial(self._unpark, name))
+            io.call(io.loop.call_later, max(_PARKED_SECONDS, 2 * gap), self._unpark, name, token)
             read.detach()
-            self._parked[ref._id] = read, token
+            self._parked[name] = read, token
 
     def unpack(self, packed: Packed, sideband: Sideband | None = None) -> Any:
         try:
@@ -152,15 +157,15 @@ class Reader:
     def close(self) -> None:
         self._parked.clear()
 
-    def _make_read(self, ref: Ref[T], options: ReadOptions | None) -> "Read[T]":
+    def _make_read(self, ref: Ref[T], options: ReadOptions) -> "Read[T]":
         self.table.request(ref)
         if not ref._slot.done:
             rely_on_io_thread()  # the read goes on in the background
-        return Read(self, ref, options or ReadOptions(current_streams(), self.devices))
+        return Read(self, ref, options._replace(keys=ref._keys) if ref._keys else options)
 
-    def _unpark(self, ref: RefId, token: object) -> None:
-        if self._parked.get(ref, (None, None))[1] is token:
-            self._parked.pop(ref, None)
+    def _unpark(self, name: _Name, token: object) -> None:
+        if self._parked.get(name, (None, None))[1] is token:
+            self._parked.pop(name, None)
 
 
 def _start_all(reads: list["Read[Any]"]) -> None:
@@ -171,8 +176,8 @@ def _start_all(reads: list["Read[Any]"]) -> None:
 class _Delivery:
     """Starts a read's transfers once the ref has its outcome. It does not keep the `Read` alive.
 
-    A value whose pickle is stored takes two transfers for `select=` or `into=`: first the pickle,
-    which says which tensors are wanted, and then those.
+    A value whose pickle is stored takes two transfers for `into=`, or if only a part is wanted:
+    first the pickle, which says which tensors are wanted, and then those.
     """
 
     def __init__(self, reader: Reader, ref: Ref[Any], options: ReadOptions) -> None:
@@ -222,8 +227,7 @@ class _Delivery:
         source = Source(packed.stored or (me, 0), packed.descriptor, options.forced, self._ref)
         if packed.stored is None:  # all of its tensors are inline
             source = source._replace(descriptor=engine.nothing, vouched=True)
-        chooses = options.select is not None or options.into is not None
-        is_last = not chooses or bool(packed.pickle) or pickle is not None
+        is_last = not options.chooses or bool(packed.pickle) or pickle is not None
         destination: ValueTensors | ValueInPlace
         if is_last and options.into is not None:
             destination = ValueInPlace(packed, options, pickle, engine.count)
@@ -312,8 +316,7 @@ class Read(Operation[T]):
         if isinstance(destination := self.landed.result(), ValueInPlace):
             destination.match.set_the_rest(self.options.streams)
             return self.options.into
-        value = self._unpack()
-        return value if self.options.select is None else outline.pick(value, self.options.select)
+        return self.options.choose(self._unpack())
 
     def _rebuild_exception(self) -> object:
         try:

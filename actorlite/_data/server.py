@@ -7,6 +7,7 @@ from actorlite._core.threads import ThreadPool
 from actorlite._data.pool import MemoryPool
 from actorlite._data.store import Store, StoredObject
 from actorlite._errors import StoreFullError, TransferError
+from actorlite._refs.table import FREED
 from actorlite._rpc.dispatch import LinkTable
 from actorlite._rpc.link import Link
 from actorlite._rpc.messages import Declined, Done, Grant, Lease, Message, Ok, Stage, Staged, Verify
@@ -78,7 +79,7 @@ class ObjectServer:
 
     def _on_lease(self, link: Link, lease: Lease) -> None:
         if (link.peer, lease.lease) not in self._leases:
-            found = self._store.enter(lease.number)
+            found = self._store.enter(lease.number, lease.pinned)
             if isinstance(found, Exception):
                 link.refuse(lease.id, found)
                 return
@@ -147,8 +148,13 @@ class ObjectServer:
         return Staged(stage.id, block.region.id, block.region.size, handle, block.offset)
 
     def _on_verify(self, link: Link, verify: Verify) -> None:
+        """Answer on whichever thread has read it, as the reader is waiting and nothing changes."""
+        lease = self._leases.get((link.peer, verify.lease))
+        if (stored := lease.stored if lease else self._store.find(verify.number)) is None:
+            link.refuse(verify.id, FREED)
+            return
         try:
-            _check_unchanged(self._leases[link.peer, verify.lease].stored)
+            _check_unchanged(stored)
             link.send(Ok(verify.id))
         except TransferError as error:
             link.refuse(verify.id, error)

@@ -1,6 +1,7 @@
 """Takes snapshots, which are copies of a value's tensors in this process's arenas."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from actorlite._data.contents import Contents
@@ -17,11 +18,17 @@ _GIL_SLICE = 8 << 20  # a copy between Python buffers holds the GIL, so it goes 
 
 
 class Snapshot(Contents):
-    """Copies tensors into one block for the host, and one for each library on each GPU."""
+    """Copies tensors into one block for the host, and one for each library on each GPU.
 
-    def __init__(self, arenas: ArenaSet, sources: Sequence[Buffer]) -> None:
+    `placed` gives, by index, the blocks of tensors that are in the store already and stay there.
+    """
+
+    def __init__(
+        self, arenas: ArenaSet, sources: Sequence[Buffer], placed: Mapping[int, Block]
+    ) -> None:
         super().__init__(arenas)
         self._sources = dict(enumerate(sources))  # those to copy, by index
+        self._placed = [(n, block, *self._sources.pop(n)[:2]) for n, block in placed.items()]
         self._in_flight: list[Buffer] = []  # kept from their allocator until they have been copied
         self._chunks: list[Chunk] = []
         self.table = TensorTable([source.layout for source in sources], self._chunks)
@@ -32,7 +39,8 @@ class Snapshot(Contents):
         for index, source in sources.items():
             groups.setdefault(source.layout.lane if source.layout.gpu else None, {})[index] = source
         for lane, group in groups.items():
-            offsets, size = layout.pack(source.layout.nbytes for source in group.values())
+            sizes = (source.layout.nbytes for source in group.values())
+            offsets, size = layout.pack(sizes, math.inf if lane else tensors.POOLED_FROM)
             block, buffer = (
                 self._take_block(lane.gpu if lane else None, size),
                 len(self.buffers) - 1,
@@ -40,10 +48,26 @@ class Snapshot(Contents):
             for (index, source), offset in zip(group.items(), offsets, strict=True):
                 self._chunks.append((index, 0, source.layout.nbytes, buffer, offset))
             self._copy(block, offsets, list(group.values()))
+        numbers: dict[Block, int] = {}
+        for index, block, shape, address in self._placed:
+            if numbers.setdefault(block, len(self.buffers)) == len(self.buffers):
+                self._add_block(block)
+            self._chunks.append((index, 0, shape.nbytes, numbers[block], address - block.address))
+        if self._placed:
+            self._follow(shape for _, _, shape, _ in self._placed)
 
     def settle(self, fences: Sequence[cuda.Fence]) -> None:
         super().settle(fences)
         self._in_flight.clear()
+
+    def _follow(self, layouts: Iterable[Layout]) -> None:
+        """Have readers wait for the queued work that may still be writing tensors in place."""
+        lanes = {each.lane for each in layouts if each.gpu is not None}
+        streams = current_streams() if lanes else {}
+        for lane in lanes:
+            assert lane.gpu is not None
+            if not cuda.is_idle(lane.gpu, handle := tensors.stream_handle(lane, streams)):
+                self.streams.add((lane.gpu, handle))
 
     def _copy(self, block: Block, offsets: list[int], sources: list[Buffer]) -> None:
         pairs = [(block.address + offset, s) for offset, s in zip(offsets, sources, strict=True)]

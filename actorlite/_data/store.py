@@ -10,8 +10,8 @@ from actorlite._core.future import Future, settled
 from actorlite._core.lock import state_lock
 from actorlite._core.threads import IoThread, ThreadPool
 from actorlite._core.tracebacks import copy_of
+from actorlite._data.allocations import AllocationTable
 from actorlite._data.contents import Contents
-from actorlite._data.live import AllocationTable
 from actorlite._data.pins import PinTable
 from actorlite._data.pool import MemoryPool
 from actorlite._errors import ObjectLostError, StoreFullError
@@ -26,7 +26,8 @@ _REVOKED = ObjectLostError(
     "A value has been withdrawn by al.revoke(). Ask its owner for a new ref."
 )
 _FLUSH_TIMEOUT = 2.0  # seconds that a full store waits for dropped objects to be freed
-_LARGEST_AWAITED, _GPU_SECONDS = 64 << 20, 500e-6
+# An idle thread waits for a GPU to finish an object of up to this size, for a time that grows so.
+_LARGEST_AWAITED, _GPU_SECONDS, _GPU_BYTES_A_SECOND = 2 << 30, 500e-6, 1e12
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.001, 0.1  # between looks at a pin, which sends no word as it ends
 
 _Work = Callable[[], None]
@@ -68,7 +69,7 @@ class Store:
     ) -> None:
         self.objects = 0
         self.nbytes = 0
-        self.allocations = AllocationTable()
+        self.allocations = AllocationTable(io, pool)
         self._io = io
         self._table = table
         self._pool = pool
@@ -80,6 +81,7 @@ class Store:
         self._credit = SpinCredit()
         self._stored: dict[int, StoredObject] = {}
         self._revoked: dict[int, StoredObject] = {}  # until their refs go
+        self._pinned: dict[int, StoredObject] = {}  # that are withdrawn, and wait for a pin to end
         table.on_free = self._free
 
     def add(
@@ -106,7 +108,7 @@ class Store:
                 self.objects += 1
             contents.fill()
             stored.descriptor = contents.describe(self._place, self._pins.handle)
-            stored.pinnable = contents.table is not None and not contents.live
+            stored.pinnable = contents.table is not None
             self._await_gpu(stored, meanwhile if nbytes <= _LARGEST_AWAITED else None)
             if stored.pinnable:
                 stored.ready.subscribe(partial(self._list, number))
@@ -122,14 +124,22 @@ class Store:
     def descriptor_of(self, number: int) -> bytes:
         return b"" if (stored := self._stored.get(number)) is None else stored.descriptor
 
-    def enter(self, number: int) -> StoredObject | ObjectLostError:
-        """Keep an object until `leave`, or return the reason why it cannot be read."""
+    def enter(self, number: int, pinned: bool) -> StoredObject | ObjectLostError:
+        """Keep an object until `leave`, or return the reason why it cannot be read.
+
+        A reader that has it `pinned` began before it was withdrawn, and so is never too late.
+        """
         with state_lock:
-            stored = self._stored.get(number)
+            stored = self.find(number) if pinned else self._stored.get(number)
             if stored is None:
                 return _REVOKED if number in self._revoked else FREED
             stored.users += 1
             return stored
+
+    def find(self, number: int) -> StoredObject | None:
+        """Return an object that a reader has pinned, even if it has been withdrawn since."""
+        with state_lock:
+            return self._stored.get(number) or self._pinned.get(number)
 
     def share(self, stored: StoredObject) -> bool:
         """Enter an object once more, unless all have left it."""
@@ -170,6 +180,8 @@ class Store:
         with state_lock:
             self._stored.clear()
             self._revoked.clear()
+            self._pinned.clear()
+            self.allocations.close()
             self._pins.close()
 
     def _await_gpu(self, stored: StoredObject, meanwhile: _Work | None = None) -> None:
@@ -178,7 +190,7 @@ class Store:
             return
         fences = [cuda.Fence(*stream) for stream in stored.contents.streams]
         if meanwhile is not None and self._credit.allows():
-            deadline = time.monotonic() + _GPU_SECONDS
+            deadline = time.monotonic() + _GPU_SECONDS + stored.nbytes / _GPU_BYTES_A_SECOND
             fences = [fence for fence in fences if not fence.passes_by(deadline, meanwhile)]
             self._credit.record(not fences)
         if fences:
@@ -199,9 +211,11 @@ class Store:
     def _leave_once_unpinned(self, number: int, stored: StoredObject, pause: float) -> None:
         with state_lock:
             if stored.pinnable and self._pins.is_pinned(number):
+                self._pinned[number] = stored
                 again = self._leave_once_unpinned, number, stored, min(2 * pause, _LONGEST_PAUSE)
                 self._io.call(self._io.loop.call_later, pause, *again)
             else:
+                self._pinned.pop(number, None)
                 self.leave(stored)
 
     def _full(self, nbytes: int, reason: str, counted: bool) -> StoreFullError:

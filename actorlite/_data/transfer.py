@@ -1,12 +1,13 @@
 """Brings one stored object to a destination, by carrying out a transfer's state machine."""
 
 import threading
-from collections import deque
-from collections.abc import Callable, Mapping
+from collections import Counter, deque
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 from actorlite import _errors
+from actorlite._core import timeline
 from actorlite._core.future import Future
 from actorlite._core.threads import IoThread, ThreadPool
 from actorlite._core.tracebacks import without_frames
@@ -14,11 +15,12 @@ from actorlite._data import descriptors
 from actorlite._data.copier import Copier, Leg, Moved, Step
 from actorlite._data.descriptors import Descriptor
 from actorlite._data.destinations import Destination, Wanted
+from actorlite._data.holds import Holds
 from actorlite._data.pins import PeerPins
 from actorlite._data.plans import CopyPlan
 from actorlite._data.producer import Producer, ReaderCapabilities, lost_with
 from actorlite._data.transfer_state import Do, Instruction, NoRouteLeft, State, TransferState
-from actorlite._data.views import ViewLease
+from actorlite._data.views import ViewLease, Views
 from actorlite._errors import RouteRefused, TransferError
 from actorlite._rpc import messages
 from actorlite._rpc.link import Request
@@ -28,6 +30,7 @@ from actorlite_transports.errors import Stalled
 from actorlite_transports.interface import Transport
 from actorlite_transports.memory.arena import Arena
 from actorlite_transports.memory.layout import Lane
+from actorlite_transports.memory.locks import Span
 
 CANCELLED = TransferError("This read was cancelled. Call al.get() again.")
 
@@ -53,6 +56,8 @@ class Services(Protocol):
     transports: Mapping[str, Transport]
     arena: Arena
     background: ThreadPool
+    holds: Holds
+    views: Views
 
     def record(self, producer: Producer, moved: Moved, failed: list[RouteRefused]) -> None: ...
 
@@ -97,7 +102,7 @@ class Transfer:
         self._windows: dict[int, messages.Staged] = {}  # by step
         self._spent: list[int] = []  # windows that the producer may reuse
         self._views: ViewLease | None = None
-        self._viewed: dict[str, int] = {}  # bytes, by route
+        self._viewed = Counter[str]()  # bytes that have needed no copy, by route
 
     def start(self, leads: bool = False, here: bool = False) -> None:
         """Begin. With `here`, this thread does the jobs until the producer has to be asked."""
@@ -199,7 +204,7 @@ class Transfer:
             stage = messages.Stage(link.next_id(), self._lease, spent, route, lands_on, ranges)
             self._ask(stage, instruction.step)
         elif do is Do.VERIFY:
-            self._ask(messages.Verify(link.next_id(), self._lease))
+            self._ask(messages.Verify(link.next_id(), self._lease, self.source.stored[1]))
         elif do is Do.PING:
             self._ask(messages.Ping(link.next_id()))
         elif do is Do.RECALL_JOB:
@@ -259,10 +264,10 @@ class Transfer:
         return self.descriptor, self._wanted
 
     def _try_pin(self) -> bool:
-        """Try to pin the snapshot, which lets it be read without asking its producer."""
+        """Try to pin the object, which lets it be read without asking its producer."""
         assert self.descriptor is not None
         link = self.producer.link
-        if self.descriptor.live or self._destination.views or link.lost or link.exit is not None:
+        if self._destination.views or link.lost or link.exit is not None:
             return False
         if self._pin is None and (pins := self.producer.pins(self.descriptor)) is not None:
             position = pins.choose(number := self.source.stored[1])
@@ -277,17 +282,31 @@ class Transfer:
         staged = [step.leg.route.staged for step in self._steps]
         return partial(self._state.planned, staged or [False])
 
-    def _view(self, lane: Lane, buffer: int, nbytes: int) -> tuple[int, object] | None:
+    def _view(
+        self, lane: Lane, buffer: int, spans: list[Span]
+    ) -> Sequence[tuple[int, object] | None]:
         leg = next(leg for leg in self._legs if leg.lane == lane and buffer in leg.buffers)
         route, engine = leg.route, self._engine
         if route.staged or route.lands_on != lane.gpu or not engine.transports[route.name].maps:
-            return None
-        region = self._copier.region(leg, buffer)
-        if self._views is None:
-            self._views = ViewLease(self.producer.link, self._lease, engine.io, engine.background)
-        self._views.keep(region)
-        self._viewed[route.name] = self._viewed.get(route.name, 0) + nbytes
-        return region.address + self._copier.buffers[buffer].offset, self._views
+            return ()
+        region, offset = self._copier.region(leg, buffer), self._copier.buffers[buffer].offset
+        spans = [(offset + start, offset + stop) for start, stop in spans]
+        began = timeline.on and timeline.now()
+        places: Sequence[tuple[int, object] | None]
+        if self._destination.views:
+            self._views = self._views or engine.views.under(self.producer.link, self._lease)
+            self._views.keep(region, sum(stop - start for start, stop in spans))
+            places = [(region.address + start, self._views) for start, _ in spans]
+        else:
+            places = engine.holds.take(region, spans)
+        found = zip(spans, places, strict=False)
+        nbytes = sum(stop - start for (start, stop), place in found if place)
+        self._viewed[route.name] += nbytes
+        if began and nbytes:
+            timeline.add(
+                "transfer", route.name, began, bytes=nbytes, source=self.producer.link.peer
+            )
+        return places
 
     def _copy(self, number: int) -> None:
         if self._steps:
@@ -319,7 +338,7 @@ class Transfer:
                 self.follow()
                 self._engine.io.call(self._engine.dispatch, self)
                 return
-            copier.clone(destination.plan(lambda *_: None), destination.chunks(), whole)
+            copier.clone(destination.plan(lambda *_: ()), destination.chunks(), whole)
             destination.finish()
             copier.drain()
         except BaseException as error:
@@ -375,7 +394,7 @@ class Transfer:
             explained = _errors.SerializationError(f"{text} Install it.")
         elif _errors.is_out_of_memory(error):
             explained = _errors.StoreFullError(f"The reader has no room for this value: {error}")
-        elif isinstance(error, _errors.ActorliteError | ValueError | TypeError | KeyError):
+        elif isinstance(error, _errors.ActorliteError | ValueError | TypeError | LookupError):
             return error
         else:
             explained = TransferError(f"A read failed: {type(error).__name__}: {error}")

@@ -39,6 +39,17 @@ class ReadOptions(NamedTuple):
     view: bool = False
     select: Sequence[Any] | None = None
     into: Any = None
+    keys: tuple[Any, ...] = ()  # that lead to the item of the value that is being read
+
+    @property
+    def chooses(self) -> bool:
+        """Return whether it takes the value's pickle to know which tensors are wanted."""
+        return self.select is not None or self.into is not None or bool(self.keys)
+
+    def choose(self, value: Any) -> Any:
+        """Return the part of a value, or of its outline, that has been asked for."""
+        value = outline.follow(value, self.keys)
+        return value if self.select is None else outline.pick(value, self.select)
 
 
 def _outline(packed: Packed, pickle: Any) -> Any:
@@ -65,6 +76,7 @@ class ValueTensors(NewTensors):
         self._pickle = pickle
 
     def prepare(self, descriptor: Descriptor) -> Wanted:
+        self.copy_on_write = not descriptor.live
         layouts, chunks = descriptors.decode_table(descriptor.tensors)
         if (indices := self._select(len(layouts))) is not None:
             chunks = [chunk for chunk in chunks if chunk[0] in indices]
@@ -80,16 +92,15 @@ class ValueTensors(NewTensors):
 
     def _select(self, count: int) -> set[int | None] | None:
         packed, options = self._packed, self._options
-        if options.select is None and options.into is None:
+        if not options.chooses:
             return None
         if not packed.pickle and self._pickle is None:
             return {count - 1}  # the pickle comes last, and it has to be read before the others
-        assert options.select is not None
         try:
             value = _outline(packed, self._pickle)
         except Exception:
             return None  # it needs its tensors to be rebuilt, so all of them move
-        found = outline.tensors_in(outline.pick(value, options.select))
+        found = outline.tensors_in(options.choose(value))
         return {each.index for each in found if type(each) is Placeholder}
 
 
@@ -172,7 +183,7 @@ class ValueInPlace(InPlace):
                 f"into= cannot take this value, which cannot be rebuilt without its tensors "
                 f"({type(error).__name__}: {error}). Read it without into=."
             ) from None
-        return value if self._options.select is None else outline.pick(value, self._options.select)
+        return self._options.choose(value)
 
 
 def _plan(

@@ -18,6 +18,7 @@ _OF_LOAD = {  # by the field of `Load`
     "objects": ("gauge", "Objects in the process's store"),
     "stored_bytes": ("gauge", "Tensor data in the process's store"),
     "reserved_bytes": ("gauge", "Memory in the store's arenas, used or not"),
+    "held_bytes": ("gauge", "Memory held by tensors that the process has received"),
 }
 _FAMILIES: dict[str, tuple[str, str, tuple[str, ...]]] = {
     "up": ("gauge", "Whether there is a runtime, and its driver has answered", ()),

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Generator
-from typing import TYPE_CHECKING, Any, Generic, NoReturn, Protocol, Self, TypeVar
+from collections.abc import Generator, Hashable
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, NoReturn, Protocol, Self, TypeVar
 
 import msgspec
 
 from actorlite._core.future import Future
+from actorlite._core.lock import state_lock
 from actorlite._core.operation import (
     Steps,
     awaiting,
@@ -19,12 +20,15 @@ from actorlite._errors import (
     CallCancelledError,
     MethodRaised,
     ObjectLostError,
+    Unsendable,
 )
 from actorlite._rpc.link import Request
 from actorlite._rpc.messages import Cause, RefId
 from actorlite._rpc.peers import id_of
 
 T_co = TypeVar("T_co", covariant=True)
+
+_LARGEST_ANNOUNCED = 4 << 10  # of a value that travels with its ref
 
 log = logging.getLogger("actorlite")
 
@@ -38,6 +42,7 @@ class Packed(msgspec.Struct, eq=False):
     storage: Ref[Any] | None = None  # keeps them there, unless the owner of our ref does that
     descriptor: bytes = b""  # of the stored object, unless it is large
     nbytes: int = 0  # of those tensors, in the process that stores them
+    live: bool = False  # that process has put them with copy=False
 
 
 class Carrier(Protocol):
@@ -98,6 +103,20 @@ class ResultSlot(Request[Packed | None]):
         """Return the value if it has come and has no stored tensors to be read."""
         packed = self.value if self.done and self.error is None else None
         return packed if packed is not None and packed.stored is None else None
+
+    @property
+    def live_value(self) -> Packed | None:
+        """Return a small value of live tensors. It travels with its ref, to save a `Fetch`."""
+        packed = self.value
+        if packed is None or not packed.live or packed.refs:
+            return None
+        return packed if len(packed.pickle) + len(packed.descriptor) <= _LARGEST_ANNOUNCED else None
+
+    def learn(self, value: Packed) -> None:
+        """Take an outcome that has come with the ref, unless its owner has been asked for it."""
+        with state_lock:
+            if not self.requested:
+                self.value, self.done, self.requested = value, True, True
 
     def settle(self, value: Packed | None) -> None:
         self.lent, self.value = None, value
@@ -164,6 +183,9 @@ class Ref(Generic[T_co]):
 
     __slots__ = ("_resolver", "_id", "_slot", "_counted", "__weakref__")
 
+    _keys: tuple[Any, ...] = ()  # see `ItemRef`
+    __iter__: ClassVar[None] = None  # or Python would iterate by `__getitem__`, for ever
+
     def __init__(
         self, resolver: Resolver, id: RefId, slot: ResultSlot, counted: bool = False
     ) -> None:
@@ -185,6 +207,17 @@ class Ref(Generic[T_co]):
 
         def _arrives_as(self) -> T_co: ...
 
+    @property
+    def _whole(self) -> Ref[Any]:
+        """Return the ref that is counted, and that travels."""
+        return self
+
+    def __getitem__(self, key: Any) -> Ref[Any]:
+        """Return a ref to one item of a dict, list or tuple. Only that item's tensors will move."""
+        if isinstance(key, slice | Ref) or not isinstance(key, Hashable):
+            raise TypeError(f"ref[key] takes one key or position, not a {type(key).__name__}.")
+        return ItemRef(self._whole, (*self._keys, key))
+
     def __enter__(self) -> Self:
         return self
 
@@ -196,11 +229,14 @@ class Ref(Generic[T_co]):
         return hash(self._id)
 
     def __eq__(self, other: object) -> bool:
-        return self._id == other._id if isinstance(other, Ref) else NotImplemented
+        if not isinstance(other, Ref):
+            return NotImplemented
+        return self._id == other._id and self._keys == other._keys
 
     def __repr__(self) -> str:
         call = f" to {self._slot.call}()" if self._slot.call else ""
-        return f"<Ref {id_of(self._id[0])}/{self._id[1]}{call}>"
+        keys = "".join(f"[{key!r}]" for key in self._keys)
+        return f"<Ref {id_of(self._id[0])}/{self._id[1]}{call}{keys}>"
 
     def __copy__(self) -> Ref[T_co]:
         return self
@@ -212,6 +248,40 @@ class Ref(Generic[T_co]):
         raise TypeError(
             "A Ref cannot be pickled outside actorlite, because nothing would keep its value "
             "alive. Pass it in a call or to al.put(), or await it and pickle the value."
+        )
+
+
+class ItemRef(Ref[Any]):
+    """Stands for the item that some keys lead to. It shares the slot of the ref to the whole."""
+
+    __slots__ = ("_of", "_keys")
+
+    def __init__(self, whole: Ref[Any], keys: tuple[Any, ...]) -> None:
+        super().__init__(whole._resolver, whole._id, whole._slot)
+        self._of = whole
+        self._keys = keys
+
+    @property
+    def _whole(self) -> Ref[Any]:
+        return self._of
+
+
+class ByView(Generic[T_co]):
+    """Marks a ref that is to be replaced by views of its stored tensors."""
+
+    __slots__ = ("ref",)
+
+    def __init__(self, ref: Ref[T_co]) -> None:
+        self.ref = ref
+
+    if TYPE_CHECKING:
+
+        def _arrives_as(self) -> T_co: ...
+
+    def __reduce__(self) -> NoReturn:
+        raise Unsendable(
+            "al.view() is only for a direct argument of a call. Anywhere else, pass the ref, and "
+            "read it with al.get(ref, view=True)."
         )
 
 

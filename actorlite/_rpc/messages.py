@@ -17,7 +17,7 @@ from actorlite._rpc.records import Gpu as Gpu
 from actorlite._rpc.records import Host as Host
 from actorlite._rpc.records import Load, ObjectRecord, StatusSnapshot
 
-VERSION = 4
+VERSION = 5
 RELEASE = "0.1.0"
 
 RefId = tuple[str, int]  # the owner, and a number unique in it: negative for a put
@@ -109,6 +109,13 @@ class Loan(_Part):
     call: int  # that has the ref as an argument
 
 
+class Choice(_Part):
+    """Says how to read a ref argument, when that is not simply its whole value."""
+
+    view: bool
+    keys: bytes  # the pickle of those that lead to an item, or empty
+
+
 class Call(_Message):
     """Asks an actor to run a method. The answer is `Result`, and (sender, id) is the ref's id."""
 
@@ -125,6 +132,7 @@ class Call(_Message):
     promised: tuple[int, ...] = ()
     # The indices above count these refs too, although they are left out of `arguments.refs`.
     loans: tuple[tuple[int, Loan], ...] = ()
+    choices: dict[int | str, Choice] | None = None  # by position or keyword
 
 
 class Result(_Message):
@@ -231,6 +239,7 @@ class Lease(_Message):
     views: bool  # the reader may keep the memory itself
     describe: bool
     exports: list[tuple[int, str]]  # (buffer, route)
+    pinned: bool = False  # the reader has begun under a pin, which it keeps until the answer
 
 
 class Grant(_Message):
@@ -268,10 +277,11 @@ class Staged(_Message):
 
 
 class Verify(_Message):
-    """Asks a producer to answer `Ok` if no tensor of the lease is known to have changed."""
+    """Asks a producer to answer `Ok` if no tensor of an object is known to have changed."""
 
     id: int
-    lease: int
+    lease: int  # 0 if the reader has it pinned
+    number: int
 
 
 class Done(_Message):
@@ -304,6 +314,7 @@ class StatsReport(_Message):
     nbytes: int
     reserved: int
     received: dict[str, int]
+    held: int
     counters: dict[str, int]  # of the transports
 
 

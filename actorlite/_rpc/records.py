@@ -49,6 +49,7 @@ class Load(msgspec.Struct):
     stored_bytes: int
     reserved_bytes: int
     received_bytes: dict[str, int]
+    held_bytes: int  # by the tensors that it has received
 
 
 class ProcessRecord(msgspec.Struct):

@@ -1,5 +1,6 @@
 """Finds and picks the tensors of an outline: a value with placeholders for its tensors."""
 
+import reprlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -37,11 +38,33 @@ def has_tensors(value: object) -> bool:
 
 def pick(value: object, keys: Sequence[Any]) -> dict[Any, Any]:
     if not isinstance(value, Mapping):
-        kind = "a tensor" if type(value) is Placeholder else f"a {type(value).__name__}"
-        raise TypeError(f"select= takes keys of a stored mapping, and this value is {kind}.")
+        text = f"select= takes keys of a stored mapping, and this value is {_kind(value)}."
+        raise TypeError(text)
     present = set(value.keys())
     if missing := [key for key in keys if key not in present]:
         raise KeyError(
             f"select= names {listing(missing)}; the value has {listing(list(value.keys()))}."
         )
     return {key: value[key] for key in keys}
+
+
+def follow(value: Any, keys: Sequence[Any]) -> Any:
+    """Return the item that `ref[key][key]...` stands for."""
+    for key in keys:
+        asked, kind = f"ref[{reprlib.repr(key)}]", _kind(value)
+        if isinstance(value, Mapping):
+            if key not in value:
+                raise KeyError(f"{asked} is not in the value, which has {listing(list(value))}.")
+        elif not isinstance(value, list | tuple):
+            raise TypeError(f"{asked} needs a dict, a list or a tuple, and the value is {kind}.")
+        elif not hasattr(key, "__index__"):
+            raise TypeError(f"{asked} needs a dict, and the value is {kind}. Give a position.")
+        elif not -len(value) <= key.__index__() < len(value):
+            raise IndexError(f"{asked} is not in the value, which is {kind} of {len(value):,}.")
+        value = value[key]
+    return value
+
+
+def _kind(value: object) -> str:
+    is_tensor = type(value) is Placeholder or libraries.name_of(value)
+    return "a tensor" if is_tensor else f"a {type(value).__name__}"

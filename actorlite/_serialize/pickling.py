@@ -17,7 +17,8 @@ import cloudpickle
 import msgspec
 
 from actorlite._core.tracebacks import builtin_base, construct, take_apart
-from actorlite._refs.ref import ByRef, Ref
+from actorlite._refs.ref import ByRef, ItemRef, Packed, Ref
+from actorlite._rpc.messages import RefId
 from actorlite._serialize import script_code
 from actorlite_transports.arrays import libraries, tensors
 from actorlite_transports.arrays.libraries import Buffer
@@ -115,8 +116,8 @@ def dump(value: object, refs: list[Ref[Any]], inline: bool) -> tuple[list[Any], 
     pickler.dump(value)
     chunks = [_PREAMBLE, *pickler.chunks]
     parts = chunks, pickler.buffers, pickler.inline_bytes
+    pickler.reset()
     if len(chunks) == 2 and len(chunks[1]) <= _LARGEST_REUSED:
-        pickler.reset()
         _spare.append(pickler)
     return parts
 
@@ -146,9 +147,13 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         kind = type(obj)
         if kind is types.FunctionType and obj in _REBUILDERS:
             return NotImplemented  # by name, without asking cloudpickle
-        if kind is Ref or kind is ByRef:
-            self.refs.append(obj if kind is Ref else obj.ref)
-            return _ref, (_SIDEBAND, len(self.refs) - 1)
+        if kind is Ref or kind is ByRef or kind is ItemRef:
+            ref = obj.ref if kind is ByRef else obj
+            self.refs.append(ref._whole)
+            if (live := ref._slot.live_value) is not None and not ref._keys:
+                parts = live.pickle, live.stored, live.descriptor
+                return _live_ref, (_SIDEBAND, len(self.refs) - 1, *parts)
+            return _ref, (_SIDEBAND, len(self.refs) - 1, *ref._keys)
         if library := libraries.BY_EXACT_TYPE.get(kind) or libraries.name_of(obj):
             if kind in libraries.BY_EXACT_TYPE and (small := self._reduce_small(library, obj)):
                 return small
@@ -196,7 +201,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 return _subclass, (kind, data, requires_grad), state, None, None, _set_attributes
         if not libraries.is_plain_torch(tensor):
             unusual: object = tensor.detach()
-            return unusual.__reduce_ex__(5)  # torch's own way, which gives us its parts
+            reduced = unusual.__reduce_ex__(5)  # torch's own way, which gives us its parts
+            return reduced if tensor.layout is torch.strided else (_sparse, reduced)
         return self._reduce_view("torch", tensor)
 
     def _reduce_array(self, library: str, array: Any) -> Any:
@@ -252,8 +258,16 @@ def _reduce_exception(error: Any) -> Any:
 # What the unpickler calls.
 
 
-def _ref(sideband: Sideband, index: int) -> Ref[Any]:
-    return sideband.refs[index]
+def _ref(sideband: Sideband, index: int, *keys: Any) -> Ref[Any]:
+    return ItemRef(sideband.refs[index], keys) if keys else sideband.refs[index]
+
+
+def _live_ref(
+    sideband: Sideband, index: int, pickle: bytes, stored: RefId, descriptor: bytes
+) -> Ref[Any]:
+    ref = sideband.refs[index]
+    ref._slot.learn(Packed(pickle, (), stored, None, descriptor))
+    return ref
 
 
 def _stored(sideband: Sideband, index: int) -> Any:
@@ -298,9 +312,18 @@ def _subclass(kind: type[torch.Tensor], data: Any, requires_grad: bool) -> Any:
     )
 
 
+def _sparse(rebuild: Callable[..., Any], parts: tuple[Any, ...]) -> Any:
+    """Rebuild a sparse tensor. torch lists it for a `torch.load` to check, and so would keep it."""
+    import torch
+
+    tensor, unchecked = rebuild(*parts), torch._utils._sparse_tensors_to_validate
+    unchecked[:] = [other for other in unchecked if other is not tensor]
+    return tensor
+
+
 def _set_attributes(obj: object, attributes: dict[str, Any]) -> None:
     for name, value in attributes.items() if type(obj) is not Placeholder else ():
         object.__setattr__(obj, name, value)  # a frozen dataclass refuses setattr()
 
 
-_REBUILDERS = frozenset({_ref, _stored, _inline, _number})
+_REBUILDERS = frozenset({_ref, _live_ref, _stored, _inline, _number})

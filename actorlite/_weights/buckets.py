@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
+from actorlite._data.allocations import AllocationTable, Key
 from actorlite._data.contents import Contents
-from actorlite._data.live import AllocationTable, Key
 from actorlite._data.objects import Objects
 from actorlite_transports.memory.arena import ArenaSet
 from actorlite_transports.memory.region import Region

@@ -7,6 +7,7 @@ from typing import Any
 
 from actorlite._core.future import Future, settled
 from actorlite._data import live
+from actorlite._data.allocations import Key
 from actorlite._data.descriptors import Chunk
 from actorlite._data.objects import Objects
 from actorlite._data.pool import UNMAP_TIMEOUT
@@ -26,7 +27,7 @@ def can_export(buffer: Buffer) -> bool:
     return buffer.layout.gpu is not None
 
 
-def is_exportable(key: live.Key) -> bool:
+def is_exportable(key: Key) -> bool:
     return bool(key[3])
 
 
@@ -74,7 +75,7 @@ class SourcePlan:
         self.queues: dict[tuple[str, str | None], layout.Layout] = {}  # one of each kind
         self._objects = objects
         self._ended = False
-        self._allocations: dict[live.Key, int] = {}  # and the span of each
+        self._allocations: dict[Key, int] = {}  # and the span of each
         self._watches: list[weakref.ref[Any]] = []
         whole, in_place, packed = self._sort(named)
         self._serials = [
@@ -113,7 +114,7 @@ class SourcePlan:
     ) -> tuple[Manifest, list[Chunk], dict[Any, list[tuple[int, int, Buffer]]]]:
         whole, in_place, seen = Manifest(), list[Chunk](), dict[object, int]()
         packed: dict[Any, list[tuple[int, int, Buffer]]] = {}
-        key: live.Key = (0, 0, None, 0)
+        key: Key = (0, 0, None, 0)
         on_freed = _weakly(self._on_freed)
         for position, (name, tensor) in enumerate(zip(named.names, named.tensors, strict=True)):
             buffer = manifest.describe(name, tensor)

@@ -143,7 +143,7 @@ async def _serve(process: Process, boot: Boot, mailbox: Mailbox) -> None:
                 await links.to(links.driver).ask(Ready(links.next_id(), actor))
             self_waits.task, self_waits.opened = None, True
             runner.open(instance)
-            runner.succeed(job, handle)
+            runner.succeed(job, [handle])
             mailbox.open()
         await mailbox.drained.wait()
     runner.instance = None  # so that its finalizers run, and its files are flushed

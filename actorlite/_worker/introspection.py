@@ -60,6 +60,7 @@ class Inspector:
             stored_bytes=objects.store.nbytes,
             reserved_bytes=objects.pool.reserved,
             received_bytes=objects.engine.received(),
+            held_bytes=objects.engine.held_bytes,
         )
 
     def _largest(self, count: int) -> list[ObjectRecord]:

@@ -13,14 +13,17 @@ from actorlite._core.future import Future, has_failed, until, wait_until
 from actorlite._core.operation import Awaited, Steps
 from actorlite._data.objects import Objects
 from actorlite._data.reader import Read
-from actorlite._refs.ref import Packed, Ref
+from actorlite._errors import SerializationError
+from actorlite._refs.ref import ItemRef, Packed, Ref
 from actorlite._rpc.link import Link
-from actorlite._rpc.messages import Call, RefId
+from actorlite._rpc.messages import Call, Choice, RefId
+from actorlite._serialize import outline
 from actorlite._serialize.pickling import Sideband
 from actorlite_transports.arrays.streams import current_streams
 
 _MOST_COPIED = 8  # stored objects, by the actor's loop for one call
 _NONE: dict[Any, Any] = {}
+_WHOLE = Choice(view=False, keys=b"")
 
 
 class Job(msgspec.Struct, eq=False):
@@ -72,10 +75,11 @@ class Job(msgspec.Struct, eq=False):
         if len(stored) > _MOST_COPIED:
             return False
         if stored:
-            streams, copied = current_streams(), {}
+            streams, copied, copy_now = current_streams(), {}, objects.reader.copy_now
             try:
                 for key, value in stored.items():
-                    if (sideband := objects.reader.copy_now(value, streams)) is None:
+                    choice = self._choice(key)
+                    if choice.keys or (sideband := copy_now(value, streams, choice.view)) is None:
                         return False
                     copied[key] = sideband
             except Exception:  # a transfer will meet it too, and fail the call with it
@@ -103,10 +107,16 @@ class Job(msgspec.Struct, eq=False):
         if self.copy_now(objects):
             await asyncio.sleep(0)  # or a lane would copy for all of its calls before any had run
             return
+        try:
+            keys = self._keys(objects)
+        except SerializationError:  # `take_arguments` will meet it too, and fail the call with it
+            return
         refs: dict[int | str | None, Any] = {p: self.packed.refs[i] for p, i in self.call.awaited}
+        refs |= {place: ItemRef(refs[place], its_keys) for place, its_keys in keys.items()}
         if self.packed.stored is not None:
             refs[None] = objects.ref_to(self.packed)
-        self.reads = dict(zip(refs, objects.reader.read_all(list(refs.values())), strict=True))
+        wanted = [(ref, self._choice(place).view) for place, ref in refs.items()]
+        self.reads = dict(zip(refs, objects.reader.read_all(wanted), strict=True))
         reads = {read.landed: read for read in self.reads.values()}
         if len(reads) == 1:
             await next(iter(reads))
@@ -145,6 +155,7 @@ class Job(msgspec.Struct, eq=False):
         if not (reads or copied or self.call.awaited):
             return unpack(packed)  # type: ignore[no-any-return]
         reads, copied, self.spent = reads or _NONE, copied or _NONE, []
+        keys = self._keys(objects) if self.call.choices else _NONE
         for read in reads.values():
             if read.landed.done and read.failed:
                 read.result()
@@ -154,7 +165,9 @@ class Job(msgspec.Struct, eq=False):
             if (plain := ref._slot.plain) is not None:
                 if ref._counted and not plain.refs:
                     self.spent.append(ref)  # letting go of it now would delay the call
-                value = unpack(plain)
+                value = (
+                    outline.follow(unpack(plain), keys[place]) if place in keys else unpack(plain)
+                )
             elif place in copied:
                 assert ref._slot.value is not None
                 value = unpack(ref._slot.value, copied[place])
@@ -162,3 +175,11 @@ class Job(msgspec.Struct, eq=False):
                 value = reads[place].result()
             (args if isinstance(place, int) else kwargs)[place] = value
         return args, kwargs
+
+    def _choice(self, place: Any) -> Choice:
+        return (self.call.choices or _NONE).get(place, _WHOLE)
+
+    def _keys(self, objects: Objects) -> dict[int | str, tuple[Any, ...]]:
+        """Unpickle the keys of the arguments that are refs to items."""
+        choices, unpack = (self.call.choices or _NONE).items(), objects.reader.unpack
+        return {place: unpack(Packed(choice.keys)) for place, choice in choices if choice.keys}

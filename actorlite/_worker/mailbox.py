@@ -35,6 +35,7 @@ _READ_BY_THE_LOOP: tuple[type, ...] = (
     messages.Forward,
     messages.Forwarded,
     messages.Release,
+    messages.Verify,
 )
 
 
@@ -52,6 +53,7 @@ class Mailbox:
         self._name = name
         self._slots = asyncio.Semaphore(max_concurrency) if max_concurrency else None
         self._opened = asyncio.Event()
+        self._is_open = False  # a call may start as it arrives
         self._lanes: dict[str, OrderedDict[Job, None]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._unanswered = process.objects.self_waits.calls
@@ -89,6 +91,7 @@ class Mailbox:
     def open(self) -> None:
         """Let calls start, now that __init__ has ended well."""
         self._opened.set()
+        self.loop.call_soon(setattr, self, "_is_open", True)  # after the lanes that have waited
 
     def _on_call(self, link: Link, call: Call) -> None:
         self._admit(link, call)
@@ -231,7 +234,7 @@ class Mailbox:
             self.init.set_result(job)
         elif caller in self._lanes and not call.urgent:
             self._lanes[caller][job] = None
-        elif job.is_ready() and (self._slots is None or call.urgent) and self._opened.is_set():
+        elif job.is_ready() and (self._slots is None or call.urgent) and self._is_open:
             self.runner.start(job)
         elif call.urgent:
             self._spawn(self._prepare_and_start(job))

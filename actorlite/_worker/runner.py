@@ -137,12 +137,12 @@ class Runner:
         if bound := self._bind(job):
             method, args, kwargs = bound
             try:
-                result = method(*args, **kwargs)
+                result = [method(*args, **kwargs)]
             except BaseException as error:
                 self.fail(job, error)
                 return
-            if type(result) is CoroutineType:  # a plain decorator around an async method
-                self._begin_task(job, result)
+            if type(result[0]) is CoroutineType:  # a plain decorator around an async method
+                self._begin_task(job, result[0])
             else:
                 self.succeed(job, result)
 
@@ -162,7 +162,7 @@ class Runner:
             elif job.cancelled and job.task is not None:
                 job.task.cancel()
                 job.task = None  # so that it is cancelled only once
-            result = await begun
+            result = [await begun]
         except BaseException as error:
             self.fail(job, error)
         else:
@@ -194,29 +194,30 @@ class Runner:
             self.fail(job, error, relayed=True)
             return None
 
-    def succeed(self, job: Job, result: object) -> None:
+    def succeed(self, job: Job, result: list[Any]) -> None:
+        """Answer with the value in `result`. It is in a list so that packing it can drop it."""
         if self._objects.table.forked:
             _end_fork(SystemExit())
         if job.cancelled:
             self._on_finished(job)
             return
         try:
-            data = pickle_scalars((result,), result)
+            data = pickle_scalars(result, result[0])
             packed = Packed(data) if data else self._pack(job, result)
         except BaseException as error:
             self.fail(job, error)
         else:
             self._answer(job, packed, None)
 
-    def _pack(self, job: Job, result: object) -> Packed:
-        if type(result) in _GENERATORS:
+    def _pack(self, job: Job, result: list[Any]) -> Packed:
+        if type(result[0]) in _GENERATORS:
             raise SerializationError(
                 f"{self._where(job)} returned a generator. To stream its items, make the "
                 "method a generator itself, with `yield from`, or `async for` and `yield`."
             )
-        return self._objects.pack(
+        return self._objects.pack_result(
             result,
-            lambda: (f"return from {self._where(job)}", [("result", result)]),
+            lambda: (f"return from {self._where(job)}", [("result", each) for each in result]),
             meanwhile=self._reader.read_for if len(self._unanswered) == 1 else None,
         )
 

@@ -41,8 +41,8 @@ class StreamSender:
         if isinstance(source, AsyncIterator):
             try:
                 async for item in source:
-                    self._send(item)
-                    del item
+                    box, item = [item], None
+                    self._send(box)
                     # One that never awaits would otherwise keep the loop from every other call.
                     if monotonic() > self._turn_ends or self._is_full() or self._job.cancelled:
                         await self._pause()
@@ -51,9 +51,8 @@ class StreamSender:
                     await source.aclose()
         elif isinstance(source, Iterator):
             try:
-                while (item := next(source, _END)) is not _END:
-                    self._send(item)
-                    del item
+                while (box := [next(source, _END)])[0] is not _END:
+                    self._send(box)
                     await self._pause()
             finally:
                 if hasattr(source, "close"):
@@ -64,15 +63,19 @@ class StreamSender:
                 f"{type(source).__name__}. Call it from another method."
             )
 
-    def _send(self, item: object) -> None:
+    def _send(self, box: list[Any]) -> None:
+        """Send the one item in `box`, and take it out."""
         job, objects = self._job, self._objects
         if not job.cancelled:
-            packed = objects.pack(item, lambda: (f"yield from {self._where}", [("item", item)]))
+            packed = objects.pack_result(
+                box, lambda: (f"yield from {self._where}", [("item", item) for item in box])
+            )
             payload = objects.table.export(packed, job.link.peer)
             job.link.send(Item(job.call.id, payload), self._sent - self._taken)
             self._sent += 1
             if packed.nbytes:
                 self._stored.append((self._sent, packed.nbytes))
+        box.clear()
 
     def _is_full(self) -> bool:
         stored, taken = self._stored, self._taken

@@ -17,7 +17,8 @@ from support import run_script, stores
 
 async def test_trim_gives_back_what_is_unused_mappings_included_and_nothing_else(runtime):
     def slabs(pid):
-        return sum("memfd:actorlite" in m.path for m in psutil.Process(pid).memory_maps(False))
+        with open(f"/proc/{pid}/maps") as maps:
+            return len({line.split()[4] for line in maps if "memfd:actorlite" in line})
 
     producer, reader = await workers(2)
     pids = await producer.pid(), await reader.pid()
@@ -25,7 +26,7 @@ async def test_trim_gives_back_what_is_unused_mappings_included_and_nothing_else
     assert await reader.total(kept, producer.array(1, 8 * LARGE)) == 10 * LARGE
     await stores(producer, 1)
     assert list(map(slabs, pids)) == [2, 2]
-    await al.trim(producer)
+    await al.trim(reader), await al.trim(producer)
     assert list(map(slabs, pids)) == [1, 1]
     assert (await al.stats(producer)).reserved_bytes == 2 << 20
     assert await reader.total(kept) == 2 * LARGE
@@ -53,8 +54,8 @@ async def test_idle_slabs_make_way_and_a_reader_with_no_room_says_so(runtime, mo
     monkeypatch.setattr(host, "available_memory", lambda: (9 << 20) - store.reserved)
     ref = al.put(np.ones(LARGE * 4))
     with pytest.raises(al.StoreFullError, match="reader has no room"):
-        await ref
-    assert (await al.get(ref, view=True)).sum() == LARGE * 4
+        await al.get(ref, transport="tcp")
+    assert (await ref).sum() == (await al.get(ref, view=True)).sum() == LARGE * 4
 
 
 def test_a_containers_memory_limit_counts_and_its_file_cache_does_not(tmp_path):

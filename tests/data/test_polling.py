@@ -73,7 +73,7 @@ async def test_a_read_that_was_given_up_goes_with_its_ref(monkeypatch):
     while not parked:  # unless the read outruns us
         with contextlib.suppress(TimeoutError):
             ref.result(timeout=0)
-    read = weakref.ref(parked[ref._id][0])
+    read = weakref.ref(parked[ref._id, ()][0])
     del ref
     await stores(actor, 0)
     await eventually(lambda: read() is None)

@@ -1,5 +1,7 @@
 """The very class that the runtime uses, over simulated links."""
 
+from random import Random
+
 import pytest
 from counting_model import Violation, World, search
 from hypothesis import given, settings
@@ -102,13 +104,9 @@ def test_long_histories_end_with_every_living_owners_object_freed_once(random):
 
 @pytest.mark.parametrize(("counter", "fault"), BROKEN[:4])
 def test_long_histories_catch_a_broken_counter(counter, fault):
-    @settings(max_examples=500, report_multiple_bugs=False, phases=["generate"])
-    @given(st.randoms(use_true_random=True))
-    def run(random):
-        live_a_long_history(counter, random)
-
     with pytest.raises(Violation, match=fault):
-        run()
+        for seed in range(10_000):
+            live_a_long_history(counter, Random(seed))
 
 
 def test_a_ref_from_its_owner_costs_one_message_in_all():

@@ -46,6 +46,10 @@ class Library:
     def address(self, tensor: Any) -> int:
         return self.describe(tensor).address
 
+    def storage(self, tensor: Any) -> Any:
+        """Return an object that lives as long as any view of the tensor, and has an `address`."""
+        return tensor if tensor.base is None else tensor.base
+
     def byte_strides(self, tensor: Any) -> tuple[int, ...]:
         return tuple(tensor.strides)
 
@@ -114,6 +118,9 @@ class Torch(Library):
 
     def address(self, tensor: Any) -> int:
         return int(tensor.data_ptr())
+
+    def storage(self, tensor: Any) -> Any:
+        return tensor.untyped_storage()
 
     def byte_strides(self, tensor: Any) -> tuple[int, ...]:
         return tuple(stride * tensor.element_size() for stride in tensor.stride())

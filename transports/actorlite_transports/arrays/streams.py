@@ -14,15 +14,18 @@ Streams = Mapping[tuple[str, int], Any]
 _AS_IT_IS = contextlib.nullcontext()
 
 
+def torch_has_started_cuda() -> bool:
+    torch = sys.modules.get("torch.cuda")  # another thread may be half-way through importing it
+    return hasattr(torch, "is_initialized") and torch is not None and torch.is_initialized()
+
+
 def current_streams() -> Streams:
     """Return the calling thread's streams, without importing a library or starting CUDA."""
     streams = {}
-    # Another thread may be half-way through importing either module.
-    torch = sys.modules.get("torch.cuda")
-    if hasattr(torch, "is_initialized") and torch is not None and torch.is_initialized():
+    if torch_has_started_cuda():
         for index in range(len(cuda.gpus())):
             streams["torch", index] = _torch_stream(index, _torch_handle(index))
-    cupy = sys.modules.get("cupy.cuda")
+    cupy = sys.modules.get("cupy.cuda")  # as with torch, it may be half imported
     if hasattr(cupy, "get_current_stream") and cupy is not None:
         for index in range(len(streams) or cuda.count_if_started()):
             streams["cupy", index] = cupy.get_current_stream(index)

@@ -53,8 +53,16 @@ def allocate(layout: Layout, streams: Streams, pool: Arena | None = None) -> Buf
     library = libraries.BY_NAME[layout.library]
     if pool is not None and layout.gpu is None and layout.nbytes >= POOLED_FROM:
         block = pool.allocate(layout.nbytes)
-        return Buffer(layout, block.address, library.wrap(layout, block.address, None, block))
+        return over(layout, block.address, block)
     return library.empty(layout, layout.gpu, stream_for(layout, streams))
+
+
+def over(layout: Layout, address: int, keep: object, writable: bool = True) -> Buffer:
+    """Make a tensor over existing memory. Only NumPy can mark one as read-only."""
+    tensor = libraries.BY_NAME[layout.library].wrap(layout, address, layout.gpu, keep)
+    if not writable and layout.library == "numpy":
+        tensor.flags.writeable = False
+    return Buffer(layout, address, tensor)
 
 
 def assign(target: Buffer, source: Any, streams: Streams) -> None:

@@ -34,6 +34,13 @@ class FreeList:
         self.used += nbytes
         return start
 
+    def take_hole(self, start: int) -> int:
+        """Take all of the hole that starts there, and return its size."""
+        end = self._end_of[start]
+        self._remove(start, end)
+        self.used += end - start
+        return end - start
+
     def give(self, offset: int, nbytes: int) -> None:
         start, end = offset, offset + nbytes
         if start in self._start_of:

@@ -1,6 +1,7 @@
 """Pools slabs of host or GPU memory, and hands them out in blocks."""
 
 import functools
+import heapq
 import math
 import mmap
 import threading
@@ -11,6 +12,7 @@ from collections.abc import Callable, Container
 from contextlib import AbstractContextManager
 from typing import TypeVar
 
+from actorlite_transports.memory import locks
 from actorlite_transports.memory.allocator import FreeList
 from actorlite_transports.memory.device import DeviceSlab, PinnedSlab
 from actorlite_transports.memory.host import PrivateSlab, SharedSlab
@@ -22,6 +24,9 @@ USUAL_SLAB = 64 << 20  # slabs double up to this size, and a larger request gets
 # A shared slab takes a descriptor, so a sparse slab is also at least this part of all the others.
 _GROWTH = 1 / 32
 _PAGE = mmap.PAGESIZE
+# A reader sends no word as it drops its pages. So we look again after this share of the time that
+# it has held them so far, and within these many seconds.
+_BACKOFF, _LONGEST_BACKOFF = 1 / 4, 10.0
 
 T = TypeVar("T")
 
@@ -36,6 +41,12 @@ class Block:
         self.offset = offset
         self.size = size
         self.address = region.address + offset
+
+
+class _Hole(Block):
+    """Keeps free pages out of use while they are being given back."""
+
+    __slots__ = ()
 
 
 class _Slab:
@@ -56,7 +67,7 @@ class _Slab:
     def is_empty(self) -> bool:
         """Return whether it can be closed. A GPU slab cannot while a block is abandoned."""
         lost = sum(block.size for block in self.abandoned) if self.region.gpu is None else 0
-        return self.holes.used == lost
+        return self.holes.used == lost and not self.region.held(0, self.region.size)
 
     def accepts(self, nbytes: int) -> bool:
         """Return whether a block may go here. A small one must not pin a large dense slab."""
@@ -93,6 +104,9 @@ class Arena:
     `lock` must be re-entrant, and guards the slabs. The truth about them is `_blocks`, which
     changes in single steps. The free lists only index it, and are rebuilt after an interrupt.
 
+    Readers may still have tensors on the pages of a block that has come back. Only the slab's locks
+    say so, and they are tested each time that a range is about to be used.
+
     `before_growth` may free blocks. `on_growth` is told of each new slab. `on_shortage` is asked to
     give back what it can when the system refuses memory.
     """
@@ -114,6 +128,7 @@ class Arena:
         self._blocks: dict[weakref.ref[Block], tuple[_Slab, int, int]] = {}
         # A weak reference's callback is C code here, which no interrupt can skip, unlike __del__.
         self._returned = deque[weakref.ref[Block]]()
+        self._held: list[tuple[float, int, float, Block]] = []  # a heap: (due, id, since, pages)
         self._changing = False  # the thread that has the lock is in the middle of a change
         self._damaged = False
 
@@ -122,8 +137,15 @@ class Arena:
 
     @property
     def reserved(self) -> int:
-        """Return the resident bytes of its slabs, used or not."""
-        return sum(slab.resident for slab in self._slabs.copy())
+        """Return the resident bytes of its slabs, used or not, but for those known to be held."""
+        held = sum(entry[3].size for entry in self._held.copy())
+        return sum(slab.resident for slab in self._slabs.copy()) - held
+
+    @property
+    def used(self) -> int:
+        """Return the bytes of the blocks that it has handed out, and that are still alive."""
+        blocks = (receipt() for receipt in self._blocks.copy())
+        return sum(block.size for block in blocks if type(block) is Block)
 
     def allocate(self, nbytes: int) -> Block:
         """Return a block, or raise MemoryError if the system has no room for it."""
@@ -144,6 +166,7 @@ class Arena:
 
     def retire(self, idle_for: float) -> list[Region]:
         """Give up the slabs that have been empty that long. The caller closes them."""
+        self._change(self._look_again, time.monotonic() if idle_for else math.inf)
         return self._change(self._retire, idle_for) or []
 
     def take_holes(self, idle_for: float, spare: Container[Region] = ()) -> list[Block]:
@@ -158,7 +181,7 @@ class Arena:
     def close(self) -> list[Region]:
         """Give up every slab, in use or not."""
         with self._lock:
-            slabs, self._slabs, self._blocks = self._slabs, [], {}
+            slabs, self._slabs, self._blocks, self._held = self._slabs, [], {}, []
         return [slab.region for slab in slabs]
 
     def _allocate(self, nbytes: int, generous: bool) -> Block:
@@ -166,6 +189,7 @@ class Arena:
         if found is None or found[0].lacks_pages(found[1]):
             found = None
             self._before_growth()
+            self._change(self._look_again, time.monotonic())
             found = self._change(self._fit, nbytes) or self._grow(nbytes, generous)
             # That can take a second. Other threads keep allocating meanwhile.
             found[0].commit(found[1])
@@ -218,17 +242,40 @@ class Arena:
                 if not slab.region.sparse or slab.has_pages(offset, size):
                     slab.last_used, slab.trimmed = time.monotonic(), False
 
-    def _issue(self, slab: _Slab, offset: int, size: int) -> Block:
-        block = Block(slab.region, offset, size)
+    def _set_aside(self, slab: _Slab, offset: int, size: int) -> list[tuple[int, int]]:
+        """Keep what readers hold of a range that we have taken. Return the other (offset, size)."""
+        held, now = slab.region.held(offset, size), time.monotonic()
+        for start, stop in held:
+            block = self._issue(slab, start, stop - start)
+            heapq.heappush(self._held, (now, id(block), now, block))
+        return [(start, stop - start) for start, stop in locks.gaps(offset, offset + size, held)]
+
+    def _look_again(self, due_by: float) -> None:
+        """Take back what was set aside and is due, unless readers still hold all of it."""
+        now, due = time.monotonic(), []
+        while self._held and self._held[0][0] <= due_by:
+            due.append(heapq.heappop(self._held))
+        for _, _, since, block in due:
+            whole = block.offset, block.offset + block.size
+            if block.region.held(block.offset, block.size) == [whole]:
+                pause = min((now - since) * _BACKOFF, _LONGEST_BACKOFF)
+                heapq.heappush(self._held, (now + pause, id(block), since, block))
+
+    def _issue(self, slab: _Slab, offset: int, size: int, kind: type[Block] = Block) -> Block:
+        block = kind(slab.region, offset, size)
         self._blocks[weakref.ref(block, self._returned.append)] = slab, offset, size
         return block
 
     def _fit(self, nbytes: int) -> tuple[_Slab, Block] | None:
         for slab in self._slabs:  # oldest first, so that the newest can empty and go
             size = round_up(nbytes, slab.unit)
-            if slab.accepts(size) and (offset := slab.holes.take(size)) is not None:
+            while slab.accepts(size) and (offset := slab.holes.take(size)) is not None:
                 slab.trimmed = False
-                return slab, self._issue(slab, offset, size)
+                if not slab.region.held(offset, size):
+                    return slab, self._issue(slab, offset, size)
+                slab.holes.give(offset, size)
+                for hole in self._set_aside(slab, offset, slab.holes.take_hole(offset)):
+                    slab.holes.give(*hole)
         for slab in self._slabs:
             if not slab.holes.used and slab.region.size < nbytes:
                 slab.last_used = -math.inf  # outgrown: no reason to wait for it to idle
@@ -236,7 +283,7 @@ class Arena:
 
     def _retire(self, idle_for: float) -> list[Region]:
         cutoff = time.monotonic() - idle_for
-        idle = [slab for slab in self._slabs if slab.is_empty and slab.last_used <= cutoff]
+        idle = [slab for slab in self._slabs if slab.last_used <= cutoff and slab.is_empty]
         for slab in idle:
             self._slabs.remove(slab)
             for block in slab.abandoned:  # whoever sees one has a mapping, which keeps its pages
@@ -246,13 +293,16 @@ class Arena:
     def _take_holes(self, idle_for: float, spare: Container[Region]) -> list[Block]:
         taken, cutoff = list[Block](), time.monotonic() - idle_for
         for slab in self._slabs:
-            worthwhile = (
-                slab.region.sparse and slab.region.size > SMALLEST_SLAB and not slab.trimmed
-            )
+            worthwhile = slab.region.sparse and not slab.trimmed
             if worthwhile and slab.last_used <= cutoff and slab.region not in spare:
                 holes, slab.trimmed = slab.holes.holes(), True
                 slab.holes = FreeList(slab.region.size, [(0, slab.region.size)])
-                taken += (self._issue(slab, *hole) for hole in holes)
+                unheld = (part for hole in holes for part in self._set_aside(slab, *hole))
+                for offset, size in unheld:
+                    if slab.region.size > SMALLEST_SLAB:
+                        taken.append(self._issue(slab, offset, size, _Hole))
+                    else:  # it is kept in one piece, as it may be one huge page
+                        slab.holes.give(offset, size)
         return taken
 
 

@@ -104,6 +104,14 @@ def _has_context(index: int) -> bool:
     return bool(active.value)
 
 
+def warm_up() -> None:
+    """Load and start CuPy's runtime, on only those GPUs where this process has a context."""
+    runtime()
+    for gpu in gpus():
+        if _has_context(index_of(gpu)):
+            side_stream(gpu)
+
+
 def enqueue_copies(gpu: str, stream: int, copies: Iterable[tuple[int, int, int]]) -> None:
     """Queue (target, source, nbytes) copies. Either address may be on the host."""
     with on(gpu) as cuda:

@@ -13,6 +13,7 @@ from actorlite_transports.memory.region import Region
 # CUpointer_attribute: BUFFER_ID, IS_LEGACY_CUDA_IPC_CAPABLE, RANGE_START_ADDR, RANGE_SIZE
 _ATTRIBUTES = (ctypes.c_int * 4)(7, 10, 11, 12)
 _OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
+_ALREADY_MAPPED = 208  # cudaErrorAlreadyMapped: we have yet to unmap what was at its address
 _PINNED_FOR_EVERY_GPU = 1  # cudaHostRegisterPortable
 
 
@@ -90,7 +91,8 @@ class PeerDeviceSlab(Region):
             try:
                 super().__init__(runtime.ipcOpenMemHandle(handle), size, gpu)
             except runtime.CUDARuntimeError as error:
-                kind = MemoryError if error.status == _OUT_OF_MEMORY else Unavailable
+                passing = {_OUT_OF_MEMORY: MemoryError, _ALREADY_MAPPED: OSError}
+                kind = passing.get(error.status, Unavailable)
                 raise kind(f"the producer's GPU memory cannot be mapped: {error}") from None
 
     def __del__(self) -> None:

@@ -10,7 +10,9 @@ import os
 import struct
 from collections.abc import Iterator
 
+from actorlite_transports.memory import locks
 from actorlite_transports.memory.limits import available_memory
+from actorlite_transports.memory.locks import Span
 from actorlite_transports.memory.region import Region
 
 # The mmap module keeps a descriptor open for each mapping, so libc is called directly.
@@ -19,8 +21,13 @@ _libc.mmap.restype = ctypes.c_ssize_t
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
-
+_libc.mprotect.argtypes = _libc.madvise.argtypes
+_libc.munlock.argtypes = _libc.munmap.argtypes
+_libc.mremap.restype = ctypes.c_ssize_t
+_libc.mremap.argtypes = [ctypes.c_void_p, *[ctypes.c_size_t] * 2, ctypes.c_int, ctypes.c_void_p]
 _libc.fallocate.argtypes = [ctypes.c_int, ctypes.c_int, ctypes.c_long, ctypes.c_long]
+
+NO_ACCESS, NO_RESERVE = 0, 0x4000  # PROT_NONE, MAP_NORESERVE
 
 _READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
 _HANDLE = struct.Struct("<IIQQ")  # pid, descriptor, device, inode
@@ -30,6 +37,7 @@ _HUGE_PAGES, _NO_HUGE_PAGES = 14, 15  # MADV_HUGEPAGE, MADV_NOHUGEPAGE
 _POPULATE = 23  # MADV_POPULATE_WRITE, which does nothing before Linux 5.14
 _PUNCH_HOLE = 3  # FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE
 _PATH_ONLY = 0o10000000  # O_PATH
+_MOVE_TO = 3  # MREMAP_MAYMOVE | MREMAP_FIXED
 
 
 _admitted: dict[object, int] = {}  # bytes that have passed the check, and are not resident yet
@@ -48,8 +56,8 @@ def handle_of(file: io.FileIO) -> bytes:
     return _HANDLE.pack(os.getpid(), file.fileno(), status.st_dev, status.st_ino)
 
 
-def open_by_handle(handle: bytes) -> io.FileIO:
-    """Open another process's memory file, for reading."""
+def open_by_handle(handle: bytes, mode: str = "r") -> io.FileIO:
+    """Open another process's memory file."""
     pid, fd, device, inode = _HANDLE.unpack(handle)
     path = f"/proc/{pid}/fd/{fd}"
     # In another pid namespace the path can name anything, so look before opening it.
@@ -58,9 +66,18 @@ def open_by_handle(handle: bytes) -> io.FileIO:
         status = os.fstat(found)
         if (status.st_dev, status.st_ino) != (device, inode):
             raise FileNotFoundError(f"{path} is not the producer's shared memory")
-        return io.FileIO(f"/proc/self/fd/{found}")
+        return io.FileIO(f"/proc/self/fd/{found}", mode)
     finally:
         os.close(found)
+
+
+def punch_hole(file: io.FileIO, offset: int, nbytes: int) -> bool:
+    """Give pages of a memory file back to the system, and return whether that worked."""
+    return not _libc.fallocate(file.fileno(), _PUNCH_HOLE, offset, nbytes)
+
+
+def forbid_access(address: int, nbytes: int) -> None:
+    _libc.mprotect(address, nbytes, NO_ACCESS)
 
 
 def open_memory_files(name: str) -> Iterator[tuple[int, str]]:
@@ -75,7 +92,7 @@ def open_memory_files(name: str) -> Iterator[tuple[int, str]]:
                         break
 
 
-class _Mapping(Region):
+class Mapping(Region):
     """Unmaps its memory with its last reference, so that no tensor or copy ever dangles."""
 
     size = 0
@@ -87,12 +104,24 @@ class _Mapping(Region):
         super().__init__(address, size)
         self._unmap = _libc.munmap  # module globals may be gone at interpreter exit
 
+    def discard(self, start: int, stop: int) -> None:
+        """Drop the pages that this process has written in a private mapping."""
+        _libc.munlock(self.address + start, stop - start)
+        if _libc.madvise(self.address + start, stop - start, mmap.MADV_DONTNEED):
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+    def move_to(self, address: int) -> None:
+        """Replace what is mapped at an address. Whoever unmaps that then unmaps this."""
+        if _libc.mremap(self.address, self.size, self.size, _MOVE_TO, address) == -1:
+            raise _failure(ctypes.get_errno(), self.size)
+        self.size = 0
+
     def __del__(self) -> None:
         if self.size:
             self._unmap(self.address, self.size)
 
 
-class PrivateSlab(_Mapping):
+class PrivateSlab(Mapping):
     """Holds memory that only this process sees."""
 
     sparse = True
@@ -110,7 +139,7 @@ class PrivateSlab(_Mapping):
         return not _libc.madvise(self.address + offset, nbytes, mmap.MADV_DONTNEED)
 
 
-class SharedSlab(_Mapping):
+class SharedSlab(Mapping):
     """Holds a memfd, which has no name that could outlive us, and no limit from /dev/shm."""
 
     sparse = True
@@ -119,6 +148,7 @@ class SharedSlab(_Mapping):
         try:
             self._file = memory_file("actorlite")
             self._file.truncate(size)
+            locks.lock(self._file, *locks.MAPPED_WHOLE)
         except OSError as error:
             raise _failure(error.errno or errno.ENOMEM, size) from None
         super().__init__(size, _READ_WRITE, mmap.MAP_SHARED, self._file.fileno())
@@ -136,7 +166,10 @@ class SharedSlab(_Mapping):
             _libc.madvise(self.address + offset, nbytes, _POPULATE)
 
     def decommit(self, offset: int, nbytes: int) -> bool:
-        return not _libc.fallocate(self._file.fileno(), _PUNCH_HOLE, offset, nbytes)
+        return punch_hole(self._file, offset, nbytes)
+
+    def held(self, offset: int, nbytes: int) -> list[Span]:
+        return locks.locked(self._file, offset, offset + nbytes)
 
     def __del__(self) -> None:
         super().__del__()
@@ -144,12 +177,15 @@ class SharedSlab(_Mapping):
             self._file.close()
 
 
-class PeerSlab(_Mapping):
+class PeerSlab(Mapping):
     """Maps another process's shared slab, read-only."""
 
     def __init__(self, handle: bytes, size: int) -> None:
         with open_by_handle(handle) as file:
+            locks.lock(file, *locks.MAPPED_WHOLE)
+            open_by_handle(handle).close()  # so it was not orphaned before we had the lock
             super().__init__(size, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno())
+        self.handle = handle
 
 
 def host_id() -> str:

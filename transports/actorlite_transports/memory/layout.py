@@ -1,6 +1,7 @@
 """Describes how a tensor's bytes are arranged, and packs tensors side by side."""
 
 import math
+import mmap
 from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
 
@@ -41,12 +42,16 @@ def round_up(nbytes: int, step: int = ALIGNMENT) -> int:
     return -(-nbytes // step) * step
 
 
-def pack(sizes: Iterable[int]) -> tuple[list[int], int]:
-    """Return aligned offsets for pieces of these sizes, and the room that they take together."""
+def pack(sizes: Iterable[int], paged_from: float = math.inf) -> tuple[list[int], int]:
+    """Return aligned offsets for pieces of these sizes, and the room that they take together.
+
+    A piece of at least `paged_from` bytes shares no page with another.
+    """
     offsets, end = [], 0
     for size in sizes:
-        offsets.append(end)
-        end += round_up(size)
+        step = mmap.PAGESIZE if size >= paged_from else ALIGNMENT
+        offsets.append(start := round_up(end, step))
+        end = start + round_up(size, step)
     return offsets, end
 
 

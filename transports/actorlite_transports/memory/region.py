@@ -42,6 +42,10 @@ class Region:
         """Give pages of a sparse region back to the system. Returns whether that worked."""
         return False
 
+    def held(self, offset: int, nbytes: int) -> list[tuple[int, int]]:
+        """Return the (start, stop) of the parts of a range that readers have tensors on."""
+        return []
+
     def close(self) -> None:
         """Free the memory, once no reader has it mapped. Host memory waits for its references."""
 
