@@ -32,14 +32,17 @@ class Counting:
 
 
 class Producer:
-    """Returns the same tensors each time, with a new first element so that stale data shows."""
+    """Returns the same tensors each time, with a new first element so that stale data shows.
 
-    def __init__(self, nbytes, device, count=1):
+    In the mode "empty" it fills the whole of the last one.
+    """
+
+    def __init__(self, nbytes, device, count=1, mode=""):
         import torch
 
         torch.set_num_threads(1)
         self.tensors = [torch.randint(1, 1000, (nbytes // 8,), device=device) for _ in range(count)]
-        self.first = self.tensors[-1][:1]
+        self.first = self.tensors[-1] if mode == "empty" else self.tensors[-1][:1]
 
     def make(self, stamp):
         self.first.fill_(stamp)
@@ -66,16 +69,25 @@ class ArrayConsumer:
 
 
 class Consumer:
-    """Given the producer's arguments, it has tensors of its own for a read to fill."""
+    """Given the producer's arguments, it has tensors of its own for a read to fill.
 
-    def __init__(self, nbytes=0, device="cpu", count=0):
+    In the mode "writes" it writes every element that it is given.
+    """
+
+    def __init__(self, nbytes=0, device="cpu", count=0, mode=""):
         import torch
 
         torch.set_num_threads(1)
         zeros = torch.zeros(nbytes // 8, dtype=torch.int64, device=device)
         self.targets = [zeros.clone() for _ in range(count)]
+        self.writes = mode == "writes"
+
+    def is_up(self):
+        return True
 
     def total(self, tensors):
+        if self.writes:
+            tensors = [tensor.abs_() for tensor in tensors]
         return sum(tensor.sum().item() for tensor in tensors), tensors[0].device.type
 
 

@@ -8,7 +8,7 @@ import os
 import sys
 import time
 
-from actors import Aggregator, Counting, Echo, Env, Learner, Rollout
+from actors import Aggregator, ArrayConsumer, Counting, Echo, Env, Learner, Rollout
 
 
 def check(got, expected):
@@ -122,14 +122,41 @@ async def streams(system):
     return samples
 
 
-async def tensors(system, nbytes, device, count="1", live=""):
+async def tensors(system, nbytes, device, count="1", mode=""):
     """From the producer's call until the consumer has summed them."""
-    hand_over, rest = await system.pair((int(nbytes), device, int(count)), bool(live))
+    hand_over, rest = await system.pair((int(nbytes), device, int(count), mode), mode == "live")
+    stamped = int(nbytes) // 8 if mode == "empty" else 1
 
     async def step(n):
-        check(tuple(await hand_over(n)), (rest + n, device))
+        check(tuple(await hand_over(n)), (rest + n * stamped, device))
 
     return await timed(step, seconds=1.5, least=15)
+
+
+async def first_tensor(system, nbytes, device):
+    """The very first of those, a second after both actors have used their device."""
+    hand_over, rest = await system.pair((int(nbytes), device, 1, ""), False)
+    await system.get(system.method(system.consumer, "is_up")())
+    await asyncio.sleep(1)
+    began = time.perf_counter()
+    check(tuple(await hand_over(7)), (rest + 7, device))
+    return [time.perf_counter() - began]
+
+
+async def fan_out(system, nbytes, count):
+    """The driver puts a NumPy array once, and several actors sum it."""
+    import numpy
+
+    totals = [system.method(await system.spawn(ArrayConsumer), "total") for _ in range(int(count))]
+    array = numpy.ones(int(nbytes) // 8, numpy.int64)
+
+    async def step(n):
+        array[0] = n
+        ref = system.put(array)
+        sums = await system.get_all([total(ref) for total in totals])
+        check(sums, [len(array) - 1 + n] * len(totals))
+
+    return await timed(step, seconds=2, least=15)
 
 
 async def array(system, nbytes):
@@ -145,7 +172,7 @@ async def job(system, device):
     """Two rollouts, an aggregator and a learner. Each loss is checked against a plain run."""
     gpus, losses = 0.25 * (device == "cuda"), []
     rollouts = [await system.spawn(Rollout, seed, device, gpus=gpus) for seed in (1, 2)]
-    aggregator = await system.spawn(Aggregator, gpus=gpus)
+    aggregator = await system.spawn(system.aggregator, gpus=gpus)
     learner = await system.spawn(Learner, device, gpus=gpus)
     plays = [system.method(rollout, "play", returns_tensor=True) for rollout in rollouts]
     merge = system.method(aggregator, "merge", returns_tensor=True)

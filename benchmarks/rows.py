@@ -25,8 +25,8 @@ class Row(NamedTuple):
         return f"{figure * 1e3:,.{1 if figure < 0.1 else 0}f} ms"
 
 
-def tensors(nbytes, device, count=1, live=""):
-    return "tensors", str(nbytes), device, str(count), live
+def tensors(nbytes, device, count=1, mode=""):
+    return "tensors", str(nbytes), device, str(count), mode
 
 
 RAY = ("ray",)
@@ -37,6 +37,8 @@ IN_PLACE = ("ray:nixl", "monarch:buffers", "xoscar:buffers")
 ON_GPU = ("ray", "ray:cuda_ipc", "ray:nixl")
 BLOCKING = "actorlite:result"  # a row that has it is judged by the slower of the two ways to wait
 MESSAGES = ("floor:sleep", "floor:spin")
+COPIES = ("floor", "floor:threads")
+EMPTY = "actorlite:empty"
 
 ROWS = {
     "four-envs": Row(
@@ -94,14 +96,52 @@ ROWS = {
         {"ray": 10, "xoscar": 3},
         floors=MESSAGES,
     ),
-    "host-64m": Row("64 MiB tensor", tensors(64 * MIB, "cpu"), ON_HOST, {"best": 5}),
+    "host-64m": Row(
+        "64 MiB tensor",
+        tensors(64 * MIB, "cpu"),
+        ON_HOST,
+        {"ray": 1.3},
+        floors=COPIES,
+        within=("floor", 1.15),
+    ),
+    "host-writes": Row(
+        "64 MiB, and the reader writes it all",
+        tensors(64 * MIB, "cpu", 1, "writes"),
+        RAY,
+        {},
+        floors=COPIES,
+    ),
+    "host-empty": Row(
+        "64 MiB, filled in al.empty",
+        tensors(64 * MIB, "cpu", 1, "empty"),
+        ("ray:zero-copy",),
+        {},
+        within=("floor", 1.3),
+    ),
+    "host-four": Row(
+        "64 MiB array, put for four actors",
+        ("fan_out", str(64 * MIB), "4"),
+        RAY,
+        {"ray": 1.5},
+        floors=(),
+    ),
     "host-256": Row(
-        "256 tensors of 256 KiB", tensors(256 * KIB, "cpu", 256), ON_HOST, {"best": 2.5}
+        "256 tensors of 256 KiB",
+        tensors(256 * KIB, "cpu", 256),
+        ON_HOST,
+        {"best": 1.8},
+        floors=COPIES,
     ),
     "host-live": Row(
-        "64 MiB, copy=False and into=", tensors(64 * MIB, "cpu", 1, "live"), IN_PLACE, {}
+        "64 MiB, copy=False and into=",
+        tensors(64 * MIB, "cpu", 1, "live"),
+        IN_PLACE,
+        {},
+        floors=COPIES,
     ),
-    "job": Row("a whole job's steps", ("job", "cpu"), RAY_ON_HOST[:2], {}, "rate"),
+    "job": Row(
+        "a whole job's steps", ("job", "cpu"), (EMPTY, *RAY_ON_HOST[:2]), {"ray": 3}, "rate"
+    ),
     "streams": Row("1,000 streams, a third hanging up", ("streams",), RAY, {"ray": 20}, "rate", ()),
     "one-stream": Row("one stream", ("one_stream",), RAY, {"ray": 20}, "rate", ()),
     "64-actors": Row("64 actors, to their first replies", ("many_actors", "64"), RAY, {"ray": 3}),
@@ -113,13 +153,39 @@ ROWS = {
         floors=MESSAGES,
         within=("floor", 1.6),
     ),
-    "gpu-1g": Row("1 GiB GPU tensor", tensors(GIB, "cuda"), ON_GPU[1:], {"ray": 3}, at_most=3.3e-3),
+    "gpu-1g": Row(
+        "1 GiB GPU tensor",
+        tensors(GIB, "cuda"),
+        ON_GPU[1:],
+        {},
+        floors=MESSAGES,
+        within=("floor", 1.1),
+    ),
     "gpu-live": Row(
         "1 GiB GPU, copy=False and into=",
         tensors(GIB, "cuda", 1, "live"),
-        ("actorlite:kept", *ON_GPU[1:]),
-        {"ray": 6},
-        at_most=1.6e-3,
+        ON_GPU[1:],
+        {},
+        floors=MESSAGES,
+        within=("floor", 1.3),
     ),
-    "gpu-job": Row("a whole job's steps, on the GPU", ("job", "cuda"), ON_GPU, {}, "rate"),
+    "gpu-empty": Row(
+        "1 GiB GPU, al.empty and al.view",
+        tensors(GIB, "cuda", 1, "empty"),
+        ON_GPU[1:],
+        {"ray": 5},
+        floors=MESSAGES,
+        within=("floor", 1.4),
+    ),
+    "gpu-job": Row(
+        "a whole job's steps, on the GPU", ("job", "cuda"), (EMPTY, *ON_GPU), {"ray": 6}, "rate"
+    ),
+    "gpu-first": Row(
+        "the first GPU transfer",
+        ("first_tensor", str(4 * KIB), "cuda"),
+        RAY,
+        {},
+        floors=(),
+        at_most=0.1,
+    ),
 }

@@ -1,13 +1,14 @@
 """Reads a stored object on the thread that waits for it, when that is quick and needs no answer.
 
-A transfer costs two wake-ups, which is far more than a small copy, a queued one or a view. So a
+A transfer costs two wake-ups, which is far more than a small copy, a queued one or a mapping. So a
 waiter serves itself from a complete snapshot whose memory it has mapped already. Anything else is
 left to a transfer, which also maps the memory for the next read, and explains any failure.
 """
 
+import enum
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from actorlite import _errors
 from actorlite._core import timeline
@@ -31,142 +32,176 @@ from actorlite_transports.memory.region import Region, copy_on_host
 # The waiter may be an event loop. A GPU's copy is only queued, but its allocation can take a while.
 LARGEST_ON_HOST = LARGEST_COPIED
 LARGEST_ON_GPU = 2 << 30
+MOST_TENSORS = 512
 
-_LONGEST_DESCRIPTOR = 4 << 10
-
-_Parts = tuple[tuple[int, Layout, int, int], ...]  # each tensor's index, layout, buffer and offset
-_Sources = list[tuple[int, Layout, int]]  # each tensor's index, layout and address here
+_Part = tuple[int, Layout, int]  # a tensor's index, its layout, and its offset in its buffer
 
 
-def read(
-    engine: TransferEngine, packed: Packed, devices: Devices, streams: Streams, view: bool
-) -> dict[int, Any] | None:
-    """Return a value's stored tensors by index, or None if that takes a transfer.
+class How(enum.Enum):
+    """Says what a waiter may do. A thread that Ctrl-C can interrupt may only copy."""
 
-    Only a thread that Ctrl-C cannot interrupt may ask for views.
-    """
+    COPY = enum.auto()
+    COPY_OR_MAP = enum.auto()
+    VIEW = enum.auto()
+
+
+class _Parts(NamedTuple):
+    """Lists a value's tensors, by buffer."""
+
+    copied: dict[int, list[_Part]]
+    mapped: dict[int, list[_Part]]
+    nbytes: int
+
+
+class DirectRead(NamedTuple):
+    engine: TransferEngine
+    producer: Producer
+    pins: PeerPins
+    number: int
+    route: str
+    buffers: list[tuple[Region, int]]  # each one's mapping, and its offset there
+    parts: _Parts
+    how: How
+
+
+def plan(engine: TransferEngine, packed: Packed, devices: Devices, how: How) -> DirectRead | None:
+    """Return a way to read a value's stored tensors, or None if that takes a transfer."""
     assert packed.stored is not None
     peer, number = packed.stored
     producer = engine.producers.get(peer)
     if producer is None or (pins := producer.opened_pins) is None or producer.link.lost:
         return None
-    if not packed.pickle or not 0 < len(packed.descriptor) <= _LONGEST_DESCRIPTOR:
+    if not (packed.pickle and packed.descriptor):
         return None
     descriptor = descriptors.decode(packed.descriptor)
     if descriptor.live or not descriptor.buffers:
         return None
     gpu = descriptor.buffers[0].gpu
-    if (parts := _parts_of(descriptor.tensors, gpu, devices, view)) is None:
+    if (parts := _parts_of(descriptor.tensors, gpu, devices, how)) is None:
+        return None
+    if parts.mapped and how is How.COPY_OR_MAP and engine.holds.prefers_copies:
         return None
     if (mapped := _mapped(engine, producer, descriptor, gpu)) is None:
         return None
+    return DirectRead(engine, producer, pins, number, *mapped, parts, how)
 
-    (route, regions), began = mapped, timeline.on and timeline.now()
-    sources, total = [], 0
-    for index, layout, n, offset in parts:
-        sources.append((index, layout, regions[n].address + descriptor.buffers[n].offset + offset))
-        total += layout.nbytes
-    if view:
-        found = _view(engine, producer, pins, number, regions, sources)
-    else:
-        found = _copy(engine, pins, number, regions, sources, streams)
+
+def run(read: DirectRead, streams: Streams) -> dict[int, Any] | None:
+    """Return the tensors by index, or None if it takes a transfer after all."""
+    began = timeline.on and timeline.now()
+    found = _view(read) if read.how is How.VIEW else _copy_and_map(read, streams)
     if found is not None:
-        engine.count(((route, total),))
+        read.engine.count(((read.route, read.parts.nbytes),))
         if began:
-            timeline.add("transfer", route, began, bytes=total, source=peer)
+            peer = read.producer.link.peer
+            timeline.add("transfer", read.route, began, bytes=read.parts.nbytes, source=peer)
     return found
 
 
 @functools.lru_cache(64)
-def _parts_of(table: bytes, gpu: str | None, devices: Devices, view: bool) -> _Parts | None:
-    """List the tensors, if they are few and small enough, and all are on `gpu` and stay there."""
+def _parts_of(table: bytes, gpu: str | None, devices: Devices, how: How) -> _Parts | None:
+    """List the tensors, if all are on `gpu` and stay there, and few bytes have to be copied."""
     layouts, chunks = descriptors.decode_table(table)
-    sizes = [layout.nbytes for layout in layouts]
-    most = LARGEST_ON_HOST if gpu is None else LARGEST_ON_GPU
-    if not (all(sizes) if view else 0 < sum(sizes) <= most):
-        return None
-    if len(chunks) >= FEWEST_FOR_A_KERNEL or any(
+    if len(layouts) > MOST_TENSORS or any(
         layout.lane != (layouts[0].library if gpu else layout.library, gpu)
         or devices.gpu_for(layout, False) != gpu
         for layout in layouts
     ):
         return None
-    return tuple((index, layouts[index], buffer, offset) for index, _, _, buffer, offset in chunks)
+    sizes = [layout.nbytes for layout in layouts]
+    large = [size for size in sizes if size >= tensors.POOLED_FROM]
+    maps = how is How.COPY_OR_MAP and gpu is None and sum(large) > LARGEST_COPIED
+    mapped_from = 1 if how is How.VIEW else tensors.POOLED_FROM if maps else sum(sizes) + 1
+    copied = [size for size in sizes if size < mapped_from]
+    most = LARGEST_ON_HOST if gpu is None else LARGEST_ON_GPU
+    if len(copied) >= (1 if how is How.VIEW else FEWEST_FOR_A_KERNEL) or sum(copied) > most:
+        return None
+    parts = _Parts({}, {}, sum(sizes))
+    for index, _, nbytes, buffer, offset in chunks:
+        group = parts.copied if nbytes < mapped_from else parts.mapped
+        group.setdefault(buffer, []).append((index, layouts[index], offset))
+    return parts if parts.nbytes else None
 
 
 def _mapped(
     engine: TransferEngine, producer: Producer, descriptor: Descriptor, gpu: str | None
-) -> tuple[str, list[Region]] | None:
+) -> tuple[str, list[tuple[Region, int]]] | None:
     """Return the route and each buffer's mapping, if all are mapped and on `gpu`."""
     pair = Pair(descriptor.place, engine.reader.place, False, gpu, gpu, True, True)
     try:
         route = producer.route(pair, None)
     except NoRouteLeft:
         return None
-    mappings, regions = engine.transports[route.name].mappings(producer.link.peer), []
+    mappings, buffers = engine.transports[route.name].mappings(producer.link.peer), []
     for buffer in descriptor.buffers:
         if buffer.gpu != gpu or (region := mappings.get(buffer.region)) is None:
             return None
-        regions.append(region)
-    return None if route.staged or route.lands_on != gpu else (route.name, regions)
+        buffers.append((region, buffer.offset))
+    return None if route.staged or route.lands_on != gpu else (route.name, buffers)
 
 
-def _view(
-    engine: TransferEngine,
-    producer: Producer,
-    pins: PeerPins,
-    number: int,
-    regions: Sequence[Region],
-    sources: _Sources,
-) -> dict[int, Any] | None:
+def _view(read: DirectRead) -> dict[int, Any] | None:
     """Make views under a pin, which a lease replaces as soon as the producer has granted it."""
-    link, position = producer.link, pins.choose(number)
-    if not pins.pin(number, position):
+    engine, link, pins = read.engine, read.producer.link, read.pins
+    if not pins.pin(read.number, position := pins.choose(read.number)):
         return None
     lease, unpin = link.next_id(), functools.partial(pins.unpin, position)
-    views = engine.views.under(link, lease, then=unpin)
-    views.regions.update((region.id, region) for region in regions)
-    views.nbytes = sum(layout.nbytes for _, layout, _ in sources)
-    name = engine.reader.name
-    request = link.ask(Lease(link.next_id(), lease, number, name, True, False, [], pinned=True))
+    views, found = engine.views.under(link, lease, then=unpin), {}
+    for buffer, parts in read.parts.mapped.items():
+        region, start = read.buffers[buffer]
+        for index, layout, offset in parts:
+            views.keep(region, layout.nbytes)
+            address = region.address + start + offset
+            found[index] = tensors.over(layout, address, views, writable=False).tensor
+    message = Lease(link.next_id(), lease, read.number, engine.reader.name, True, False, [], True)
+    request = link.ask(message)
     request.subscribe(lambda: request.error or unpin())
-    return {n: tensors.over(layout, at, views, writable=False).tensor for n, layout, at in sources}
+    return found
 
 
-def _copy(
-    engine: TransferEngine,
-    pins: PeerPins,
-    number: int,
-    regions: Sequence[Region],
-    sources: _Sources,
-    streams: Streams,
-) -> dict[int, Any] | None:
-    """Copy under a pin, which outlasts a GPU's copies."""
-    targets: dict[int, Any] = {}
+def _copy_and_map(read: DirectRead, streams: Streams) -> dict[int, Any] | None:
+    """Read under a pin, which outlasts a GPU's copies."""
+    engine, pins, gpu = read.engine, read.pins, read.buffers[0][0].gpu
+    found: dict[int, Any] = {}
     moves = []
     try:
-        for index, layout, source in sources:
-            _, address, targets[index] = tensors.allocate(layout, streams, engine.arena)
-            moves.append((address, source, layout.nbytes))
+        for buffer, parts in read.parts.copied.items():
+            region, start = read.buffers[buffer]
+            for index, layout, offset in parts:
+                _, address, found[index] = tensors.allocate(layout, streams, engine.arena)
+                moves.append((address, region.address + start + offset, layout.nbytes))
     except Exception as error:
         if not (isinstance(error, ImportError) or _errors.is_out_of_memory(error)):
             raise
         return None
-    position, gpu, keep = pins.choose(number), regions[0].gpu, (regions, targets)
-    stream = 0 if gpu is None else tensors.stream_handle(sources[0][1], streams)
+    position, keep = pins.choose(read.number), (read.buffers, found)
+    stream = 0 if gpu is None else tensors.stream_handle(layout, streams)
     try:
-        if not pins.pin(number, position):
+        if not pins.pin(read.number, position):
             return None
         if gpu is None:
+            is_whole = all(_map(read, *entry, found) for entry in read.parts.mapped.items())
             copy_on_host(moves)
             pins.unpin(position)
-            return targets
+            return found if is_whole else None
         cuda.enqueue_copies(gpu, stream, moves)
         engine.in_background(_unpin_after, cuda.Fence(gpu, stream), pins, position, keep)
-        return targets
+        return found
     except BaseException:  # as after Ctrl-C, at any step; to unpin twice is harmless
         engine.io.call(engine.background.submit, _give_up, pins, position, gpu, stream, keep)
         raise
+
+
+def _map(read: DirectRead, buffer: int, parts: Sequence[_Part], found: dict[int, Any]) -> bool:
+    """Add a buffer's tensors to `found`, copy-on-write. Return whether all of them could be."""
+    region, start = read.buffers[buffer]
+    ranges = [(start + offset, start + offset + layout.nbytes) for _, layout, offset in parts]
+    places = read.engine.holds.take(region, ranges)
+    for (index, layout, _), place in zip(parts, places, strict=False):
+        if place is None:
+            return False
+        found[index] = tensors.over(layout, *place).tensor
+    return bool(places)
 
 
 def _unpin_after(fence: cuda.Fence, pins: PeerPins, position: int, keep: object) -> None:

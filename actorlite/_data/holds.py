@@ -13,10 +13,11 @@ import time
 import weakref
 from collections.abc import Sequence
 
+import msgspec
+
 from actorlite._core import forks
-from actorlite._core.future import Future, settled
+from actorlite._core.future import Future, settled, this_thread
 from actorlite_transports.memory.copy_on_write import CopyOnWriteSlab, Layer
-from actorlite_transports.memory.layout import round_up
 from actorlite_transports.memory.locks import Span
 from actorlite_transports.memory.region import Region
 
@@ -25,6 +26,7 @@ from actorlite_transports.memory.region import Region
 _WRITE_COST, _MOST_CREDIT, COPIED_READS = 4, 64 << 20, 1000
 _MOST_SLABS = 1024  # each takes a descriptor, so they are also at most a quarter of the limit
 _SWEEP_SECONDS = 1.0
+_PAGE = mmap.PAGESIZE
 
 log = logging.getLogger("actorlite")
 
@@ -46,19 +48,16 @@ class _Slab(CopyOnWriteSlab):
         return False
 
 
-class _Hold:
+class _Hold(msgspec.Struct, eq=False, weakref=True):
     """Lives as long as a tensor and its views do, and keeps their memory mapped and locked."""
 
-    __slots__ = ("slab", "__weakref__")
-
-    def __init__(self, slab: _Slab) -> None:
-        self.slab = slab
+    slab: _Slab
 
 
 class Holds:
     """Tracks the tensors that are mapped copy-on-write. A thread of its own frees their pages.
 
-    Only actorlite's threads call `take`. Its tables change in single operations.
+    No thread that Ctrl-C can interrupt may call `take`. Its tables change in single operations.
     """
 
     def __init__(self) -> None:
@@ -77,12 +76,16 @@ class Holds:
     def nbytes(self) -> int:
         return sum(b - a for watch, (_, _, (a, b)) in self._held.copy().items() if watch())
 
+    @property
+    def prefers_copies(self) -> bool:
+        return self._copied_reads > 0
+
     def take(self, region: Region, ranges: Sequence[Span]) -> list[tuple[int, object] | None]:
         """Return an address and its keeper for each range of a slab, or None to have it copied."""
-        if self._copied_reads > 0:
+        if self.prefers_copies:
             self._copied_reads -= 1
             return []
-        spans = [(a - a % mmap.PAGESIZE, round_up(b, mmap.PAGESIZE)) for a, b in ranges]
+        spans = [(start - start % _PAGE, stop + -stop % _PAGE) for start, stop in ranges]
         try:
             if (slab := self._open(region)) is None or not slab.owns_locks():
                 return []
@@ -139,6 +142,7 @@ class Holds:
         return [slab for watch in self._slabs.valuerefs() if (slab := watch())]
 
     def _serve(self) -> None:
+        this_thread.may_block = False  # a finalizer must not wait here for a read that needs us
         sweep_at, events = 0.0, []
         while None not in events:
             events = self._next_events()

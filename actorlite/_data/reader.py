@@ -12,11 +12,12 @@ from actorlite._core.future import Future, rely_on_io_thread
 from actorlite._core.operation import Operation, Steps, stopping
 from actorlite._data import direct
 from actorlite._data.destinations import Devices
+from actorlite._data.direct import How
 from actorlite._data.engine import TransferEngine
 from actorlite._data.transfer import CANCELLED, Source, Transfer
 from actorlite._data.value_destinations import ReadOptions, ValueInPlace, ValueTensors
 from actorlite._errors import ActorliteError, SerializationError
-from actorlite._refs.ref import Packed, Ref
+from actorlite._refs.ref import Packed, Ref, ResultSlot
 from actorlite._refs.replies import Replies
 from actorlite._refs.table import RefTable
 from actorlite._rpc.dispatch import LinkTable
@@ -92,12 +93,19 @@ class Reader:
             self.park(ref, read)
             raise
 
-    def copy_now(self, packed: Packed, streams: Streams, view: bool = False) -> Sideband | None:
-        """Copy or view a value's stored tensors on this thread, for `unpack`, if that is quick."""
-        if self.table.forked:
-            return None
-        found = direct.read(self.engine, packed, self.devices, streams, view)
+    def copy_now(self, packed: Packed, streams: Streams, how: How = How.COPY) -> Sideband | None:
+        """Read a value's stored tensors on this thread, for `unpack`, if that is quick."""
+        read = None if self.table.forked else direct.plan(self.engine, packed, self.devices, how)
+        found = None if read is None else direct.run(read, streams)
         return None if found is None else Sideband(packed.refs, found)
+
+    def can_wait(self, slot: ResultSlot) -> bool:
+        """Return whether an argument that has come is so quick to read that it can be left."""
+        if (packed := slot.value) is None or slot.error is not None:
+            return False
+        if packed.stored is None:
+            return True
+        return direct.plan(self.engine, packed, self.devices, How.COPY_OR_MAP) is not None
 
     def read(self, ref: Ref[T], options: ReadOptions | None = None) -> "Read[T]":
         read = self._make_read(ref, options or ReadOptions(current_streams(), self.devices))

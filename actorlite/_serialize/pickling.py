@@ -9,6 +9,7 @@ which would cost as much as all the rest.
 from __future__ import annotations
 
 import pickle
+import sys
 import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -183,20 +184,17 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.inline_bytes = total
         return _SIDEBAND, (name, dtype, shape, data)
 
-    def _reduce_torch(self, tensor: torch.Tensor) -> Any:
-        import torch
-
-        kind = type(tensor)
+    def _reduce_torch(self, tensor: Any) -> Any:
+        torch, kind = sys.modules["torch"], type(tensor)
         if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
             if (plain := libraries.completed(tensor)) is not tensor:
                 return _alias, (plain,)
             return NotImplemented  # a wrapper such as DTensor: its inner tensors come by here
-        is_parameter = isinstance(tensor, torch.nn.Parameter)
         if kind is not torch.Tensor or tensor.__dict__:
             with torch._C.DisableTorchFunctionSubclass():
                 data = tensor.detach()
             if not tensor.is_nested:
-                requires_grad = is_parameter and tensor.requires_grad
+                requires_grad = isinstance(tensor, torch.nn.Parameter) and tensor.requires_grad
                 state = tensor.__dict__ or None
                 return _subclass, (kind, data, requires_grad), state, None, None, _set_attributes
         if not libraries.is_plain_torch(tensor):

@@ -11,6 +11,7 @@ import msgspec
 from actorlite._core import timeline
 from actorlite._core.future import Future, has_failed, until, wait_until
 from actorlite._core.operation import Awaited, Steps
+from actorlite._data.direct import How
 from actorlite._data.objects import Objects
 from actorlite._data.reader import Read
 from actorlite._errors import SerializationError
@@ -61,7 +62,7 @@ class Job(msgspec.Struct, eq=False):
         return True
 
     def copy_now(self, objects: Objects) -> bool:
-        """Make the job ready with no wait, if its tensors are all quick to copy. Say if it is."""
+        """Make the job ready with no wait, if its tensors are all quick to read. Say if it is."""
         packed = self.packed
         if packed is None or self.admitted is not None:
             return False
@@ -79,7 +80,8 @@ class Job(msgspec.Struct, eq=False):
             try:
                 for key, value in stored.items():
                     choice = self._choice(key)
-                    if choice.keys or (sideband := copy_now(value, streams, choice.view)) is None:
+                    how = How.VIEW if choice.view else How.COPY_OR_MAP
+                    if choice.keys or (sideband := copy_now(value, streams, how)) is None:
                         return False
                     copied[key] = sideband
             except Exception:  # a transfer will meet it too, and fail the call with it
@@ -101,7 +103,7 @@ class Job(msgspec.Struct, eq=False):
         """Wait until every argument is in this process, or one has failed."""
         assert self.packed is not None
         if self.packed.stored is None:
-            await Awaited(self._await_plain_values(objects))
+            await Awaited(self._await_calls(objects))
         if self.is_ready():
             return
         if self.copy_now(objects):
@@ -127,8 +129,8 @@ class Job(msgspec.Struct, eq=False):
         ):
             await self.admitted
 
-    def _await_plain_values(self, objects: Objects) -> Steps[None]:
-        """Wait for the calls among its arguments, until one has failed or has tensors to read."""
+    def _await_calls(self, objects: Objects) -> Steps[None]:
+        """Wait for the calls among its arguments, until one has failed or needs a transfer."""
         assert self.packed is not None
         refs = [self.packed.refs[index] for _, index in self.call.awaited]
         if not refs or any(ref._id[1] < 0 and not ref._slot.done for ref in refs):
@@ -138,7 +140,7 @@ class Job(msgspec.Struct, eq=False):
         if len(refs) == 1:
             yield objects.reader.replies.wait(refs[0]._slot, ())
             return
-        race = until((ref._slot for ref in refs), lambda slot: slot.plain is None)
+        race = until((ref._slot for ref in refs), lambda slot: not objects.reader.can_wait(slot))
         try:
             yield objects.reader.replies.wait(race, ())
         finally:

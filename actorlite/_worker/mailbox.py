@@ -216,7 +216,8 @@ class Mailbox:
         missing = [slot for slot in slots if not slot.done]
         if not missing or type(job.call.arguments) is not bytes:  # or else not all of them are lent
             return False
-        if len(missing) < len(slots) and any(slot.done and not slot.plain for slot in slots):
+        can_wait = self._objects.reader.can_wait
+        if len(missing) < len(slots) and not all(can_wait(slot) for slot in slots if slot.done):
             return False  # one has failed, or has tensors that can start to move
         self._arrived.appendleft(job)
         for slot in missing:

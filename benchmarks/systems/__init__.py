@@ -2,7 +2,7 @@
 
 import importlib
 
-from actors import ArrayConsumer, ArrayProducer, Consumer, Producer
+from actors import Aggregator, ArrayConsumer, ArrayProducer, Consumer, Producer
 
 
 def make(name, workload=None):
@@ -11,8 +11,8 @@ def make(name, workload=None):
     if name == "floor":
         from systems import floors
 
-        in_one_process = workload in ("tensors", "job") and not variant
-        return floors.Copies() if in_one_process else floors.Messages(variant)
+        in_one_process = workload in ("tensors", "job") and variant in ("", "threads")
+        return (floors.Copies if in_one_process else floors.Messages)(variant)
     return importlib.import_module(f"systems.on_{name}").System(variant)
 
 
@@ -20,6 +20,7 @@ class Base:
     """A system has `running`, `spawn` and `method`, and replaces what else does not suit it."""
 
     closes_streams = False  # whether that is checked
+    aggregator = Aggregator
 
     def __init__(self, variant=""):
         self.variant = variant
@@ -52,5 +53,5 @@ class Base:
     async def spawn_pair(self, makes, takes, shape):
         gpus = 0.5 * (shape[1] == "cuda")
         producer = await self.spawn(makes, *shape, gpus=gpus)
-        consumer = await self.spawn(takes, *shape, gpus=gpus)
+        consumer = self.consumer = await self.spawn(takes, *shape, gpus=gpus)
         return producer, consumer, await self.get(self.method(producer, "sum_of_rest")())

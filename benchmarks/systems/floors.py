@@ -2,13 +2,14 @@
 
 Calls are bare messages over TCP, with no event loop and no other thread. Each process sleeps on its
 own sockets, or in the variant "spin" polls them. A small tensor goes from producer to consumer in
-three such messages.
+three such messages. So does a GPU's, with two copies, or one if it is live, or none for "empty".
 
-Large tensors are the two copies that value semantics need (the snapshot, and the reader's own),
-into warm memory, in one process and with no message at all. The whole job is its code in one
-process.
+Large host tensors are copied into warm memory, in one process and with no message at all: once, or
+twice for a reader that writes, or not at all for "empty". The variant "threads" shares each copy
+among the cores, as actorlite does. The whole job is its code in one process.
 """
 
+import concurrent.futures
 import contextlib
 import itertools
 import multiprocessing.reduction
@@ -93,14 +94,15 @@ def make_tensors(driver, consumer, shape):
 
     producer = Producer(*shape)
     [tensor] = producer.tensors
-    slab = tensor.clone()
+    slab = tensor if shape[3] in ("live", "empty") else tensor.clone()
     if tensor.is_cuda:
         consumer.send(multiprocessing.reduction.ForkingPickler.dumps(slab))
     driver.send(encode(producer.sum_of_rest()))
     while True:
         producer.make(decode(driver.receive()))
         if tensor.is_cuda:
-            slab.copy_(tensor)
+            if slab is not tensor:
+                slab.copy_(tensor)
             torch.cuda.synchronize()
         consumer.send(b"x" if tensor.is_cuda else tensor.numpy())
 
@@ -116,7 +118,7 @@ def sum_tensors(producer, driver, shape):
         if slab is None:
             tensor = torch.frombuffer(bytearray(data), dtype=torch.int64)
         else:
-            tensor = slab.clone()
+            tensor = slab if shape[3] == "empty" else slab.clone()
         driver.send(encode(consumer.total([tensor])))
 
 
@@ -207,6 +209,21 @@ class Messages(Base):
         return values
 
 
+def shares(sources, targets, count):
+    """Divide the copying of some tensors into lists of (source, target)."""
+    if len(sources) < count:
+        sources, targets = (
+            [p for t in side for p in t.chunk(count)] for side in (sources, targets)
+        )
+    pairs = list(zip(sources, targets, strict=True))
+    return [pairs[n::count] for n in range(count)]
+
+
+def copy(pairs):
+    for source, target in pairs:
+        target.copy_(source)
+
+
 class Copies(Base):
     def running(self):
         return contextlib.nullcontext()
@@ -219,15 +236,19 @@ class Copies(Base):
 
     async def pair(self, shape, live):
         producer, consumer, rest = await self.spawn_pair(Producer, Consumer, shape)
-        snapshots = [] if live else [[tensor.clone() for tensor in producer.tensors]]
+        stages = [[tensor.clone() for tensor in producer.tensors], consumer.targets]
+        stages = [producer.tensors, *stages[: {"empty": 0, "writes": 2}.get(shape[3], 1)]]
+        cores = len(os.sched_getaffinity(0)) if self.variant == "threads" else 1
+        pool = concurrent.futures.ThreadPoolExecutor(cores)
+        rounds = [shares(*pair, cores) for pair in itertools.pairwise(stages)]
 
         async def hand_over(stamp):
-            for sources, targets in itertools.pairwise(
-                [producer.make(stamp), *snapshots, consumer.targets]
-            ):
-                for source, target in zip(sources, targets, strict=True):
-                    target.copy_(source)
-            return consumer.total(consumer.targets)
+            producer.make(stamp)
+            for mine, *others in rounds:
+                running = [pool.submit(copy, share) for share in others]
+                copy(mine)
+                concurrent.futures.wait(running)
+            return consumer.total(stages[-1])
 
         return hand_over, rest
 

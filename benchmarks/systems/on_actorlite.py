@@ -1,10 +1,10 @@
 """actorlite with default settings, awaited on the stock asyncio loop.
 
-The variant "result" blocks with `.result()` instead.
+The variant "result" blocks with `.result()` instead, and "empty" has the job use `al.empty`.
 """
 
 import actorlite as al
-from actors import Consumer, Echo, Producer
+from actors import Aggregator, Consumer, Echo, Producer
 from systems import Base
 
 
@@ -18,12 +18,20 @@ class Publisher(Producer):
         return self.ref
 
 
-class KeepingPublisher(Publisher):
-    """A second ref, which nobody reads, keeps the memory mapped in the reader through a revoke."""
+class EmptyProducer(Producer):
+    def make(self, stamp):
+        [like] = self.tensors
+        return [al.empty(like.shape, like.dtype, device=like.device).fill_(stamp)]
 
-    def __init__(self, *shape):
-        super().__init__(*shape)
-        self.kept = al.put(self.tensors, copy=False)
+
+class EmptyAggregator(Aggregator):
+    def merge(self, *batches):
+        import torch
+
+        frames = [batch.pop("frames") for batch in batches]
+        shape = sum(map(len, frames)), *frames[0].shape[1:]
+        out = al.empty(shape, frames[0].dtype, device=frames[0].device)
+        return {"frames": torch.cat(frames, out=out), **super().merge(*batches)}
 
 
 class Filler(Consumer):
@@ -46,6 +54,11 @@ class BlockingCaller(Caller):
 
 class System(Base):
     closes_streams = True
+    put = staticmethod(al.put)
+
+    @property
+    def aggregator(self):
+        return EmptyAggregator if self.variant == "empty" else Aggregator
 
     async def get(self, ref):
         return ref.result() if self.variant == "result" else await ref
@@ -75,9 +88,12 @@ class System(Base):
 
     async def pair(self, shape, live):
         if live:
-            publisher = KeepingPublisher if self.variant == "kept" else Publisher
-            return await self.pair_of(publisher, Filler, shape, "publish", "fill")
-        return await super().pair(shape, live)
+            return await self.pair_of(Publisher, Filler, shape, "publish", "fill")
+        if shape[3] != "empty":
+            return await super().pair(shape, live)
+        producer, consumer, rest = await self.spawn_pair(EmptyProducer, Consumer, shape)
+        passed = al.view if shape[1] == "cuda" else lambda ref: ref
+        return lambda stamp: self.get(consumer.total(passed(producer.make(stamp)))), rest
 
     async def first_replies(self, cls, values):
         group = await al.spawn_group(cls, len(values))

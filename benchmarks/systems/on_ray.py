@@ -93,6 +93,9 @@ class System(Base):
 
     get_all = get
 
+    def put(self, value):
+        return self.ray.put(value)
+
     async def callers(self, count):
         server = await self.spawn(Echo)
         callers = [await self.spawn(Caller, server) for _ in range(count)]

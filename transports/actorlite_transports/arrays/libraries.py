@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from actorlite_transports.arrays import streams
 from actorlite_transports.memory import cuda
 from actorlite_transports.memory.layout import Layout, is_dense
-from actorlite_transports.memory.region import window
+from actorlite_transports.memory.region import memory_from, window
 
 Small = tuple[str, tuple[int, ...], bytes]  # a tensor's dtype, shape and elements, in C order
 
@@ -112,6 +112,15 @@ class Torch(Library):
         layout = Layout("torch", dtype, tuple(tensor.shape), tensor.stride(), tensor.nbytes, gpu)
         return Buffer(layout, tensor.data_ptr(), tensor)
 
+    def flatten(self, tensor: Any) -> Buffer:
+        """Do as for any library, but with few calls for a tensor that needs nothing done."""
+        buffer = self.describe(tensor)
+        if tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()):
+            storage, address = tensor.untyped_storage(), buffer.address
+            if address and address + buffer.layout.nbytes <= storage.data_ptr() + storage.nbytes():
+                return buffer
+        return super().flatten(tensor)
+
     def is_flat(self, tensor: Any) -> bool:
         dense = tensor.is_contiguous() or is_dense(tensor.shape, tensor.stride())
         return dense and not self.has_lazy_sign(tensor)
@@ -157,9 +166,9 @@ class Torch(Library):
     def to_small(self, tensor: Any, most: int) -> Small | None:
         if not tensor.is_cpu or tensor.layout is not sys.modules["torch"].strided:
             return None
-        if tensor.is_quantized or tensor.is_nested or tensor.__dict__:
+        if tensor.is_nested or not 0 < (nbytes := tensor.nbytes) <= most:
             return None
-        if not 0 < (nbytes := tensor.nbytes) <= most or not tensor.is_contiguous():
+        if tensor.is_quantized or tensor.__dict__ or not tensor.is_contiguous():
             return None
         storage, address = tensor.untyped_storage(), tensor.data_ptr()
         is_there = address and address + nbytes <= storage.data_ptr() + storage.nbytes()
@@ -185,12 +194,13 @@ class Torch(Library):
         return Buffer(layout, tensor.data_ptr(), tensor)
 
     def wrap(self, layout: Layout, address: int, gpu: str | None, keep: object) -> Any:
-        import torch
-
+        torch = _module("torch")
         dtype = getattr(torch, layout.dtype)
         if gpu is None:
-            tensor = torch.frombuffer(window(address, layout.nbytes, keep), dtype=dtype)
-            return tensor.as_strided_(layout.shape, layout.strides)
+            count = layout.nbytes // dtype.itemsize
+            tensor = torch.frombuffer(memory_from(address, keep), dtype=dtype, count=count)
+            is_row = layout.strides == (1,)
+            return tensor if is_row else tensor.as_strided_(layout.shape, layout.strides)
         memory = {"shape": (layout.nbytes,), "typestr": "|u1", "data": (address, False)}
         source = types.SimpleNamespace(__cuda_array_interface__={**memory, "version": 2}, keep=keep)
         raw = torch.as_tensor(source, device=_torch_device(gpu))
@@ -221,8 +231,7 @@ class Torch(Library):
 
 def is_plain_torch(tensor: Any) -> bool:
     """Return whether a tensor's elements are simply in its storage, on the CPU or a CUDA GPU."""
-    import torch
-
+    torch = sys.modules["torch"]
     return bool(
         type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
         and tensor.layout is torch.strided

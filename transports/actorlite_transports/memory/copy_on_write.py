@@ -17,7 +17,6 @@ import mmap
 import os
 import re
 import threading
-from collections.abc import Sequence
 
 from actorlite_transports.memory import host, locks
 from actorlite_transports.memory.locks import Span
@@ -75,27 +74,19 @@ class CopyOnWriteSlab:
         self._unswept: list[Span] | None = None  # once orphaned: where it may have spare pages
         self._adopt(host.open_by_handle(handle, "r+"))
 
-    def take(self, spans: Sequence[Span]) -> list[Layer | None]:
+    def take(self, spans: list[Span]) -> list[Layer | None]:
         """Lock the pages of some tensors, and return the layer of each, if there is one for it."""
+        runs = locks.merged(spans)
+        are_apart = sum(b - a for a, b in runs) == sum(b - a for a, b in spans)
         with self._lock:
-            taken: dict[Layer, list[Span]] = {}
+            if are_apart:  # as they nearly always are
+                return [self._take(runs)] * len(spans)
             layers: list[Layer | None] = []
             try:
                 for span in spans:
-                    layers.append(layer := self._idle_layer(*span))
-                    if layer is not None:
-                        layer.mark(*span, busy=True)
-                        taken.setdefault(layer, []).append(span)
-                for layer, its_spans in taken.items():
-                    for start, stop in locks.merged(its_spans):
-                        locks.lock(self._file, start, stop)
-                        # mlockall() copies every page, and so may a kernel that has no page map.
-                        if layer.written(start, start + _PAGE) != 0:
-                            layer.discard(start, stop)
-            except BaseException:
-                for layer, its_spans in taken.items():
-                    self._free(layer, its_spans, unlock=True)
-                raise
+                    layers.append(self._take([span]))
+            except (OSError, MemoryError):
+                layers += [None] * (len(spans) - len(layers))
             return layers
 
     def release(self, layer: Layer, spans: list[Span], unlock: bool) -> int:
@@ -149,14 +140,23 @@ class CopyOnWriteSlab:
         self._anchor = host.Mapping(_PAGE, host.NO_ACCESS, mmap.MAP_PRIVATE, file.fileno())
         self._file = file
 
-    def _idle_layer(self, start: int, stop: int) -> Layer | None:
-        for layer in self._layers:
-            if layer.is_idle(start, stop):
-                return layer
-        if len(self._layers) == MOST_LAYERS:
-            return None
-        self._layers.append(Layer(self._file, self._size))
-        return self._layers[-1]
+    def _take(self, spans: list[Span]) -> Layer | None:
+        idle = (each for each in self._layers if all(each.is_idle(*span) for span in spans))
+        if (layer := next(idle, None)) is None:
+            if len(self._layers) == MOST_LAYERS:
+                return None
+            self._layers.append(layer := Layer(self._file, self._size))
+        try:
+            for start, stop in spans:
+                layer.mark(start, stop, busy=True)
+                locks.lock(self._file, start, stop)
+                # mlockall() copies every page, and so may a kernel that has no page map.
+                if layer.written(start, start + _PAGE) != 0:
+                    layer.discard(start, stop)
+        except BaseException:
+            self._free(layer, spans, unlock=True)
+            raise
+        return layer
 
     def _free(self, layer: Layer, spans: list[Span], unlock: bool) -> None:
         for span in spans:

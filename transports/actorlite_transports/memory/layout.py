@@ -50,8 +50,8 @@ def pack(sizes: Iterable[int], paged_from: float = math.inf) -> tuple[list[int],
     offsets, end = [], 0
     for size in sizes:
         step = mmap.PAGESIZE if size >= paged_from else ALIGNMENT
-        offsets.append(start := round_up(end, step))
-        end = start + round_up(size, step)
+        offsets.append(start := end + -end % step)
+        end = start + size + -size % step
     return offsets, end
 
 

@@ -42,13 +42,14 @@ def locked(file: io.FileIO, start: int, stop: int) -> list[Span]:
 
 def merged(spans: list[Span]) -> list[Span]:
     """Sort spans, and join those that touch or overlap."""
-    joined: list[Span] = []
+    joined, first, last = [], -1, -1
     for start, stop in sorted(spans):
-        if joined and start <= joined[-1][1]:
-            joined[-1] = joined[-1][0], max(joined[-1][1], stop)
-        else:
-            joined.append((start, stop))
-    return joined
+        if start > last:
+            joined.append((first, last))
+            first = start
+        if stop > last:
+            last = stop
+    return [*joined, (first, last)][1:]
 
 
 def gaps(start: int, stop: int, spans: list[Span]) -> list[Span]:

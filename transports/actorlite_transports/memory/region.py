@@ -6,6 +6,7 @@ import functools
 import itertools
 import threading
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from actorlite_transports.memory.layout import round_up
 from actorlite_transports.memory.limits import usable_cpus
@@ -50,11 +51,16 @@ class Region:
         """Free the memory, once no reader has it mapped. Host memory waits for its references."""
 
 
-def window(address: int, nbytes: int, keep: object = None) -> memoryview:
-    """Return writable bytes at a host address. `keep` lives as long as anything made from them."""
+def memory_from(address: int, keep: object) -> Any:
+    """Return a buffer of all memory from a host address on. `keep` lives as long as it does."""
     anchor = _Unbounded.from_address(address)
     anchor.keep = keep  # type: ignore[attr-defined]
-    return memoryview(anchor).cast("B")[:nbytes]
+    return anchor
+
+
+def window(address: int, nbytes: int, keep: object = None) -> memoryview:
+    """Return writable bytes at a host address. `keep` lives as long as anything made from them."""
+    return memoryview(memory_from(address, keep)).cast("B")[:nbytes]
 
 
 def copy_on_host(moves: Sequence[tuple[int, int, int]], keep: object = None) -> None:
