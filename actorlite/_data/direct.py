@@ -7,6 +7,8 @@ left to a transfer, which also maps the memory for the next read, and explains a
 
 import enum
 import functools
+import os
+import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -33,6 +35,9 @@ from actorlite_transports.memory.region import Region, copy_on_host
 LARGEST_ON_HOST = LARGEST_COPIED
 LARGEST_ON_GPU = 2 << 30
 MOST_TENSORS = 512
+
+# An idle waiter gives a producer's GPU this long to finish a snapshot, and more for each byte.
+_GPU_SECONDS, _GPU_BYTES_A_SECOND, _LONGEST_WAIT = 500e-6, 1e12, 3e-3
 
 _Part = tuple[int, Layout, int]  # a tensor's index, its layout, and its offset in its buffer
 
@@ -86,10 +91,13 @@ def plan(engine: TransferEngine, packed: Packed, devices: Devices, how: How) -> 
     return DirectRead(engine, producer, pins, number, *mapped, parts, how)
 
 
-def run(read: DirectRead, streams: Streams) -> dict[int, Any] | None:
-    """Return the tensors by index, or None if it takes a transfer after all."""
+def run(read: DirectRead, streams: Streams, is_idle: bool) -> dict[int, Any] | None:
+    """Return the tensors by index, or None if it takes a transfer after all.
+
+    A thread that `is_idle` prepares the read while the producer's GPU finishes, and waits for that.
+    """
     began = timeline.on and timeline.now()
-    found = _view(read) if read.how is How.VIEW else _copy_and_map(read, streams)
+    found = _view(read, is_idle) if read.how is How.VIEW else _copy_and_map(read, streams, is_idle)
     if found is not None:
         read.engine.count(((read.route, read.parts.nbytes),))
         if began:
@@ -140,12 +148,25 @@ def _mapped(
     return None if route.staged or route.lands_on != gpu else (route.name, buffers)
 
 
-def _view(read: DirectRead) -> dict[int, Any] | None:
+def _pin(read: DirectRead, position: int, is_idle: bool) -> bool:
+    pins, number, credit = read.pins, read.number, read.engine.spin_credit
+    if pins.pin(number, position):
+        return True
+    if not is_idle or read.buffers[0][0].gpu is None or not credit.allows():
+        return False
+    seconds = min(_GPU_SECONDS + read.parts.nbytes / _GPU_BYTES_A_SECOND, _LONGEST_WAIT)
+    deadline = time.monotonic() + seconds
+    while not pins.is_listed(number) and time.monotonic() < deadline:
+        os.sched_yield()
+    credit.record(is_pinned := pins.pin(number, position))
+    return is_pinned
+
+
+def _view(read: DirectRead, is_idle: bool) -> dict[int, Any] | None:
     """Make views under a pin, which a lease replaces as soon as the producer has granted it."""
     engine, link, pins = read.engine, read.producer.link, read.pins
-    if not pins.pin(read.number, position := pins.choose(read.number)):
-        return None
-    lease, unpin = link.next_id(), functools.partial(pins.unpin, position)
+    lease, position = link.next_id(), pins.choose(read.number)
+    unpin = functools.partial(pins.unpin, position)
     views, found = engine.views.under(link, lease, then=unpin), {}
     for buffer, parts in read.parts.mapped.items():
         region, start = read.buffers[buffer]
@@ -153,13 +174,15 @@ def _view(read: DirectRead) -> dict[int, Any] | None:
             views.keep(region, layout.nbytes)
             address = region.address + start + offset
             found[index] = tensors.over(layout, address, views, writable=False).tensor
+    if not _pin(read, position, is_idle):
+        return None
     message = Lease(link.next_id(), lease, read.number, engine.reader.name, True, False, [], True)
     request = link.ask(message)
     request.subscribe(lambda: request.error or unpin())
     return found
 
 
-def _copy_and_map(read: DirectRead, streams: Streams) -> dict[int, Any] | None:
+def _copy_and_map(read: DirectRead, streams: Streams, is_idle: bool) -> dict[int, Any] | None:
     """Read under a pin, which outlasts a GPU's copies."""
     engine, pins, gpu = read.engine, read.pins, read.buffers[0][0].gpu
     found: dict[int, Any] = {}
@@ -177,7 +200,7 @@ def _copy_and_map(read: DirectRead, streams: Streams) -> dict[int, Any] | None:
     position, keep = pins.choose(read.number), (read.buffers, found)
     stream = 0 if gpu is None else tensors.stream_handle(layout, streams)
     try:
-        if not pins.pin(read.number, position):
+        if not _pin(read, position, is_idle):
             return None
         if gpu is None:
             is_whole = all(_map(read, *entry, found) for entry in read.parts.mapped.items())

@@ -20,6 +20,7 @@ from actorlite._errors import RouteRefused
 from actorlite._rpc.dispatch import LinkTable
 from actorlite._rpc.liveness import LivenessCheck
 from actorlite._rpc.messages import RefId
+from actorlite._rpc.waiting import SpinCredit
 from actorlite_transports.interface import Pair, Transport
 from actorlite_transports.memory.arena import Arena
 
@@ -46,6 +47,7 @@ class TransferEngine:
         self.transports = transports
         self.arena = arena  # that host tensors land in
         self.background = ThreadPool("gpu", most=32)  # for waits that no reader is waiting on
+        self.spin_credit = SpinCredit()  # for snapshots that a producer's GPU is still writing
         self.holds = Holds()
         self.views = Views(links.io, self.background)
         # The descriptor of no bytes, for a destination that has work to do all the same.

@@ -79,16 +79,19 @@ class PeerPins:
 
     def pin(self, number: int, position: int) -> bool:
         """Keep the object until `unpin`, or return False if it is not listed."""
-        listed, at = _entry(number)
         try:
             fcntl.lockf(self._file, fcntl.LOCK_SH | fcntl.LOCK_NB, 1, position)
         except OSError as error:
             reraise_if_interrupt(error)
             return False
-        if os.pread(self._file.fileno(), _ENTRY_BYTES, at) == listed:
+        if self.is_listed(number):
             return True
         self.unpin(position)
         return False
+
+    def is_listed(self, number: int) -> bool:
+        listed, at = _entry(number)
+        return os.pread(self._file.fileno(), _ENTRY_BYTES, at) == listed
 
     def unpin(self, position: int) -> None:
         fcntl.lockf(self._file, fcntl.LOCK_UN, 1, position)

@@ -96,7 +96,8 @@ class Reader:
     def copy_now(self, packed: Packed, streams: Streams, how: How = How.COPY) -> Sideband | None:
         """Read a value's stored tensors on this thread, for `unpack`, if that is quick."""
         read = None if self.table.forked else direct.plan(self.engine, packed, self.devices, how)
-        found = None if read is None else direct.run(read, streams)
+        is_idle = how is not How.COPY and len(self.self_waits.calls) == 1  # it has no other call
+        found = None if read is None else direct.run(read, streams, is_idle)
         return None if found is None else Sideband(packed.refs, found)
 
     def can_wait(self, slot: ResultSlot) -> bool:

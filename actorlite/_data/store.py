@@ -26,8 +26,7 @@ _REVOKED = ObjectLostError(
     "A value has been withdrawn by al.revoke(). Ask its owner for a new ref."
 )
 _FLUSH_TIMEOUT = 2.0  # seconds that a full store waits for dropped objects to be freed
-# An idle thread waits for a GPU to finish an object of up to this size, for a time that grows so.
-_LARGEST_AWAITED, _GPU_SECONDS, _GPU_BYTES_A_SECOND = 2 << 30, 500e-6, 1e12
+_LARGEST_AWAITED, _GPU_SECONDS = 64 << 20, 500e-6
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.001, 0.1  # between looks at a pin, which sends no word as it ends
 
 _Work = Callable[[], None]
@@ -190,7 +189,7 @@ class Store:
             return
         fences = [cuda.Fence(*stream) for stream in stored.contents.streams]
         if meanwhile is not None and self._credit.allows():
-            deadline = time.monotonic() + _GPU_SECONDS + stored.nbytes / _GPU_BYTES_A_SECOND
+            deadline = time.monotonic() + _GPU_SECONDS
             fences = [fence for fence in fences if not fence.passes_by(deadline, meanwhile)]
             self._credit.record(not fences)
         if fences:

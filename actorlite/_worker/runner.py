@@ -215,11 +215,15 @@ class Runner:
                 f"{self._where(job)} returned a generator. To stream its items, make the "
                 "method a generator itself, with `yield from`, or `async for` and `yield`."
             )
-        return self._objects.pack_result(
+        is_alone = len(self._unanswered) == 1
+        packed = self._objects.pack_result(
             result,
             lambda: (f"return from {self._where(job)}", [("result", each) for each in result]),
-            meanwhile=self._reader.read_for if len(self._unanswered) == 1 else None,
+            meanwhile=self._reader.read_for if is_alone else None,
         )
+        if packed.refs and is_alone:  # it will not be kept for a `Forward` that is read later
+            self._reader.read_for()
+        return packed
 
     def fail(self, job: Job, error: BaseException, relayed: bool = False) -> None:
         if self._objects.table.forked:
