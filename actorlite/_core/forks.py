@@ -32,7 +32,8 @@ def private(resource: _C) -> _C:
     return resource
 
 
-def _close_all() -> None:
+def _enter_child() -> None:
+    _counts["ended"] = _counts["begun"]
     for resource in list(_private):
         with contextlib.suppress(OSError):
             # uvloop counts a socket that it polls as in use, which makes close() wait.
@@ -46,5 +47,5 @@ def _count(stage: str) -> None:
 os.register_at_fork(
     before=partial(_count, "begun"),
     after_in_parent=partial(_count, "ended"),
-    after_in_child=_close_all,
+    after_in_child=_enter_child,
 )

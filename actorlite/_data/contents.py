@@ -67,8 +67,8 @@ class Contents:
         if gpu is None:
             copy_on_host(moves)
         else:
-            cuda.enqueue_copies(gpu, cuda.side_stream(gpu), moves)
-            cuda.Fence(gpu, cuda.side_stream(gpu)).wait()
+            cuda.enqueue_copies(gpu, stream := cuda.side_stream(gpu), moves)
+            cuda.Fence(gpu, stream).wait()
         return block
 
     def _take_block(self, gpu: str | None, size: int) -> Block:

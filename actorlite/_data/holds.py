@@ -47,6 +47,10 @@ class _Slab(CopyOnWriteSlab):
             return True
         return False
 
+    def sweep(self) -> None:
+        if self.owns_locks():  # or else we could not see a child's
+            super().sweep()
+
 
 class _Hold(msgspec.Struct, eq=False, weakref=True):
     """Lives as long as a tensor and its views do, and keeps their memory mapped and locked."""

@@ -19,6 +19,7 @@ from actorlite_transports.memory.region import Region
 IDLE_SECONDS = 5.0  # how long an empty slab is kept for the next object
 UNMAP_TIMEOUT = 2.0  # how long anyone waits for readers to unmap; the release goes on after that
 _TICK = 1.0
+_KERNELS_TIMEOUT = 2.0  # a kernel may be a collective, whose peers are waiting for our next step
 _MOST_BUSY = 256 << 20  # bytes of dropped tensors that wait for kernels, before al.empty() does
 _NOTHING_TO_DO = settled(None)
 
@@ -49,7 +50,8 @@ class MemoryPool:
         self._helpers = helpers
         self._ticking = False
         self._releases: set[asyncio.Task[None]] = set()
-        self._busy: dict[Future[None], int] = {}  # the bytes that wait for kernels; any thread's
+        self._busy: dict[Block, Future[None]] = {}  # that wait for kernels; any thread adds one
+        self._is_synchronizing = False
         links.handlers[Unmap] = self._on_unmap
         links.on_lost.append(lambda peer: helpers.submit(self.forget, peer))
 
@@ -74,17 +76,20 @@ class MemoryPool:
 
     def keep_for_kernels(self, block: Block) -> None:
         """Keep a GPU block until all that is queued has run, on whichever stream."""
-        self._busy[idle := Future[None]()] = block.size
-        self._helpers.submit(self._outlast_kernels, [block], idle)
+        self._busy[block] = Future()
+        self._links.io.call(self._start_synchronizing)
 
     def await_kernels(self, nbytes: int) -> None:
         """Wait for such blocks if there are many, or a loop that allocates would fill the GPU."""
-        busy = self._busy.copy()
-        if sum(busy.values()) > max(2 * nbytes, _MOST_BUSY) and this_thread.may_block:
-            next(iter(busy)).block()
+        busy = [(block.size, idle) for block, idle in self._busy.copy().items()]
+        if sum(size for size, _ in busy) > max(2 * nbytes, _MOST_BUSY) and this_thread.may_block:
+            busy[0][1].block(_KERNELS_TIMEOUT)
 
     async def trim(self) -> None:
-        await _wait_briefly({self._links.io.start(_wait(idle)) for idle in self._busy.copy()})
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_KERNELS_TIMEOUT):
+                for idle in list(self._busy.values()):
+                    await idle
         self._retire(0)
         await _wait_briefly(self._releases)
 
@@ -103,13 +108,20 @@ class MemoryPool:
                     with contextlib.suppress(Exception):  # CUDA may already have been torn down
                         region.close()
 
-    def _outlast_kernels(self, blocks: list[Block], idle: Future[None]) -> None:
-        try:
-            cuda.synchronize(str(blocks[0].region.gpu))
-        finally:
+    def _start_synchronizing(self) -> None:
+        if not self._is_synchronizing:
+            self._is_synchronizing = True
+            self._links.io.start(self._outlast_kernels())
+
+    async def _outlast_kernels(self) -> None:
+        """Free the blocks that wait for kernels. However many they are, it takes one helper."""
+        while blocks := list(self._busy):
+            await self._helpers.run(_synchronize, {block.region.gpu for block in blocks})
+            waiters = list(map(self._busy.pop, blocks))
             blocks.clear()
-            del self._busy[idle]
-            idle.settle(None)
+            for idle in waiters:
+                idle.settle(None)
+        self._is_synchronizing = False
 
     def _make_room(self) -> None:
         if this_thread.may_block:
@@ -192,8 +204,9 @@ def _close(regions: Sequence[Region]) -> None:
         region.close()
 
 
-async def _wait(future: Future[None]) -> None:
-    await future
+def _synchronize(gpus: Iterable[str | None]) -> None:
+    for gpu in filter(None, gpus):
+        cuda.synchronize(gpu)
 
 
 async def _wait_briefly(tasks: set[asyncio.Task[None]]) -> None:

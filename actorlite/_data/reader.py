@@ -100,12 +100,10 @@ class Reader:
         found = None if read is None else direct.run(read, streams, is_idle)
         return None if found is None else Sideband(packed.refs, found)
 
-    def can_wait(self, slot: ResultSlot) -> bool:
-        """Return whether an argument that has come is so quick to read that it can be left."""
+    def is_quick(self, slot: ResultSlot) -> bool:
+        """Return whether a finished argument's stored tensors can be read with no transfer."""
         if (packed := slot.value) is None or slot.error is not None:
             return False
-        if packed.stored is None:
-            return True
         return direct.plan(self.engine, packed, self.devices, How.COPY_OR_MAP) is not None
 
     def read(self, ref: Ref[T], options: ReadOptions | None = None) -> "Read[T]":

@@ -8,7 +8,6 @@ import contextlib
 
 from actorlite._core.threads import IoThread, ThreadPool
 from actorlite_transports.arrays import streams
-from actorlite_transports.errors import Unavailable
 from actorlite_transports.memory import cuda
 
 _POLL_SECONDS = 0.1
@@ -25,5 +24,5 @@ def once_cuda_has_started(io: IoThread, helpers: ThreadPool) -> None:
 
 
 def _warm_up() -> None:
-    with contextlib.suppress(Unavailable):  # the first transfer will say what is missing
+    with contextlib.suppress(Exception):  # the first transfer will say what is wrong
         cuda.warm_up()

@@ -19,7 +19,8 @@ class _Collector(Pickler):
     def reducer_override(self, obj: Any) -> Any:
         if type(obj) is Placeholder or libraries.name_of(obj):
             self.found.append(obj)
-            return tuple, ()
+            # As its state, they are looked at once it is remembered, and so may refer back to it.
+            return list, (), obj.attributes or None if type(obj) is Placeholder else None
         return super().reducer_override(obj)
 
 

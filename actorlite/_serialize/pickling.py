@@ -44,13 +44,14 @@ _Reduced = tuple[Any, ...]
 class Placeholder:
     """Stands where a tensor would be, in the outline of a value or where one was not selected."""
 
-    __slots__ = ("index", "layout", "data", "dtype")
+    __slots__ = ("index", "layout", "data", "dtype", "attributes")
 
     def __init__(self, index: int | None, layout: Layout | None = None, data: bytes = b"") -> None:
         self.index = index  # of a stored tensor; an inline one has its layout and data instead
         self.layout = layout
         self.data = data
         self.dtype: Any = None  # a structured one, which a layout cannot spell
+        self.attributes: dict[str, Any] = {}  # of a torch tensor, which may be tensors too
 
     def rebuild(self, library: str | None = None) -> Buffer:
         assert self.layout is not None
@@ -320,7 +321,10 @@ def _sparse(rebuild: Callable[..., Any], parts: tuple[Any, ...]) -> Any:
 
 
 def _set_attributes(obj: object, attributes: dict[str, Any]) -> None:
-    for name, value in attributes.items() if type(obj) is not Placeholder else ():
+    if type(obj) is Placeholder:
+        obj.attributes |= attributes
+        return
+    for name, value in attributes.items():
         object.__setattr__(obj, name, value)  # a frozen dataclass refuses setattr()
 
 

@@ -41,6 +41,7 @@ class Job(msgspec.Struct, eq=False):
     spent: list[Ref[Any]] | None = None  # ref arguments that keep only a small pickle
     task: asyncio.Task[Any] | None = None  # that is preparing it, or running it
     has_slot: bool = False
+    is_overdue: bool = False  # a loan has been handed over, so no argument waits for another
     cancelled: Future[None] | None = None  # settled once it has then ended
     credit: Callable[[int], None] | None = None  # tells its stream that items were taken
     began: int = 0  # by the timeline's clock, if there is a trace
@@ -130,7 +131,7 @@ class Job(msgspec.Struct, eq=False):
             await self.admitted
 
     def _await_calls(self, objects: Objects) -> Steps[None]:
-        """Wait for the calls among its arguments, until one has failed or needs a transfer."""
+        """Wait for the calls among its arguments, until one has failed or has tensors to read."""
         assert self.packed is not None
         refs = [self.packed.refs[index] for _, index in self.call.awaited]
         if not refs or any(ref._id[1] < 0 and not ref._slot.done for ref in refs):
@@ -140,7 +141,7 @@ class Job(msgspec.Struct, eq=False):
         if len(refs) == 1:
             yield objects.reader.replies.wait(refs[0]._slot, ())
             return
-        race = until((ref._slot for ref in refs), lambda slot: not objects.reader.can_wait(slot))
+        race = until((ref._slot for ref in refs), lambda slot: slot.plain is None)
         try:
             yield objects.reader.replies.wait(race, ())
         finally:

@@ -150,6 +150,8 @@ class Mailbox:
         counted = self._objects.forwarder.take_over(link, handover)
         if (job := self._jobs.get((link.peer, handover.loan.call))) and (packed := job.packed):
             packed.refs += counted  # until the arguments have been read
+            job.is_overdue = True
+            post(self.loop, self._queue_arrived, None)
 
     def _on_credit(self, link: Link, credit: messages.Credit) -> None:
         if (job := self._jobs.get((link.peer, credit.call))) and (give := job.credit):
@@ -216,9 +218,10 @@ class Mailbox:
         missing = [slot for slot in slots if not slot.done]
         if not missing or type(job.call.arguments) is not bytes:  # or else not all of them are lent
             return False
-        can_wait = self._objects.reader.can_wait
-        if len(missing) < len(slots) and not all(can_wait(slot) for slot in slots if slot.done):
-            return False  # one has failed, or has tensors that can start to move
+        is_quick = self._objects.reader.is_quick
+        for slot in slots if len(missing) < len(slots) else ():
+            if slot.done and not slot.plain and (job.is_overdue or not is_quick(slot)):
+                return False  # it has failed, or has tensors that should start to move
         self._arrived.appendleft(job)
         for slot in missing:
             slot.subscribe(self._on_lent_value)

@@ -310,3 +310,45 @@ async def test_a_received_tensor_trains_like_any_other(runtime):
     (weights * weights).sum().backward()
     torch.optim.SGD([weights], lr=0.25).step()
     assert is_mapped(weights.detach()) and (weights == 1).all()
+
+
+async def test_an_argument_is_ordinary_although_its_actor_is_in_inference_mode(runtime):
+    def enter(self):
+        self.mode = torch.inference_mode()
+        self.mode.__enter__()
+
+    reader, ref = await al.spawn(Worker), al.put(torch.ones(LARGE))
+    await al.call(reader, enter)
+    assert not any([await al.call(reader, lambda _, t: t.is_inference(), ref) for _ in range(4)])
+
+
+async def test_an_argument_that_has_come_is_read_while_another_is_pending(runtime):
+    producer, slow, reader = await workers(3)
+    for _ in range(3):
+        await reader.total(producer.array())
+    await stores(producer, 0)
+    total = reader.total(producer.array(), slow.after("go", np.ones(3)))
+
+    async def has_read_it():
+        return (await al.stats(reader)).received["shm"] == 4 * MIB
+
+    await eventually(has_read_it)
+    await al.kill(producer), await slow.open("go")
+    assert await total == LARGE + 3
+
+
+def test_a_forked_child_that_starts_a_runtime_reuses_what_it_has_viewed(tmp_path):
+    source = """
+        import os, numpy as np, actorlite as al
+
+        if os.fork():
+            raise SystemExit(os.waitstatus_to_exitcode(os.wait()[1]))
+        with al.start():
+            addresses = set()
+            for _ in range(5):
+                addresses.add(al.get(al.put(np.ones(1 << 17)), view=True).result().ctypes.data)
+                while al.stats().result().objects:
+                    pass
+            print(len(addresses))
+    """
+    assert run_script(tmp_path, source) == "1\n"

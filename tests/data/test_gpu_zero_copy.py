@@ -90,6 +90,21 @@ async def test_its_memory_is_ordered_on_streams():
     assert await al.call(reader, lambda self: [t.item() / LARGE for t in self.kept]) == [1, 2, 3]
 
 
+async def test_an_idle_reader_waits_for_a_large_snapshot_and_never_reads_it_early():
+    def make(_, fill, cycles, hands_over):
+        out = empty(128 * LARGE) if hands_over else torch.empty(128 * LARGE, device="cuda")
+        torch.cuda._sleep(cycles)
+        return out.fill_(fill)
+
+    def extremes(_, tensor):
+        return tensor.min().item(), tensor.max().item()
+
+    producer, reader = await workers(2, gpus=0.5)
+    for fill in range(48):
+        ref = al.call(producer, make, fill, 10**7 * (fill % 11 == 0), fill % 2)
+        assert await al.call(reader, extremes, al.view(ref) if fill % 3 else ref) == (fill, fill)
+
+
 async def test_a_loop_that_allocates_behind_a_busy_gpu_takes_bounded_memory():
     def churn(_):
         torch.cuda._sleep(HALF_A_SECOND)

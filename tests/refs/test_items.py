@@ -167,3 +167,14 @@ async def test_views_and_items_work_in_groups_and_spawns(shared):
         await restarted.crash()
     assert await al.call(restarted, lambda self: look(self, *self.kept)) == (1, True)
     await al.stop(restarted), await group.forget()
+
+
+async def test_a_tensors_own_tensor_attributes_move_with_it():
+    import torch
+
+    weight = torch.ones(3)
+    weight.scale = torch.full((LARGE,), 2.0)
+    ref = al.put({"w": weight, "other": torch.ones(LARGE)})
+    for got in (await ref["w"], (await al.get(ref, select=["w"]))["w"]):
+        assert got.scale.mean() == 2
+    assert (await al.stats()).received["local"] == 2 * ONE

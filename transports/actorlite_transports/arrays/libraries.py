@@ -195,6 +195,9 @@ class Torch(Library):
 
     def wrap(self, layout: Layout, address: int, gpu: str | None, keep: object) -> Any:
         torch = _module("torch")
+        if torch.is_inference_mode_enabled():  # as in `empty`
+            with torch.inference_mode(False):
+                return self.wrap(layout, address, gpu, keep)
         dtype = getattr(torch, layout.dtype)
         if gpu is None:
             count = layout.nbytes // dtype.itemsize

@@ -6,6 +6,7 @@ CuPy makes the runtime calls. What it has no binding for is asked of the driver 
 import contextlib
 import ctypes
 import functools
+import importlib
 import time
 import types
 import uuid
@@ -34,10 +35,10 @@ def driver() -> Any:
 @functools.cache
 def _import_runtime() -> Any:
     try:
-        from cupy.cuda import runtime
+        import cupy  # by itself, or we could deadlock with another thread that is importing it
     except ImportError as error:
         return str(error).strip().partition("\n")[0]
-    return runtime
+    return cupy.cuda.runtime
 
 
 def has_runtime() -> bool:
@@ -106,7 +107,7 @@ def _has_context(index: int) -> bool:
 
 def warm_up() -> None:
     """Load and start CuPy's runtime, on only those GPUs where this process has a context."""
-    runtime()
+    importlib.import_module("cupy")  # not by `runtime`, which would remember a failure
     for gpu in gpus():
         if _has_context(index_of(gpu)):
             side_stream(gpu)
