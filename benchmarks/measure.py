@@ -171,9 +171,11 @@ async def array(system, nbytes):
 async def job(system, device):
     """Two rollouts, an aggregator and a learner. Each loss is checked against a plain run."""
     gpus, losses = 0.25 * (device == "cuda"), []
-    rollouts = [await system.spawn(Rollout, seed, device, gpus=gpus) for seed in (1, 2)]
-    aggregator = await system.spawn(system.aggregator, gpus=gpus)
-    learner = await system.spawn(Learner, device, gpus=gpus)
+    *rollouts, aggregator, learner = await asyncio.gather(
+        *(system.spawn(Rollout, seed, device, gpus=gpus) for seed in (1, 2)),
+        system.spawn(system.aggregator, gpus=gpus),
+        system.spawn(Learner, device, gpus=gpus),
+    )
     plays = [system.method(rollout, "play", returns_tensor=True) for rollout in rollouts]
     merge = system.method(aggregator, "merge", returns_tensor=True)
     weights = system.method(learner, "weights", returns_tensor=True)

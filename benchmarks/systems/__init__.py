@@ -1,5 +1,6 @@
 """One small interface over every system, so that all run the same workloads."""
 
+import asyncio
 import importlib
 
 from actors import Aggregator, ArrayConsumer, ArrayProducer, Consumer, Producer
@@ -52,6 +53,6 @@ class Base:
 
     async def spawn_pair(self, makes, takes, shape):
         gpus = 0.5 * (shape[1] == "cuda")
-        producer = await self.spawn(makes, *shape, gpus=gpus)
-        consumer = self.consumer = await self.spawn(takes, *shape, gpus=gpus)
-        return producer, consumer, await self.get(self.method(producer, "sum_of_rest")())
+        spawns = (self.spawn(cls, *shape, gpus=gpus) for cls in (makes, takes))
+        producer, self.consumer = await asyncio.gather(*spawns)
+        return producer, self.consumer, await self.get(self.method(producer, "sum_of_rest")())
