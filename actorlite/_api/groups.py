@@ -114,10 +114,11 @@ class Group(Generic[A_co]):
 class Balanced(Handle[A_co]):
     """Acts as one handle, and sends each call to one rank of a group."""
 
-    __slots__ = ("_actorlite_group", "_actorlite_turn")
+    __slots__ = ("_actorlite_ended", "_actorlite_group", "_actorlite_turn")
 
-    def __init__(self, group: Group[A_co]) -> None:
+    def __init__(self, group: Group[A_co], ended: frozenset[str] = frozenset()) -> None:
         super().__init__(group[0]._actorlite)
+        self._actorlite_ended = ended  # as its sender knew, since we would find out too late
         self._actorlite_group = group
         self._actorlite_turn = count().__next__
 
@@ -137,7 +138,10 @@ class Balanced(Handle[A_co]):
         return f"<Handle that balances a {repr(self._actorlite_group)[1:]}"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Balanced, (self._actorlite_group,)
+        ended = self._actorlite_ended
+        if (process := Process.current) is not None:
+            ended |= {actor.peer for actor in members(self) if process.router.has_ended(actor)}
+        return Balanced, (self._actorlite_group, ended)
 
 
 def balance(group: Group[A_co]) -> Handle[A_co]:
@@ -152,6 +156,8 @@ def balance(group: Group[A_co]) -> Handle[A_co]:
 def least_busy(balanced: Balanced[A_co], signature: Signature) -> Handle[A_co]:
     """Choose the rank for a call. Ties go to each rank in turn."""
     load, handles = calling_process(signature).router.load, balanced._actorlite_group._actorlite
+    if ended := balanced._actorlite_ended:
+        handles = tuple(each for each in handles if each._actorlite.peer not in ended) or handles
     first = balanced._actorlite_turn() % len(handles)
     return min(handles[first:] + handles[:first], key=lambda handle: load(handle._actorlite))
 

@@ -151,6 +151,13 @@ class Router:
         route.locate()
         return (2 if route.end else int(route.link is not None)), len(route.held)
 
+    def has_ended(self, actor: Actor) -> bool:
+        """Return whether this process already knows that it will take no more calls."""
+        if actor.restartable:
+            return self.route(actor.peer).end is not None
+        link = self._links.by_peer.get(actor.peer)
+        return link is not None and link.closing
+
     def end_of(self, actor: str) -> Request[Ended]:
         """Return the request for its end. Watchers share one, so giving up leaves nothing."""
         links, mine = self._links, _End()

@@ -177,6 +177,20 @@ async def test_balance_picks_the_least_busy_live_rank():
         await pool.pid()
 
 
+@pytest.mark.parametrize("restarts", [0, 1])
+async def test_a_balanced_handle_tells_its_receiver_which_ranks_have_ended(restarts):
+    group = await al.options(max_restarts=restarts).spawn_group(Worker, 2)
+    pids, pool, other = await group.pid(), al.balance(group), await al.spawn(Worker)
+    await al.stop(group[0])
+    with pytest.raises(al.ActorDiedError):
+        await group[0].pid()
+
+    async def burst(_, pool):
+        return await asyncio.gather(*(pool.pid() for _ in range(4)))
+
+    assert await al.call(other, burst, pool) == [pids[1]] * 4
+
+
 def test_a_dead_rank_fails_the_call_while_the_others_hang_in_a_collective(tmp_path):
     source = """
         import os, signal, actorlite as al
