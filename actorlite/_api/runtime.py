@@ -181,6 +181,8 @@ def start(
             from actorlite._cluster.control.endpoint import open_endpoint
 
             endpoint, chosen = open_endpoint(**where), msgspec.structs.replace(_DEFAULTS, **given)
+            if join_timeout == checks.JOIN_TIMEOUT:
+                join_timeout = endpoint.join_timeout or join_timeout
             return Runtime(
                 _SharedRuntime(
                     Driver(chosen, endpoint, join_timeout), {**where, "hosts": endpoint.hosts}

@@ -33,7 +33,7 @@ def listen_for_hosts(task: launchers.Task, interface: str | None) -> Endpoint:
     return open_endpoint(("", port), task.size, interface)
 
 
-def run_script(command: list[str], endpoint: Endpoint) -> tuple[int, bool]:
+def run_script(command: list[str], endpoint: Endpoint, timeout: float) -> tuple[int, bool]:
     """Run the script, and return its exit code as a shell would, and whether we were signalled."""
     received: list[int] = []
     prctl = ctypes.CDLL(None).prctl
@@ -41,7 +41,7 @@ def run_script(command: list[str], endpoint: Endpoint) -> tuple[int, bool]:
     try:
         script = subprocess.Popen(
             command,
-            env={**os.environ, **hand_down(endpoint, fd)},
+            env={**os.environ, **hand_down(endpoint, fd, timeout)},
             pass_fds=[fd],
             preexec_fn=lambda: prctl(_ON_PARENTS_DEATH, ctypes.c_ulong(signal.SIGKILL)),
         )

@@ -1,6 +1,7 @@
 """Implements `actorlite run` and `actorlite node`."""
 
 import argparse
+import logging
 import os
 import signal
 import socket
@@ -17,11 +18,13 @@ from actorlite._core.future import Future
 from actorlite._core.threads import IoThread
 from actorlite._rpc import addresses
 
+log = logging.getLogger("actorlite")
+
 
 def add_commands(commands: Any) -> None:
     run = commands.add_parser(
         "run",
-        help="run a script on the hosts of a Slurm, torchrun or Kubernetes job",
+        help="run a script on the hosts of a Slurm, torchrun, mpirun, SkyPilot or Kubernetes job",
         description="Start this once on each host. The first runs the script, whose al.start() "
         "sees all the hosts, and the others serve it. Each returns the script's exit code. With no "
         "launcher, it just runs the script.",
@@ -43,7 +46,7 @@ def add_commands(commands: Any) -> None:
             type=float,
             default=checks.JOIN_TIMEOUT,
             metavar="SECONDS",
-            help="how long to wait for the driver (default %(default)g)",
+            help="how long the hosts wait for each other (default %(default)g)",
         )
     run.add_argument("script")
     run.add_argument("args", nargs="*", default=[], help="for the script")
@@ -68,6 +71,11 @@ def _node(options: argparse.Namespace) -> int:
 
 def _run(options: argparse.Namespace) -> int:
     hosts = checks.limit("--hosts", options.hosts, least=1)
+    timeout = checks.duration("--timeout", options.timeout)
+    if launchers.is_spare(os.environ):
+        return 0
+    for warning in launchers.warnings(os.environ):
+        log.warning("%s", warning)
     name = socket.getfqdn() if "JOB_COMPLETION_INDEX" in os.environ else ""
     task = launchers.find(os.environ, name, hosts, options.address)
     if task is not None and task.rank:
@@ -80,7 +88,7 @@ def _run(options: argparse.Namespace) -> int:
         os.execv(sys.executable, command)
     endpoint = first_host.listen_for_hosts(task, options.interface)
     with endpoint.listener:
-        code, signalled = first_host.run_script(command, endpoint)
+        code, signalled = first_host.run_script(command, endpoint, timeout)
         if not signalled:  # or else the launcher is ending the others too
             _on_io_thread(lambda io: io.run(first_host.dismiss_all, io, endpoint, code))
     return code

@@ -1,7 +1,9 @@
 """Several hosts, in network namespaces, with real partitions."""
 
 import contextlib
+import os
 import re
+import shutil
 import signal
 import sys
 import textwrap
@@ -254,6 +256,32 @@ async def test_under_the_real_torchrun_the_ppo_example_learns_across_two_hosts(c
     output = ends(first)
     assert "Learned:" in output and re.search(r"learner +tcp [\d,]+\n", output)
     ends(second)
+    await made.is_empty()
+
+
+@pytest.mark.skipif(not shutil.which("mpirun"), reason="needs Open MPI")
+@pytest.mark.parametrize("where", ["one host", "two hosts"])
+async def test_under_the_real_mpirun_the_script_runs_once_and_sees_every_task(cluster, where):
+    made = cluster(2)
+    script = made.script("""
+        with al.start():
+            names = [host.name for host in al.cluster().result().hosts]
+            print("hosts:", *(on(name).echo(name).result() for name in names), flush=True)
+        sys.exit(7)
+    """)
+    options = ["--allow-run-as-root", "-n", "2", "--bind-to", "none", "--oversubscribe"]
+    if where == "two hosts":  # mpirun reaches the other by this, in place of ssh
+        shell = made.folder / "shell"
+        shell.write_text(f'#!/bin/sh\nshift; echo "$*" >{made.folder}/line\n')
+        shell.chmod(0o700)
+        os.mkfifo(made.folder / "line")
+        made.hosts[1].start("sh", made.folder / "line")
+        options += ["--host", "10.9.0.1,10.9.0.2", "--mca", "plm_rsh_agent", shell]
+    task = sys.executable, "-m", "actorlite", "run", script
+    output = ends(made.hosts[0].start("mpirun", *options, *task), 7)
+    second = "h1" if where == "two hosts" else "h0-2"
+    assert re.findall("hosts: .*", output) == [f"hosts: h0 {second}"]
+    assert ("Start one task on each host" in output) == (where == "one host")
     await made.is_empty()
 
 

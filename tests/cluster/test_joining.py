@@ -1,6 +1,7 @@
 """Nodes and clients on loopback: secrets, versions, addresses."""
 
 import contextlib
+import itertools
 import os
 import re
 import signal
@@ -259,6 +260,17 @@ SLURM = {
 }
 STEP = {**SLURM, "SLURM_STEP_ID": "2", "SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NODELIST": "n[3-4]"}
 TORCHRUN = {"RANK": " 2\n", "WORLD_SIZE": "3", "MASTER_ADDR": "fd00::1", "MASTER_PORT": "29500"}
+PYTORCHJOB = {**TORCHRUN, "WORLD_SIZE": "24", "PET_NNODES": "3", "PET_NPROC_PER_NODE": "8"}
+TRAINJOB = {"PET_NNODES": "2", "PET_NODE_RANK": "1", "PET_MASTER_ADDR": "t-node-0-0.t"}
+MPIRUN = {
+    "OMPI_COMM_WORLD_RANK": "1",
+    "OMPI_COMM_WORLD_SIZE": "2",
+    "OMPI_COMM_WORLD_LOCAL_SIZE": "1",
+    "OMPI_MCA_orte_hnp_uri": "7.0;tcp://10.0.0.5,172.17.0.1:50221",
+    "OMPI_MCA_orte_local_daemon_uri": "7.1;tcp://10.0.0.6:40000",
+}
+LWS = {"LWS_LEADER_ADDRESS": "vllm-0.vllm.default", "LWS_GROUP_SIZE": "4"}
+SKYPILOT = {"SKYPILOT_NODE_RANK": "1", "SKYPILOT_NODE_IPS": "10.0.0.7\n10.0.0.8\n"}
 
 
 @pytest.mark.parametrize(
@@ -274,6 +286,23 @@ TORCHRUN = {"RANK": " 2\n", "WORLD_SIZE": "3", "MASTER_ADDR": "fd00::1", "MASTER
             {"JOB_COMPLETION_INDEX": "1", "ACTORLITE_HOSTS": "2"},
             (1, 2, ("job-0.sub.ns.svc", 29411)),
         ),
+        (PYTORCHJOB, (2, 3, ("fd00::1", 29501))),
+        (
+            {**PYTORCHJOB, "RANK": "8", "LOCAL_RANK": "0"}
+            | {"GROUP_RANK": "1", "GROUP_WORLD_SIZE": "3"},
+            (1, 3, ("fd00::1", 29501)),
+        ),
+        ({**TRAINJOB, "JOB_COMPLETION_INDEX": "1"}, (1, 2, ("t-node-0-0.t", 29411))),
+        ({"PET_NNODES": "1"}, None),
+        ({"PET_NNODES": "1:4"}, "through torchrun"),
+        (MPIRUN, (1, 2, ("10.0.0.5", 20000))),
+        ({**STEP, "SLURM_PROCID": "0", **MPIRUN}, (1, 2, ("10.0.0.5", 20000))),
+        ({**MPIRUN, "OMPI_COMM_WORLD_RANK": "0"}, "Pass --address"),
+        ({"PMI_RANK": "1", "PMI_SIZE": "2", "MASTER_ADDR": "a"}, (1, 2, ("a", 29411))),
+        ({**LWS, "LWS_WORKER_INDEX": "3"}, (3, 4, ("vllm-0.vllm.default", 29411))),
+        (LWS, "does not set LWS_WORKER_INDEX"),
+        (SKYPILOT, (1, 2, ("10.0.0.7", 29411))),
+        ({**SKYPILOT, "SKYPILOT_NODE_RANK": "0", "SKYPILOT_NUM_NODES": "1"}, None),
         ({"JOB_COMPLETION_INDEX": "1"}, "Pass --hosts"),
         ({**TORCHRUN, "RANK": "3"}, "only 3 hosts"),
         ({**TORCHRUN, "RANK": "one"}, "RANK must be a whole number"),
@@ -288,6 +317,38 @@ def test_a_tasks_place_is_read_from_its_launcher(env, expected):
             launchers.find(env, "job-1.sub.ns.svc")
     else:
         assert launchers.find(env, "job-1.sub.ns.svc") == expected
+
+
+@pytest.mark.parametrize("by", ["its coordinator", "the index of its job"])
+def test_of_a_jobsets_pods_only_one_is_first(by):
+    found = []
+    for job, pod in itertools.product(range(3), range(2)):
+        env = {"JOB_COMPLETION_INDEX": str(pod)}
+        if by == "its coordinator":
+            env["ACTORLITE_ADDRESS"] = "Set-w-0-0.set"
+        else:
+            env["JOB_INDEX"] = str(job)
+        found.append(launchers.find(env, f"set-w-{job}-{pod}.set.ns.svc", hosts=6))
+    assert [bool(task.rank) for task in found] == [False] + [True] * 5
+    assert all(task.first[0].lower().startswith("set-w-0-0.set") for task in found)
+
+
+def test_of_the_tasks_that_kubeflow_starts_in_a_pod_only_one_does_anything(tmp_path):
+    (tmp_path / "job.py").write_text("print('ran')")
+    env = {"PET_NNODES": "1", "GROUP_RANK": "0", "GROUP_WORLD_SIZE": "1", "WORLD_SIZE": "2"}
+    ends = [outcome("run", tmp_path / "job.py", RANK=n, LOCAL_RANK=n, **env) for n in "01"]
+    assert ends == [(0, "ran\n"), (0, "")]
+
+
+def test_the_first_host_waits_for_the_others_as_long_as_run_was_told_to(tmp_path):
+    (tmp_path / "job.py").write_text(
+        "import actorlite as al, os\n"
+        "try: al.start().result()\n"
+        "except TimeoutError as error: print(error, flush=True); os.kill(os.getppid(), 15); input()"
+    )
+    env = {"SKYPILOT_NODE_RANK": "0", "SKYPILOT_NUM_NODES": "2", "ACTORLITE_ADDRESS": "127.0.0.1:0"}
+    said = outcome("run", "--timeout", "0.3", tmp_path / "job.py", **env)[1]
+    assert "After 0.3 s only 1 of 2 hosts" in said
 
 
 def test_alone_run_just_runs_the_script_and_mistakes_take_one_line(tmp_path):

@@ -19,6 +19,7 @@ class Endpoint(NamedTuple):
     secret: bytes
     interface: str | None  # the address of one that the user has chosen
     hosts: int
+    join_timeout: float | None = None  # that `actorlite run` was given
 
 
 def open_endpoint(
@@ -51,23 +52,23 @@ def open_endpoint(
     return Endpoint(listener, address, key, chosen, hosts or 1)
 
 
-def hand_down(endpoint: Endpoint, fd: int) -> dict[str, str]:
+def hand_down(endpoint: Endpoint, fd: int, timeout: float) -> dict[str, str]:
     """Return the environment in which a child's plain `al.start()` uses this endpoint."""
-    fields = os.getpid(), fd, *endpoint.address, endpoint.interface, endpoint.hosts
+    fields = os.getpid(), fd, *endpoint.address, endpoint.interface, endpoint.hosts, timeout
     return {HANDED_DOWN: msgspec.json.encode(fields).decode()}
 
 
 def _from_launcher(hosts: int | None) -> Endpoint | None:
     if HANDED_DOWN not in os.environ:
         return None
-    launcher, fd, host, port, interface, size = msgspec.json.decode(os.environ[HANDED_DOWN])
+    fields = msgspec.json.decode(os.environ[HANDED_DOWN])
+    launcher, fd, host, port, interface, size, timeout = fields
     if os.getppid() != launcher:
         return None  # a subprocess of the script has the variable too
     os.set_inheritable(fd, False)
     listener = forks.private(socket.socket(fileno=os.dup(fd)))
-    return Endpoint(
-        listener, (host, port), secret.given() or secret.make_at_home(), interface, hosts or size
-    )
+    key = secret.given() or secret.make_at_home()
+    return Endpoint(listener, (host, port), key, interface, hosts or size, timeout)
 
 
 def _to_bind(host: str) -> str:
