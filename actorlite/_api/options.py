@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from os import PathLike
-from typing import TYPE_CHECKING, Any, TypedDict, TypeVar, Unpack
+from typing import TYPE_CHECKING, Any, Literal, TypedDict, TypeVar, Unpack
 
 from actorlite._api import checks, spawning
 from actorlite._api.groups import Group
@@ -31,7 +31,7 @@ class Settings(TypedDict, total=False):
     placement: PlacementGroup | Bundle | Sequence[Bundle] | None
     placement_timeout: float | None
     host: str | None
-    mask_gpus: bool
+    mask_gpus: bool | Literal["group"]
     numa: bool
     prefix: Sequence[str | PathLike[str]]
     python: str | PathLike[str] | None
@@ -55,6 +55,14 @@ def _placement(name: str, value: object) -> PlacementGroup | tuple[Bundle, ...] 
     return bundles
 
 
+def _mask(name: str, value: object) -> bool | str:
+    if isinstance(value, str) and value.strip().lower() == "group":
+        return "group"
+    if value not in (True, False):
+        raise TypeError(f"{name} must be True, False or 'group', not {value!r}.")
+    return bool(value)
+
+
 _CHECKS: dict[str, Callable[[str, object], object]] = {
     "gpus": checks.gpus,
     "cpus": checks.amount,
@@ -65,7 +73,7 @@ _CHECKS: dict[str, Callable[[str, object], object]] = {
     "placement": _placement,
     "placement_timeout": checks.seconds,
     "host": checks.label,
-    "mask_gpus": checks.flag,
+    "mask_gpus": _mask,
     "numa": checks.flag,
     "prefix": checks.command,
     "python": checks.program,
@@ -152,7 +160,7 @@ def options(**given: Unpack[Settings]) -> Options:
     placement: a placement group, a bundle or a list of bundles. None leaves the spawner's group.
     placement_timeout: seconds to wait for room.
     host: the name of the host to run on.
-    mask_gpus: False leaves all of the host's GPUs visible.
+    mask_gpus: False leaves all of the host's GPUs visible, and "group" those of its group.
     numa: False leaves an actor that has a GPU unbound.
     prefix: a command to run the interpreter under, such as a profiler.
     python: another interpreter, of the same minor version.

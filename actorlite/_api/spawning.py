@@ -38,6 +38,11 @@ def spawn(
 ) -> Undoable[Any]:
     if not isinstance(cls, type):
         raise TypeError(f"spawn() takes a class and then its arguments, not {cls!r}.")
+    if given.get("mask_gpus") == "group" and (size is None or not given.get("gpus")):
+        raise ValueError(
+            "mask_gpus='group' is for spawn_group() with gpus=, as it shows each rank its group's "
+            "GPUs. Otherwise give True or False."
+        )
     process, title, where = current(), clean_text(cls.__name__), _where(given, size, shared)
     links, objects = process.links, process.objects
     parameters = (title, *methods.describe(cls.__init__, skip=1).parameters)  # type: ignore[misc]

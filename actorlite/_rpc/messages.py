@@ -7,6 +7,7 @@ handshake, or to the structs that these messages import.
 """
 
 import enum
+from typing import Literal
 
 import msgspec
 
@@ -17,7 +18,7 @@ from actorlite._rpc.records import Gpu as Gpu
 from actorlite._rpc.records import Host as Host
 from actorlite._rpc.records import Load, ObjectRecord, StatusSnapshot
 
-VERSION = 5
+VERSION = 6
 RELEASE = "0.1.0"
 
 RefId = tuple[str, int]  # the owner, and a number unique in it: negative for a put
@@ -463,7 +464,7 @@ class ProcessSpec(_Part):
     cwd: bytes
     python: bytes | None
     prefix: list[bytes]
-    mask_gpus: bool
+    mask_gpus: bool | Literal["group"]
     numa: bool
     logs: str
     max_concurrency: int | None
@@ -620,6 +621,7 @@ class Rank(_Part):
     local_rank: int
     local_size: int
     master: tuple[str, int]
+    gpus: list[Gpu] = []  # that it sees, with mask_gpus="group"
 
 
 class Assignment(_Part):

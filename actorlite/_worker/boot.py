@@ -22,7 +22,7 @@ from actorlite._core.threads import IoThread
 from actorlite._rpc.dispatch import SHUT_DOWN
 from actorlite._rpc.messages import Actor, Boot, Cause, Ready
 from actorlite._serialize import script_code
-from actorlite._worker import stacks
+from actorlite._worker import own_device, stacks
 from actorlite._worker.context import set_context
 from actorlite._worker.introspection import Inspector
 from actorlite._worker.mailbox import Mailbox
@@ -107,6 +107,9 @@ async def _serve(process: Process, boot: Boot, mailbox: Mailbox) -> None:
     )
     handle = Handle[Any](actor)
     set_context(handle, boot)
+    index = int(boot.device.partition(":")[2] or 0)
+    if assignment.gpus and (index or (assignment.rank and assignment.rank.local_rank)):
+        own_device.prefer(index)
     process.actor = actor.peer
     process.open()
 

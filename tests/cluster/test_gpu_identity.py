@@ -124,6 +124,93 @@ async def test_a_mig_instance_does_not_keep_actors_off_the_cpus(nvml, runtime, m
     assert await (await al.spawn(Worker)).echo(1) == 1
 
 
+async def test_a_gpu_that_nvml_cannot_query_hides_no_other(nvml, runtime, monkeypatch, caplog):
+    nvml.GPUS[1].lost = True
+    monkeypatch.setattr(gpus, "_ASK_CUDA", f"print(*{[g.uuid for g in GPUS if g.index != 1]})")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")  # which CUDA takes to be the two that work
+    assert (await look(2))[::2] == ([GPUS[0], GPUS[2]], "GPU-0a0b-0000,GPU-2a2b-0000")
+    assert "GPU 1 cannot be queried, as NVML says: GPU is lost" in caplog.text
+
+
+async def test_a_gpu_in_mig_mode_is_refused_by_name_with_no_mask(nvml, runtime, monkeypatch):
+    nvml.GPUS[0].mig, nvml.GPUS[1].mig = 1, 0
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    with pytest.raises(al.PlacementError, match=r"has 7 .*GPU 0, GPU-0a0b-0000, is in MIG mode"):
+        await look(8)
+    assert (await look(1))[::2] == ([GPUS[1]], GPUS[1].uuid)
+
+
+async def test_under_mps_an_index_is_the_servers_and_actors_get_uuids(nvml, runtime, monkeypatch):
+    monkeypatch.setenv("CUDA_MPS_PIPE_DIRECTORY", "/run/mps")
+    monkeypatch.setattr(gpus, "_ASK_CUDA", f"print(*{[gpu.uuid for gpu in GPUS[4:]]})")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
+    assert (await look(1))[:3] == ([GPUS[5]], "cuda:0", GPUS[5].uuid)
+
+
+@pytest.mark.parametrize(("each", "mask"), [(1, "6,2"), (0.5, "6,2"), (2, "6,5,2,0")])
+async def test_with_the_groups_mask_a_local_rank_is_a_device_index(
+    nvml, runtime, monkeypatch, each, mask
+):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,6,2,5,0")
+    await al.options(gpus=1).spawn(Worker)
+    group = await al.options(gpus=each, mask_gpus=" Group\n").spawn_group(Worker, 2)
+    seen = await group.about("CUDA_VISIBLE_DEVICES", "LOCAL_RANK", "device")
+    assert seen == [[mask, "0", "cuda:0"], [mask, "1", "cuda:1"]]
+
+
+async def test_the_groups_mask_needs_a_group_whose_ranks_share_no_gpu(eight_gpus, runtime):
+    options = al.options(gpus=0.5, mask_gpus="group")
+    with pytest.raises(al.PlacementError, match="two would share GPU"):
+        await options.spawn_group(Worker, 4)
+    assert (await al.cluster()).hosts[0].free_gpus == 3
+    with pytest.raises(ValueError, match="is for spawn_group"):
+        options.spawn(Worker)
+    with pytest.raises(ValueError, match="gpus="):
+        options.options(gpus=0).spawn_group(Worker, 2)
+    with pytest.raises(TypeError, match="True, False or 'group', not 'all'"):
+        al.options(mask_gpus="all")
+
+
+@pytest.mark.parametrize(("mask", "devices"), [(True, [0, 0]), (False, [1, 2]), ("group", [0, 1])])
+async def test_a_device_mesh_selects_the_ranks_own_gpu(eight_gpus, runtime, mask, devices):
+    def mesh(_):
+        import torch
+        from torch.distributed.device_mesh import init_device_mesh
+
+        selected = []  # this torch has no CUDA
+        torch.cuda.set_device, torch.cuda.is_initialized = selected.append, lambda: bool(selected)
+        torch.distributed.init_process_group("gloo")
+        init_device_mesh("cuda", (2,))
+        torch.distributed.destroy_process_group()
+        return selected[0]
+
+    await al.options(gpus=1).spawn(Worker)
+    group = await al.options(gpus=1, mask_gpus=mask).spawn_group(Worker, 2)
+    assert await al.call(group, mesh) == devices
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("mask", [True, False])
+async def test_fsdp2_trains_over_nccl_in_a_default_group(runtime, mask):
+    def train(_):
+        # NCCL refuses two ranks on one GPU, unless each claims a host of its own.
+        os.environ.update(NCCL_HOSTID=os.environ["RANK"], NCCL_SOCKET_IFNAME="lo")
+        import torch
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.fsdp import fully_shard
+
+        torch.distributed.init_process_group("nccl")
+        model = fully_shard(torch.nn.Linear(8, 4), mesh=init_device_mesh("cuda", (2,)))
+        model(torch.full((1, 8), al.context().rank + 1.0, device="cuda")).sum().backward()
+        gradient = model.weight.grad.to_local()
+        torch.distributed.destroy_process_group()
+        return gradient, str(gradient.device) == al.context().device, os.environ["LOCAL_RANK"]
+
+    options = al.options(gpus=0.5, mask_gpus=mask, env={"NCCL_IB_DISABLE": "1"})
+    for rank, got in enumerate(await al.call(await options.spawn_group(Worker, 2), train)):
+        assert (got[0].tolist(), *got[1:]) == ([[1.5] * 8] * 2, True, str(rank))
+
+
 @pytest.mark.gpu
 def test_on_a_gpu_the_uuid_and_the_affinity_are_nvmls_masked_and_unmasked(tmp_path):
     source = """

@@ -17,6 +17,8 @@ GPUS = [
         name="Stand-in",
         nodes={n // 4},
         cpus=SOCKETS[n // 4],
+        mig=None,
+        lost=False,
     )
     for n in range(8)
 ]
@@ -34,7 +36,18 @@ def nvmlInit():
 
 nvmlShutdown = nvmlInit
 nvmlDeviceGetCount = GPUS.__len__
-nvmlDeviceGetHandleByIndex = GPUS.__getitem__
+
+
+def nvmlDeviceGetHandleByIndex(index):
+    if GPUS[index].lost:
+        raise NVMLError("GPU is lost")
+    return GPUS[index]
+
+
+def nvmlDeviceGetMigMode(gpu):
+    if gpu.mig is None:
+        raise NVMLError("Not Supported")
+    return [gpu.mig, gpu.mig]
 
 
 def nvmlDeviceGetUUID(gpu):

@@ -31,7 +31,7 @@ from actorlite._errors import ActorDiedError, ActorliteError, MethodRaised, Plac
 from actorlite._rpc import messages
 from actorlite._rpc.dispatch import LinkTable
 from actorlite._rpc.link import BestEffortRequest, Link, Request
-from actorlite._rpc.messages import Actor, Assignment, Cause, Ended, Launched, Rank, Spawn
+from actorlite._rpc.messages import Actor, Assignment, Cause, Ended, Gpu, Launched, Rank, Spawn
 
 SHUTDOWN_GRACE = 1.0  # seconds for an actor's __aexit__ and atexit hooks when the runtime ends
 
@@ -211,6 +211,8 @@ class ActorRecord:
         assert self.share is not None
         if not await self._table.scheduler.still_has(self.share):
             self._release()
+            if self.gang.spawn.spec.mask_gpus == "group":
+                raise PlacementError("with mask_gpus='group', a rank cannot leave its lost host.")
             (self.share,) = await self.gang.place(1, moving=True)
             self.assignment = self.gang.reassign(self.assignment, self.share)
 
@@ -371,6 +373,7 @@ class Gang(Workload):
         if self.spawn.size is None:
             return [None]
         hosts = [share.pool.host for share in shares]
+        masks = _group_masks(shares) if self.spawn.spec.mask_gpus == "group" else {}
         if (agent := self._table.scheduler.agents.get(hosts[0])) is None:
             raise ActorDiedError(f"A group cannot be started: host {hosts[0]} has been lost.")
         request = agent.ask(messages.HoldPort(self._table.links.next_id()))
@@ -380,7 +383,8 @@ class Gang(Workload):
         self._port = agent, held.id
         sizes, seen, ranks = Counter(hosts), Counter[str](), []
         for rank, host in enumerate(hosts):
-            ranks.append(Rank(rank, len(hosts), seen[host], sizes[host], held.address))
+            local = seen[host], sizes[host]
+            ranks.append(Rank(rank, len(hosts), *local, held.address, masks.get(host, [])))
             seen[host] += 1
         return ranks
 
@@ -410,3 +414,18 @@ class Gang(Workload):
             self._port[0].send(messages.FreePort(self._port[1]))
         if self.group is not None:
             self.group.tenants.discard(self)
+
+
+def _group_masks(shares: Sequence[Share]) -> dict[str, list[Gpu]]:
+    """Return a group's GPUs on each host: the first of each rank, in order, and then any others."""
+    masks: dict[str, list[Gpu]] = {}
+    for position in range(len(shares[0].gpus)):
+        for share in shares:
+            mask = masks.setdefault(share.pool.host, [])
+            if (gpu := share.gpus[position]) in mask:
+                raise PlacementError(
+                    f"mask_gpus='group' needs a GPU for each rank, and two would share GPU "
+                    f"{gpu.index} of {share.pool.host}. Ask for gpus=1, or for fewer ranks."
+                )
+            mask.append(gpu)
+    return masks

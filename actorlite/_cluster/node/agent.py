@@ -134,14 +134,16 @@ class NodeAgent:
         if spec.store_limit is not None:
             settings = msgspec.structs.replace(settings, store_limit=spec.store_limit)
         visible = assignment.gpus if spec.mask_gpus else self._topology.gpus
+        visible = (assignment.rank and assignment.rank.gpus) or visible
         device = f"cuda:{visible.index(assignment.gpus[0])}" if assignment.gpus else "cpu"
         binding = numa.Binding(self._topology, assignment.gpus, spec.numa)
         threads = math.ceil(assignment.cpus) or (
             assignment.gpu_share and assignment.gpu_share * binding.cpus_per_gpu
         )
+        mask = self._topology.mask_for(visible)
         at_home = links.me == links.driver
         inherited = (at_home and spec.inherited_env) or os.environb
-        env = environment.for_worker(inherited, visible, threads, assignment.rank, self._interface)
+        env = environment.for_worker(inherited, mask, threads, assignment.rank, self._interface)
         if not os.path.isdir(spec.cwd):
             spec = msgspec.structs.replace(spec, cwd=os.getcwdb())
         self._orphan_reaper = self._orphan_reaper or OrphanReaper(self._marker)

@@ -2,9 +2,9 @@
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
-from actorlite._rpc.messages import Gpu, Rank
+from actorlite._rpc.messages import Rank
 
 # A launcher's idea of the rank is about the driver or the node. In an actor it would make
 # torch.distributed, and the libraries above it, wait for ranks that do not exist.
@@ -17,17 +17,16 @@ _NOT_INHERITED = re.compile(
 
 def for_worker(
     inherited: Mapping[bytes, bytes],
-    visible: Sequence[Gpu],
+    mask: str,
     threads: float,
     rank: Rank | None,
     interface: str | None,
 ) -> dict[bytes, bytes]:
     """Return a worker's variables. `interface` is the one that the user has chosen, if any."""
     env = {name: value for name, value in inherited.items() if not _NOT_INHERITED.fullmatch(name)}
-    # Plain indices, because other tools parse them, and the order in which NVML counts.
-    ours: dict[str, object] = {"CUDA_VISIBLE_DEVICES": ",".join(str(g.index) for g in visible)}
-    if visible:
-        ours["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
+    ours: dict[str, object] = {"CUDA_VISIBLE_DEVICES": mask}
+    if mask:
+        ours["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # in which NVML counts
     if rank is not None:
         ours.update(RANK=rank.rank, WORLD_SIZE=rank.size)
         ours.update(LOCAL_RANK=rank.local_rank, LOCAL_WORLD_SIZE=rank.local_size)

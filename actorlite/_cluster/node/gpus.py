@@ -33,6 +33,11 @@ class Topology(NamedTuple):
     cpus_near: dict[Gpu, set[int]]  # for every GPU of the host; empty where NVML does not say
     mask: str | None
     remark: str  # why there are not more
+    by_uuid: bool = False  # CUDA may count them otherwise than NVML does
+
+    def mask_for(self, gpus: Iterable[Gpu]) -> str:
+        """Return a CUDA_VISIBLE_DEVICES. Other tools parse it, so it has indices where it can."""
+        return ",".join(gpu.uuid if self.by_uuid else str(gpu.index) for gpu in gpus)
 
 
 def discover() -> Topology:
@@ -43,17 +48,52 @@ def discover() -> Topology:
     try:
         pynvml.nvmlInit()
         try:
-            near = dict(_describe(pynvml, index) for index in range(pynvml.nvmlDeviceGetCount()))
+            near, faults = _survey(pynvml)
         finally:
             pynvml.nvmlShutdown()
     except pynvml.NVMLError as error:
         return Topology([], {}, mask, f" (NVML says: {error})")
-    remark = "" if mask is None else f" (CUDA_VISIBLE_DEVICES is {mask!r})"
-    return Topology(visible(_in_cudas_order(list(near)), mask), near, mask, remark)
+    # CUDA skips a GPU that is broken, and an MPS server shows only those that it was started with.
+    renumbered = _has_mps() or not all(gpu.uuid for gpu in near)
+    gpus = visible(_in_cudas_order(list(near), renumbered), mask)
+    remarks = [
+        fault for gpu, fault in faults.items() if mask is None or gpu in gpus or not gpu.uuid
+    ]
+    for remark in remarks:
+        log.warning("%s, so no actor is given it.", remark)
+    remarks += [] if mask is None else [f"CUDA_VISIBLE_DEVICES is {mask!r}"]
+    return Topology(
+        [gpu for gpu in gpus if gpu not in faults],
+        {gpu: cpus for gpu, cpus in near.items() if gpu.uuid},
+        mask,
+        f" ({'; '.join(remarks)})" if remarks else "",
+        renumbered or bool(faults),
+    )
 
 
-def _describe(nvml: Any, index: int) -> tuple[Gpu, set[int]]:
-    device = nvml.nvmlDeviceGetHandleByIndex(index)
+def _survey(nvml: Any) -> tuple[dict[Gpu, set[int]], dict[Gpu, str]]:
+    """Return the CPUs near each GPU, and what is wrong with those that cannot be handed out."""
+    near, faults = dict[Gpu, set[int]](), {}
+    for index in range(nvml.nvmlDeviceGetCount()):
+        try:
+            device = nvml.nvmlDeviceGetHandleByIndex(index)
+            gpu, near[gpu] = _describe(nvml, device, index)
+        except nvml.NVMLError as error:
+            gpu = Gpu("", index, "", 0, None)  # it keeps its place in the count
+            near[gpu], faults[gpu] = set(), f"GPU {index} cannot be queried, as NVML says: {error}"
+            continue
+        with contextlib.suppress(nvml.NVMLError):  # most kinds have no such mode
+            if nvml.nvmlDeviceGetMigMode(device)[0]:
+                faults[gpu] = f"GPU {index}, {gpu.uuid}, is in MIG mode"
+    return near, faults
+
+
+def _has_mps() -> bool:
+    folder = os.environ.get("CUDA_MPS_PIPE_DIRECTORY", "").strip()
+    return bool(folder) or os.path.exists("/tmp/nvidia-mps/control")
+
+
+def _describe(nvml: Any, device: object, index: int) -> tuple[Gpu, set[int]]:
     memory, node, cpus = 0, None, set[int]()
     with contextlib.suppress(nvml.NVMLError):  # a GPU that shares the host's memory does not say
         memory = nvml.nvmlDeviceGetMemoryInfo(device).total
@@ -71,10 +111,10 @@ def _bits(words: Iterable[int]) -> set[int]:
     return {64 * n + bit for n, word in enumerate(words) for bit in range(64) if word >> bit & 1}
 
 
-def _in_cudas_order(physical: list[Gpu]) -> list[Gpu]:
+def _in_cudas_order(physical: list[Gpu], renumbered: bool) -> list[Gpu]:
     """Sort the GPUs as CUDA counts them. Among unlike GPUs, only it knows which is fastest."""
     by_bus = os.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"
-    if by_bus or len({gpu.name for gpu in physical}) < 2:
+    if not renumbered and (by_bus or len({gpu.name for gpu in physical}) < 2):
         return physical
     env = {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
     try:
@@ -82,7 +122,7 @@ def _in_cudas_order(physical: list[Gpu]) -> list[Gpu]:
             [sys.executable, "-ISc", _ASK_CUDA], env=env, stderr=subprocess.DEVNULL, timeout=60
         )
     except (OSError, subprocess.SubprocessError):
-        log.warning("CUDA cannot say how it counts this host's unlike GPUs. PCI order is assumed.")
+        log.warning("CUDA cannot say how it counts this host's GPUs. PCI order is assumed.")
         return physical
     by_uuid = {gpu.uuid: gpu for gpu in physical}
     return [by_uuid[uuid] for uuid in uuids.decode().split() if uuid in by_uuid]

@@ -73,7 +73,7 @@ def warnings(environ: _Env) -> Iterator[str]:
     local_ranks = "LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID"
     if "1" in map(env.get, local_ranks):
         yield (
-            "Several tasks share this host, and each offers all the CPUs and GPUs that it sees. "
+            "Several tasks share this host, and each offers all the CPUs that it sees. "
             "Start one task on each host."
         )
     if env.get("OMPI_MCA_orte_bound_at_launch") == "1" and env.get("OMPI_COMM_WORLD_RANK") == "0":

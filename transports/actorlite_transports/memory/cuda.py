@@ -95,11 +95,11 @@ class on:
 
     def __exit__(self, *error: object) -> None:
         # A thread that has no device reports 0, and selecting that would start a context on it.
-        if self._previous != self._index and _has_context(self._previous):
+        if self._previous != self._index and has_context(self._previous):
             self._runtime.setDevice(self._previous)
 
 
-def _has_context(index: int) -> bool:
+def has_context(index: int) -> bool:
     flags, active = ctypes.c_uint(), ctypes.c_int()
     driver().cuDevicePrimaryCtxGetState(index, ctypes.byref(flags), ctypes.byref(active))
     return bool(active.value)
@@ -109,7 +109,7 @@ def warm_up() -> None:
     """Load and start CuPy's runtime, on only those GPUs where this process has a context."""
     importlib.import_module("cupy")  # not by `runtime`, which would remember a failure
     for gpu in gpus():
-        if _has_context(index_of(gpu)):
+        if has_context(index_of(gpu)):
             side_stream(gpu)
 
 

@@ -1,0 +1,76 @@
+"""Makes an actor's own GPU torch's current one, without importing torch or starting CUDA early.
+
+Left alone, torch takes device 0, and a `DeviceMesh` takes `LOCAL_RANK`. Either may be wrong.
+A device that the user has selected is left as it is.
+"""
+
+import asyncio
+import functools
+import importlib.abc
+import sys
+import threading
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+from actorlite_transports.memory import cuda
+
+
+def prefer(index: int) -> None:
+    """Have torch use this device unless it is told otherwise. Call it on the actor's loop."""
+    hook = functools.partial(_hook, index, asyncio.get_running_loop())
+    if "torch" in sys.modules:
+        hook(sys.modules["torch"])
+    else:
+        sys.meta_path.insert(0, _AfterImport("torch", hook))
+
+
+def _hook(index: int, loop: asyncio.AbstractEventLoop, torch: Any) -> None:
+    def select() -> None:
+        # Selecting a device starts a context there, so one that has none is only the default.
+        if not (torch.cuda.is_initialized() and cuda.has_context(torch.cuda.current_device())):
+            torch.cuda.set_device(index)
+
+    def on_start() -> None:
+        torch.cuda.set_device(index)
+        if threading.current_thread() is not threading.main_thread():  # each has its own device
+            loop.call_soon_threadsafe(select)
+
+    if index:
+        torch.cuda._lazy_call(on_start)
+    if torch.distributed.is_available():
+        mesh = importlib.import_module("torch.distributed.device_mesh").DeviceMesh
+        construct = mesh.__init__
+
+        @functools.wraps(construct)
+        def on_own_device(self: object, device_type: str, *args: Any, **kwargs: Any) -> None:
+            if device_type == "cuda":
+                select()
+            construct(self, device_type, *args, **kwargs)
+
+        mesh.__init__ = on_own_device
+
+
+class _AfterImport(importlib.abc.MetaPathFinder):
+    """Runs a callback once a module has been imported."""
+
+    def __init__(self, name: str, callback: Callable[[ModuleType], None]) -> None:
+        self._name = name
+        self._callback = callback
+
+    def find_spec(self, name: str, *where: Any) -> ModuleSpec | None:
+        if name != self._name:
+            return None
+        others = (finder.find_spec(name, *where) for finder in sys.meta_path if finder is not self)
+        spec = next(filter(None, others), None)
+        if spec is not None and spec.loader is not None:
+            execute = spec.loader.exec_module
+
+            def execute_and_call(module: ModuleType) -> None:
+                execute(module)
+                if module.__name__ == name:  # one loader may serve a whole archive
+                    self._callback(module)
+
+            spec.loader.exec_module = execute_and_call  # type: ignore[method-assign]
+        return spec
