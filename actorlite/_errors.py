@@ -1,5 +1,8 @@
 """Defines the errors that actorlite raises."""
 
+from collections.abc import Sequence
+from typing import Any
+
 
 class ActorliteError(Exception):
     """Every error of actorlite's own derives from this one."""
@@ -61,9 +64,10 @@ class MethodRaised(Exception):
 class RouteRefused(Exception):
     """A route cannot serve this read, and another may. If that is `lasting`, it never will."""
 
-    def __init__(self, route: str, reason: str, lasting: bool) -> None:
+    def __init__(self, route: str, reason: str, lasting: bool, ways: Sequence[Any] = ()) -> None:
         super().__init__(f"{route}: {reason}")
         self.route = route
+        self.ways = ways  # the (pair, route) that it is about, as other GPUs may fare better
         self.lasting = lasting
 
 

@@ -133,6 +133,16 @@ def nvml(monkeypatch):
     return module
 
 
+@pytest.fixture
+def eight_cudas(monkeypatch, request):
+    """As `nvml`, and new processes get stand-ins for CUDA's driver and for CuPy too."""
+    monkeypatch.setenv("STAND_IN_CUDA", "1")
+    for folder in ("standins", "standins/cuda"):
+        monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests" / folder), prepend=":")
+    monkeypatch.setattr(sys, "path", [*sys.path, str(ROOT / "tests/standins/cuda")])
+    return request.getfixturevalue("nvml")
+
+
 async def nothing_is_stored():
     gc.collect()  # pytest.raises ties the test's frame, and so its refs, into a cycle
     process = Process.current

@@ -18,13 +18,21 @@ from actorlite._data import pool as pools
 from actorlite_transports.arrays import libraries
 from actorlite_transports.arrays.libraries import Buffer, Library
 from actorlite_transports.memory import device
-from actorlite_transports.memory.region import Region
-
-Key = tuple[int, int, str | None, int]  # an allocation's address, size, GPU and serial
+from actorlite_transports.memory.region import Piece, Region
 
 _UNMAP_SECONDS = 0.1  # that dropping a storage waits for readers to unmap it
 # Resizing a storage frees its memory and tells nobody, so we look: this often, and less so at many.
 _POLL_SECONDS, _POLL_SECONDS_EACH = 0.02, 100e-6
+
+
+class Key(NamedTuple):
+    """Identifies the memory that has to be exported for a tensor."""
+
+    address: int
+    size: int
+    gpu: str | None = None
+    pieces: tuple[Piece, ...] = ()  # none if CUDA cannot export it
+    segmented: bool = False
 
 
 class Allocation(Region):
@@ -33,9 +41,12 @@ class Allocation(Region):
     pooled = False
 
     def __init__(self, key: Key) -> None:
-        super().__init__(*key[:3])
+        super().__init__(key.address, key.size, key.gpu)
         self.key = key
-        self.serial = key[3]
+        if key.segmented:
+            self.pieces = key.pieces
+        elif key.pieces:
+            self.serial = key.pieces[0].serial
         self.users: set[object] = set()
         self.keep: object = None  # tensors that hold it until the last reader has unmapped it
 

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 from actorlite._data import descriptors
 from actorlite._data.descriptors import BufferDescriptor, Descriptor, TensorTable
-from actorlite_transports.errors import Unavailable
 from actorlite_transports.interface import Place
 from actorlite_transports.memory import cuda, layout
 from actorlite_transports.memory.arena import ArenaSet, Block
@@ -33,7 +32,7 @@ class Contents:
         if not self.buffers and self.table is None:
             return descriptors.of_nothing(place)
         buffers = [
-            BufferDescriptor(r.id, r.size, offset, r.gpu, r.handle is not None, r.pooled)
+            BufferDescriptor(r.id, r.size, offset, r.gpu, bool(r.handle), r.pooled, bool(r.pieces))
             for r, offset in self.buffers
         ]
         table = b"" if self.table is None else descriptors.encode(self.table)
@@ -77,8 +76,6 @@ class Contents:
         if gpu is not None:
             try:
                 block = self._arenas.device(gpu).allocate(size)
-            except Unavailable as error:
-                _note_detour(str(error))
             except MemoryError:
                 _note_detour(f"{gpu} is full")
         return self._add_block(block or self._arenas.shared.allocate(size))

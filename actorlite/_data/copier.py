@@ -15,7 +15,7 @@ from actorlite._rpc.messages import Staged
 from actorlite_transports.arrays import tensors
 from actorlite_transports.arrays.libraries import Buffer
 from actorlite_transports.errors import Unavailable
-from actorlite_transports.interface import Export, Range, Transport
+from actorlite_transports.interface import Export, Pair, Range, Transport
 from actorlite_transports.memory import cuda, layout
 from actorlite_transports.memory.arena import Arena
 from actorlite_transports.memory.batch import Batch
@@ -38,8 +38,12 @@ class Leg(NamedTuple):
 
     lane: Lane
     route: Route
-    source_gpu: str | None
+    pair: Pair
     buffers: list[int]
+
+    @property
+    def way(self) -> tuple[Pair, Route]:
+        return self.pair, self.route
 
 
 class Step(NamedTuple):
@@ -64,7 +68,7 @@ class Copier:
         self._transports = transports
         self._destination = destination
         self._arena = arena
-        self._regions: dict[str, dict[int, Region]] = {}  # mappings, by route and then by buffer
+        self._regions: dict[Route, dict[int, Region]] = {}  # mappings, by buffer
         self._plan = CopyPlan()
         self._fences: list[cuda.Fence] = []
         self._in_use: list[object] = []  # by the copies that those fences follow
@@ -76,15 +80,15 @@ class Copier:
 
     def unmapped(self, leg: Leg) -> list[int]:
         """Return the leg's buffers that the producer has to export. We hold on to the others."""
-        mappings, buffers = self._transports[leg.route.name].mappings(self._peer), self.buffers
-        found = {n: mappings.get(buffers[n].region) for n in leg.buffers}
+        mappings = self._transports[leg.route.name].mappings(self._peer, leg.route.lands_on)
+        found = {n: mappings.get(self.buffers[n].region) for n in leg.buffers}
         held = {n: region for n, region in found.items() if region is not None}
-        self._regions.setdefault(leg.route.name, {}).update(held)
+        self._regions.setdefault(leg.route, {}).update(held)
         return [] if len(held) == len(found) else [n for n in found if n not in held]
 
     def region(self, leg: Leg, buffer: int) -> Region:
         """Return the mapping that a buffer is in."""
-        regions = self._regions[leg.route.name]
+        regions = self._regions[leg.route]
         if buffer not in regions:
             with self._by(leg) as transport:
                 regions[buffer] = transport.map(self._peer, self._export(leg, buffer))
@@ -119,7 +123,7 @@ class Copier:
                 self._submit(leg, self._export(leg, buffer), runs)
         if step.detour is not None and step.ends_detour:
             destination.arrived(step.detour)
-        if step.detour is not None and leg.lane.gpu is not None and cuda.has_runtime():
+        if step.detour is not None and leg.lane.gpu is not None:
             self._fence(leg.lane, None)
         if began:
             nbytes = sum(c.nbytes * c.rows for copies in step.copies.values() for c in copies)
@@ -177,11 +181,12 @@ class Copier:
         try:
             yield self._transports[leg.route.name]
         except (Unavailable, OSError, MemoryError) as error:
-            raise RouteRefused(leg.route.name, str(error), isinstance(error, Unavailable)) from None
+            lasting = isinstance(error, Unavailable)
+            raise RouteRefused(leg.route.name, str(error), lasting, [leg.way]) from None
 
     def _copy_mapped(self, step: Step, base: int) -> None:
         """Copy all buffers in one batch, which is reused while their relative positions hold."""
-        leg, regions, buffers = step.leg, self._regions[step.leg.route.name], self.buffers
+        leg, regions, buffers = step.leg, self._regions[step.leg.route], self.buffers
         starts = [
             (regions.get(n) or self.region(leg, n)).address + buffers[n].offset for n in step.copies
         ]
@@ -192,7 +197,7 @@ class Copier:
         if batch is None or known != shape:
             pairs = zip(shape[1], step.copies.values(), strict=True)
             runs = (run for start, copies in pairs for run in _shifted(_runs(copies), start, 0))
-            batch = _batch(leg.lane, leg.route.lands_on, runs)
+            batch = _batch(leg.lane, regions[shape[0][0]].gpu, runs)
             if step.detour is None:
                 self._plan.batches[key] = shape, batch
         self._run_batch(leg.lane, batch, base, first, None)
@@ -205,7 +210,7 @@ class Copier:
         if self._transports[leg.route.name].maps:
             with self._by(leg) as transport:
                 region = transport.map(self._peer, export)
-            batch = _batch(leg.lane, leg.route.lands_on, runs)
+            batch = _batch(leg.lane, region.gpu, runs)
             self._run_batch(leg.lane, batch, 0, region.address, region)
         else:
             self._submit(leg, export, runs)
@@ -231,8 +236,6 @@ class Copier:
     def _run_batch(self, lane: Lane, batch: Batch, base: int, source: int, keep: object) -> None:
         if lane.gpu is None:
             batch.run(base, source, 0)
-        elif not cuda.has_runtime():
-            tensors.upload(lane.gpu, batch.moves(base, source), self._destination.streams)
         else:
             try:
                 batch.run(base, source, self._stream(lane))

@@ -23,6 +23,7 @@ class BufferDescriptor(msgspec.Struct, array_like=True, frozen=True, gc=False):
     gpu: str | None
     mappable: bool
     pooled: bool
+    segmented: bool = False
 
 
 class TensorTable(NamedTuple):

@@ -56,6 +56,7 @@ class _Parts(NamedTuple):
     copied: dict[int, list[_Part]]
     mapped: dict[int, list[_Part]]
     nbytes: int
+    gpu: str | None  # that they arrive on
 
 
 class DirectRead(NamedTuple):
@@ -86,7 +87,7 @@ def plan(engine: TransferEngine, packed: Packed, devices: Devices, how: How) -> 
         return None
     if parts.mapped and how is How.COPY_OR_MAP and engine.holds.prefers_copies:
         return None
-    if (mapped := _mapped(engine, producer, descriptor, gpu)) is None:
+    if (mapped := _mapped(engine, producer, descriptor, parts.gpu)) is None:
         return None
     return DirectRead(engine, producer, pins, number, *mapped, parts, how)
 
@@ -108,11 +109,16 @@ def run(read: DirectRead, streams: Streams, is_idle: bool) -> dict[int, Any] | N
 
 @functools.lru_cache(64)
 def _parts_of(table: bytes, gpu: str | None, devices: Devices, how: How) -> _Parts | None:
-    """List the tensors, if all are on `gpu` and stay there, and few bytes have to be copied."""
+    """List the tensors, if all go from `gpu` to one device, and few bytes have to be copied."""
     layouts, chunks = descriptors.decode_table(table)
-    if len(layouts) > MOST_TENSORS or any(
+    if not 0 < len(layouts) <= MOST_TENSORS:
+        return None
+    target = devices.gpu_for(layouts[0], False)
+    if target != gpu and (how is How.VIEW or None in (gpu, target)):
+        return None
+    if any(
         layout.lane != (layouts[0].library if gpu else layout.library, gpu)
-        or devices.gpu_for(layout, False) != gpu
+        or devices.gpu_for(layout, False) != target
         for layout in layouts
     ):
         return None
@@ -124,25 +130,26 @@ def _parts_of(table: bytes, gpu: str | None, devices: Devices, how: How) -> _Par
     most = LARGEST_ON_HOST if gpu is None else LARGEST_ON_GPU
     if len(copied) >= (1 if how is How.VIEW else FEWEST_FOR_A_KERNEL) or sum(copied) > most:
         return None
-    parts = _Parts({}, {}, sum(sizes))
+    parts = _Parts({}, {}, sum(sizes), target)
     for index, _, nbytes, buffer, offset in chunks:
         group = parts.copied if nbytes < mapped_from else parts.mapped
-        group.setdefault(buffer, []).append((index, layouts[index], offset))
+        group.setdefault(buffer, []).append((index, tensors.moved(layouts[index], target), offset))
     return parts if parts.nbytes else None
 
 
 def _mapped(
     engine: TransferEngine, producer: Producer, descriptor: Descriptor, gpu: str | None
 ) -> tuple[str, list[tuple[Region, int]]] | None:
-    """Return the route and each buffer's mapping, if all are mapped and on `gpu`."""
-    pair = Pair(descriptor.place, engine.reader.place, False, gpu, gpu, True, True)
+    """Return the route and each buffer's mapping, if all are on one device and mapped for `gpu`."""
+    source = descriptor.buffers[0].gpu
+    pair = Pair(descriptor.place, engine.reader.place, False, source, gpu, True, True)
     try:
         route = producer.route(pair, None)
     except NoRouteLeft:
         return None
-    mappings, buffers = engine.transports[route.name].mappings(producer.link.peer), []
+    mappings, buffers = engine.transports[route.name].mappings(producer.link.peer, gpu), []
     for buffer in descriptor.buffers:
-        if buffer.gpu != gpu or (region := mappings.get(buffer.region)) is None:
+        if buffer.gpu != source or (region := mappings.get(buffer.region)) is None:
             return None
         buffers.append((region, buffer.offset))
     return None if route.staged or route.lands_on != gpu else (route.name, buffers)

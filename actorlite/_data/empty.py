@@ -19,7 +19,6 @@ from actorlite._data.store import Store
 from actorlite._refs.ref import Ref
 from actorlite_transports.arrays import libraries, tensors
 from actorlite_transports.arrays.libraries import Buffer
-from actorlite_transports.errors import Unavailable
 from actorlite_transports.memory import host
 from actorlite_transports.memory.arena import Block
 from actorlite_transports.memory.layout import Layout
@@ -64,14 +63,10 @@ def allocate(store: Store, pool: MemoryPool, layout: Layout, origin: str) -> Any
     """Return an unfilled tensor, which counts as an object of the store until it is dropped."""
     if layout.nbytes:
         contents = _Unfilled(pool, layout.gpu, layout.nbytes)
-        try:
-            ref, _ = store.add(contents, layout.nbytes, origin)
-        except Unavailable:  # without CuPy it is torch's memory, and its snapshot will say so
-            pass
-        else:
-            block = contents.blocks[0]
-            owner = owners[block.address] = _Owner(store, ref, block, layout.nbytes)
-            return tensors.over(layout, block.address, owner).tensor
+        ref, _ = store.add(contents, layout.nbytes, origin)
+        block = contents.blocks[0]
+        owner = owners[block.address] = _Owner(store, ref, block, layout.nbytes)
+        return tensors.over(layout, block.address, owner).tensor
     library = libraries.BY_NAME[layout.library]
     return library.empty(layout, layout.gpu, None).tensor
 

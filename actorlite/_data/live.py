@@ -7,8 +7,7 @@ from actorlite._data.allocations import AllocationTable, Key
 from actorlite._data.snapshot import Snapshot
 from actorlite_transports.arrays import libraries
 from actorlite_transports.arrays.libraries import Buffer
-from actorlite_transports.errors import Unavailable
-from actorlite_transports.memory import cuda, device
+from actorlite_transports.memory import device, segments
 from actorlite_transports.memory.arena import ArenaSet, Block
 from actorlite_transports.memory.layout import Layout
 from actorlite_transports.memory.region import Region
@@ -42,7 +41,7 @@ class Live(Snapshot):
             if (key := locate(source)) not in numbers:
                 self._keys[key], numbers[key] = source, len(self.buffers)
                 self.buffers.append((self._allocations.acquire(key, id(self)), 0))
-            nbytes, offset = source.layout.nbytes, source.address - key[0]
+            nbytes, offset = source.layout.nbytes, source.address - key.address
             self._chunks.append((index, 0, nbytes, numbers[key], offset))
         self._follow(source.layout for source in published.values())
 
@@ -63,11 +62,14 @@ def locate(buffer: Buffer) -> Key:
     An address alone says nothing once it can be freed. A published tensor is kept alive, so it
     cannot be; on a GPU, where the allocator can still be told to let go, CUDA's serial joins it.
     """
-    if (gpu := buffer.layout.gpu) is None:
-        return *span_of(buffer), None, 0
-    found = device.allocation_at(gpu, buffer.address)
-    start, size, serial = found or (buffer.address, buffer.layout.nbytes, 0)
-    return start, size, gpu, serial
+    gpu, address, nbytes = buffer.layout.gpu, buffer.address, buffer.layout.nbytes
+    if gpu is None:
+        return Key(*span_of(buffer))
+    if whole := device.allocation_at(gpu, address):
+        return Key(whole.address, whole.size, gpu, (whole,))
+    if pieces := segments.pieces_under(gpu, address, nbytes):
+        return Key(pieces[0].address, sum(piece.size for piece in pieces), gpu, pieces, True)
+    return Key(address, nbytes, gpu)
 
 
 def span_of(buffer: Buffer) -> tuple[int, int]:
@@ -86,11 +88,6 @@ def span_of(buffer: Buffer) -> tuple[int, int]:
 
 
 def _can_publish(buffer: Buffer) -> bool:
-    if buffer.layout.gpu is not None:
-        try:
-            cuda.runtime()
-        except Unavailable:
-            return False
     return bool(buffer.address and buffer.layout.nbytes)
 
 

@@ -13,7 +13,7 @@ import msgspec
 
 from actorlite._core.future import Future, settled
 from actorlite._core.threads import ThreadPool
-from actorlite._data import empty, warm_up
+from actorlite._data import empty
 from actorlite._data.descriptors import LARGEST_IN_A_MESSAGE
 from actorlite._data.engine import TransferEngine
 from actorlite._data.live import Live
@@ -112,8 +112,6 @@ class Objects:
         )
         self.server = ObjectServer(links, self.store, self.pool, transports, self._helpers)
         self.on_trim: list[Callable[[], None]] = [self.store.allocations.trim]
-        if gpus:
-            warm_up.once_cuda_has_started(links.io, self._helpers)
         links.on_bulk = lambda sock: links.io.start(self._hand_to_transport(sock))
         links.handlers.update({AskStats: self._on_ask_stats, Trim: self._on_trim})
 

@@ -1,7 +1,7 @@
 """Holds what a reader keeps for each process that it reads from."""
 
 import threading
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from actorlite._core.threads import ThreadPool
@@ -20,6 +20,8 @@ from actorlite_transports.interface import Pair, Place
 from actorlite_transports.registry import Route
 
 _THREADS = 4  # of one producer's queue
+
+Way = tuple[Pair, Route]
 
 
 class ReaderCapabilities(NamedTuple):
@@ -57,7 +59,7 @@ class Producer:
         self.is_self = link.peer == reader.peer
         self._reader = reader
         self._liveness = liveness
-        self._refused: dict[str, RouteRefused] = {}  # for good
+        self._refused: dict[Way, RouteRefused] = {}  # for good
         self._routes: dict[tuple[Any, ...], Route] = {}
         self._lock = threading.Lock()
         self.opened_pins: PeerPins | None = None
@@ -76,38 +78,41 @@ class Producer:
         return request
 
     def legs(
-        self, descriptor: Descriptor, wanted: Wanted, forced: str | None, failed: Collection[str]
+        self, descriptor: Descriptor, wanted: Wanted, forced: str | None, failed: Sequence[Way]
     ) -> list[Leg]:
         """Choose the route for each buffer of each lane, or raise NoRouteLeft."""
         legs, buffers = [], descriptor.buffers
         for lane, numbers in wanted.items():
-            alike: dict[tuple[str | None, bool, bool], list[int]] = {}
+            alike: dict[tuple[str | None, bool, bool, bool], list[int]] = {}
             for number in numbers:
-                buffer = buffers[number]
-                alike.setdefault((buffer.gpu, buffer.mappable, buffer.pooled), []).append(number)
+                each = buffers[number]
+                key = each.gpu, each.mappable, each.pooled, each.segmented
+                alike.setdefault(key, []).append(number)
             only = None if lane.library == "bytes" else forced  # a pickle is no tensor
             for (gpu, *kind), group in alike.items():
                 pair = Pair(
                     descriptor.place, self._reader.place, self.is_self, gpu, lane.gpu, *kind
                 )
-                legs.append(Leg(lane, self.route(pair, only, failed), gpu, group))
+                legs.append(Leg(lane, self.route(pair, only, failed), pair, group))
         return legs
 
-    def route(self, pair: Pair, forced: str | None, failed: Collection[str] = ()) -> Route:
+    def route(self, pair: Pair, forced: str | None, failed: Sequence[Way] = ()) -> Route:
         key = pair, forced, len(self._refused), *failed
         if (route := self._routes.get(key)) is None:
-            usual = [name for name in self._reader.routes if name not in self._refused]
-            allowed = [name for name in ([forced] if forced else usual) if name not in failed]
+            earlier = {} if forced else self._refused
+            refused = [route for its_pair, route in (*earlier, *failed) if its_pair == pair]
             try:
-                route = self._routes[key] = registry.choose(pair, allowed)
+                allowed = [forced] if forced else self._reader.routes
+                route = self._routes[key] = registry.choose(pair, allowed, refused)
             except Unavailable as error:
-                earlier = () if forced else self._refused.values()
-                raise NoRouteLeft("; ".join(map(str, (error, *earlier)))) from None
+                reasons = dict.fromkeys(map(str, (error, *earlier.values())))
+                raise NoRouteLeft("; ".join(reasons)) from None
         return route
 
     def remember(self, refusals: Sequence[RouteRefused]) -> None:
         """Record lasting refusals. Call it once another route has shown that the peer is alive."""
-        self._refused = self._refused | {each.route: each for each in refusals if each.lasting}
+        lasting = {way: each for each in refusals if each.lasting for way in each.ways}
+        self._refused = self._refused | lasting
 
     def pins(self, descriptor: Descriptor) -> PeerPins | None:
         """Return its pin table, if this process can open that."""

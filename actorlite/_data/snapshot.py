@@ -6,7 +6,7 @@ from typing import Any
 
 from actorlite._data.contents import Contents
 from actorlite._data.descriptors import Chunk, TensorTable
-from actorlite_transports.arrays import libraries, tensors
+from actorlite_transports.arrays import tensors
 from actorlite_transports.arrays.libraries import Buffer
 from actorlite_transports.arrays.streams import current_streams
 from actorlite_transports.memory import cuda, layout
@@ -79,8 +79,11 @@ class Snapshot(Contents):
                 if source.layout.library == "bytes":
                     _write_chunks(target, source.tensor)
         elif block.region.gpu is None:
-            for target, source in pairs:
-                _download(target, source)
+            handle = tensors.stream_handle(first, current_streams())
+            try:
+                cuda.enqueue_copies(first.gpu, handle, moves)
+            finally:
+                cuda.drain(first.gpu, handle)
         else:
             streams = current_streams()
             if first.library == "torch":
@@ -105,14 +108,3 @@ def _write_chunks(target: int, chunks: Sequence[Any]) -> None:
             piece = memoryview(chunk)[start : start + _GIL_SLICE]
             window(target, len(piece))[:] = piece
             target += len(piece)
-
-
-def _download(target: int, buffer: Buffer) -> None:
-    """Copy a GPU tensor to the host by its own library, which works without CuPy."""
-    if buffer.layout.library == "cupy":
-        buffer.tensor.data.copy_to_host_async(target, buffer.layout.nbytes)
-        assert buffer.layout.gpu is not None
-        cuda.synchronize(buffer.layout.gpu)
-    elif buffer.layout.nbytes:
-        torch = libraries.BY_NAME["torch"]
-        torch.assign(torch.wrap(buffer.layout, target, None, None), buffer.tensor, None)

@@ -222,11 +222,11 @@ class Transfer:
 
     # Requests
 
-    def _ask(self, message: Any, step: int = 0) -> None:
+    def _ask(self, message: Any, step: int | None = None) -> None:
         request, attempt = self.producer.ask(message), self._state.attempt
         request.subscribe(partial(self._post, partial(self._answered, request, attempt, step)))
 
-    def _answered(self, request: Request[Any], attempt: int, step: int) -> list[Instruction]:
+    def _answered(self, request: Request[Any], attempt: int, step: int | None) -> list[Instruction]:
         state = self._state
         if request.error is not None:
             self.producer_failed = True
@@ -235,8 +235,13 @@ class Transfer:
         if attempt != state.attempt:
             return []
         if isinstance(answer, messages.Declined):
-            return state.refused(attempt, RouteRefused(answer.route, answer.reason, answer.lasting))
+            asked = (leg for leg in self._legs if not leg.route.staged)
+            legs = asked if step is None else [self._steps[step].leg]
+            ways = [leg.way for leg in legs if leg.route.name == answer.route]
+            refusal = RouteRefused(answer.route, answer.reason, answer.lasting, ways)
+            return state.refused(attempt, refusal)
         if isinstance(answer, messages.Staged):
+            assert step is not None
             self._windows[step] = answer
             return state.staged(attempt, step)
         if isinstance(answer, messages.Grant):
@@ -248,7 +253,7 @@ class Transfer:
 
     def _prepare(self) -> _Event:
         (descriptor, wanted), source, copier = self._describe(), self.source, self._copier
-        failed = [refusal.route for refusal in self._state.failed_routes]
+        failed = [way for refusal in self._state.failed_routes for way in refusal.ways]
         legs = self._legs = self.producer.legs(descriptor, wanted, source.forced, failed)
         direct = [leg for leg in legs if not leg.route.staged]
         self._exports = [(n, leg.route.name) for leg in direct for n in copier.unmapped(leg)]
@@ -287,7 +292,11 @@ class Transfer:
     ) -> Sequence[tuple[int, object] | None]:
         leg = next(leg for leg in self._legs if leg.lane == lane and buffer in leg.buffers)
         route, engine = leg.route, self._engine
-        if route.staged or route.lands_on != lane.gpu or not engine.transports[route.name].maps:
+        if (
+            route.staged
+            or leg.pair.source_gpu != lane.gpu
+            or not engine.transports[route.name].maps
+        ):
             return ()
         region, offset = self._copier.region(leg, buffer), self._copier.buffers[buffer].offset
         spans = [(offset + start, offset + stop) for start, stop in spans]
@@ -376,7 +385,10 @@ class Transfer:
             self._engine.io.call(self._engine.on_stalled, self.producer, error)
 
     def _explain(self, error: BaseException) -> BaseException:
-        link, failed = self.producer.link, "; ".join(map(str, self._state.failed_routes))
+        link, failed = (
+            self.producer.link,
+            "; ".join(dict.fromkeys(map(str, self._state.failed_routes))),
+        )
         if isinstance(error, Stalled | RuntimeError) and link.cause is not None:
             return lost_with(link.cause)
         if isinstance(error, Stalled):

@@ -23,7 +23,7 @@ from actorlite._serialize import outline
 from actorlite._serialize.pickling import PICKLE, Placeholder, Sideband
 from actorlite_transports.arrays import libraries
 from actorlite_transports.arrays.libraries import Buffer
-from actorlite_transports.arrays.streams import Streams
+from actorlite_transports.arrays.streams import Streams, await_pinned
 from actorlite_transports.memory.arena import Arena
 from actorlite_transports.memory.layout import Layout
 
@@ -144,6 +144,7 @@ class ValueInPlace(InPlace):
                 )
         for target, tensor in zip(self._targets, self.tensors, strict=True):
             libraries.BY_NAME[target.layout.library].mark_changed(tensor)
+        await_pinned((t.address for t in self._targets if t.layout.gpu is None), self.streams)
         return self._plan
 
     def finish(self) -> None:

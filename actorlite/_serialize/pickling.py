@@ -20,9 +20,10 @@ import msgspec
 from actorlite._core.tracebacks import builtin_base, construct, take_apart
 from actorlite._refs.ref import ByRef, ItemRef, Packed, Ref
 from actorlite._rpc.messages import RefId
-from actorlite._serialize import script_code
-from actorlite_transports.arrays import libraries, tensors
+from actorlite._serialize import script_code, torch_parts
+from actorlite_transports.arrays import libraries, streams, tensors
 from actorlite_transports.arrays.libraries import Buffer
+from actorlite_transports.memory import cuda
 from actorlite_transports.memory.layout import Layout
 from actorlite_transports.memory.region import window
 
@@ -157,6 +158,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 return _live_ref, (_SIDEBAND, len(self.refs) - 1, *parts)
             return _ref, (_SIDEBAND, len(self.refs) - 1, *ref._keys)
         if library := libraries.BY_EXACT_TYPE.get(kind) or libraries.name_of(obj):
+            if cuda.count_if_started():
+                streams.await_pinned([libraries.host_address(library, obj)])
             if kind in libraries.BY_EXACT_TYPE and (small := self._reduce_small(library, obj)):
                 return small
             return (
@@ -190,7 +193,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
             if (plain := libraries.completed(tensor)) is not tensor:
                 return _alias, (plain,)
-            return NotImplemented  # a wrapper such as DTensor: its inner tensors come by here
+            return torch_parts.reduce_subclass(tensor)
         if kind is not torch.Tensor or tensor.__dict__:
             with torch._C.DisableTorchFunctionSubclass():
                 data = tensor.detach()
@@ -199,9 +202,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 state = tensor.__dict__ or None
                 return _subclass, (kind, data, requires_grad), state, None, None, _set_attributes
         if not libraries.is_plain_torch(tensor):
-            unusual: object = tensor.detach()
-            reduced = unusual.__reduce_ex__(5)  # torch's own way, which gives us its parts
-            return reduced if tensor.layout is torch.strided else (_sparse, reduced)
+            return torch_parts.reduce(tensor)
         return self._reduce_view("torch", tensor)
 
     def _reduce_array(self, library: str, array: Any) -> Any:
@@ -309,15 +310,6 @@ def _subclass(kind: type[torch.Tensor], data: Any, requires_grad: bool) -> Any:
         if type(data) is Placeholder
         else torch.Tensor._make_subclass(kind, data, requires_grad)
     )
-
-
-def _sparse(rebuild: Callable[..., Any], parts: tuple[Any, ...]) -> Any:
-    """Rebuild a sparse tensor. torch lists it for a `torch.load` to check, and so would keep it."""
-    import torch
-
-    tensor, unchecked = rebuild(*parts), torch._utils._sparse_tensors_to_validate
-    unchecked[:] = [other for other in unchecked if other is not tensor]
-    return tensor
 
 
 def _set_attributes(obj: object, attributes: dict[str, Any]) -> None:

@@ -1,5 +1,6 @@
 """Lists what a version holds, and checks quickly that a model's tensors are as they were."""
 
+import itertools
 import operator
 import sys
 from collections.abc import Callable, Mapping
@@ -11,6 +12,7 @@ from actorlite._data.descriptors import Chunk
 from actorlite._serialize.modules import is_module, state_of
 from actorlite_transports.arrays import libraries
 from actorlite_transports.arrays.libraries import Buffer
+from actorlite_transports.memory import cuda
 from actorlite_transports.memory.layout import Layout
 
 MOST_TENSORS = 250_000  # their manifest must fit a frame
@@ -170,6 +172,15 @@ def _quirks(tensor: Any) -> tuple[Any, ...]:
 
 def _first_difference(one: list[int], other: list[int]) -> int:
     return list(map(operator.eq, one, other)).index(False)
+
+
+def pinned_address(named: Named) -> list[int]:
+    """Return the address of one tensor that is in pinned host memory, if any is."""
+    if not cuda.count_if_started():
+        return []
+    kinds = map(_library_of, named.names, named.tensors)
+    addresses = filter(None, map(libraries.host_address, kinds, named.tensors))
+    return list(itertools.islice(filter(cuda.is_pinned, addresses), 1))
 
 
 def check_count(count: int) -> None:

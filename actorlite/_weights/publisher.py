@@ -19,7 +19,7 @@ from actorlite._weights.manifest import Manifest, Named
 from actorlite._weights.sources import SourcePlan
 from actorlite._weights.version import Version, was_changed
 from actorlite_transports.arrays import libraries, tensors
-from actorlite_transports.arrays.streams import current_streams
+from actorlite_transports.arrays.streams import await_pinned, current_streams
 from actorlite_transports.memory import cuda, layout
 from actorlite_transports.memory.batch import Batch
 
@@ -66,6 +66,7 @@ class Publisher:
         if plan is None or not plan.serves(named, limit):
             self.drop_plan()
             plan = self._plan = SourcePlan(self._objects, named, limit)
+        await_pinned(plan.pinned, streams)
         version.keep += [plan, named] if live else [plan]
         sent = int(plan.in_place is not None or not plan.loads)
         if sent:
@@ -292,4 +293,5 @@ def _next_tensor(item: Any, names: set[str]) -> tuple[str, Any]:
         raise ValueError(f"The source has yielded {name!r} twice.")
     names.add(name)
     manifest.check_count(len(names))
+    await_pinned([libraries.host_address(buffer.layout.library, buffer.tensor)])
     return name, manifest.laid_out(buffer)

@@ -12,7 +12,7 @@ from actorlite._weights import manifest
 from actorlite._weights.manifest import Named
 from actorlite._weights.reader_state import ReaderState
 from actorlite._weights.target_plan import TargetPlan
-from actorlite_transports.arrays.streams import current_streams
+from actorlite_transports.arrays.streams import await_pinned, current_streams
 
 
 class Pull(Operation[int]):
@@ -56,6 +56,7 @@ class _Weights(InPlace):
         state, plan = self._state, self.target_plan
         if not self.index:
             self._check_in_place()
+            await_pinned(plan.pinned, self.streams)
         if plan.manifest is not None and plan.manifest is not state.manifest:
             plan = self.target_plan = TargetPlan(self._named)
         plan.match(state.manifest, state.whole or self.is_last, untouched=not self.index)

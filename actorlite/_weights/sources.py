@@ -27,10 +27,6 @@ def can_export(buffer: Buffer) -> bool:
     return buffer.layout.gpu is not None
 
 
-def is_exportable(key: Key) -> bool:
-    return bool(key[3])
-
-
 class Load:
     """Lists what goes in one bucket."""
 
@@ -73,14 +69,17 @@ class SourcePlan:
         self.loads: list[Load] = []
         self.in_place: Ref[Any] | None = None
         self.queues: dict[tuple[str, str | None], layout.Layout] = {}  # one of each kind
+        self.pinned = manifest.pinned_address(named)
         self._objects = objects
         self._ended = False
         self._allocations: dict[Key, int] = {}  # and the span of each
         self._watches: list[weakref.ref[Any]] = []
         whole, in_place, packed = self._sort(named)
         self._serials = [
-            device.Serials(gpu, {key[0]: key[3] for key in self._allocations if key[2] == gpu})
-            for gpu in {key[2] for key in self._allocations if key[2] is not None}
+            device.Serials(
+                gpu, (p for key in self._allocations if key.gpu == gpu for p in key.pieces)
+            )
+            for gpu in {key.gpu for key in self._allocations if key.gpu is not None}
         ]
         for group in packed.values():
             self._pack(group)
@@ -114,7 +113,7 @@ class SourcePlan:
     ) -> tuple[Manifest, list[Chunk], dict[Any, list[tuple[int, int, Buffer]]]]:
         whole, in_place, seen = Manifest(), list[Chunk](), dict[object, int]()
         packed: dict[Any, list[tuple[int, int, Buffer]]] = {}
-        key: Key = (0, 0, None, 0)
+        key = Key(0, 0)
         on_freed = _weakly(self._on_freed)
         for position, (name, tensor) in enumerate(zip(named.names, named.tensors, strict=True)):
             buffer = manifest.describe(name, tensor)
@@ -127,11 +126,11 @@ class SourcePlan:
             kind = buffer.layout.library, buffer.layout.gpu
             self.queues.setdefault(kind, buffer.layout)
             if self.bucket_bytes is not None and buffer.address and nbytes and can_export(buffer):
-                if not key[0] <= buffer.address <= key[0] + key[1] - nbytes:
+                if not key.address <= buffer.address <= key.address + key.size - nbytes:
                     key = live.locate(buffer)
-                if is_exportable(key):
+                if key.pieces:
                     span = self._allocations.setdefault(key, len(self._allocations))
-                    in_place.append((number, 0, nbytes, span, buffer.address - key[0]))
+                    in_place.append((number, 0, nbytes, span, buffer.address - key.address))
                     self._watches.append(weakref.ref(_owner(buffer), on_freed))
                     continue
             if nbytes:

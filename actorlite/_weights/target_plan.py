@@ -3,7 +3,7 @@
 from actorlite._core.text import listing
 from actorlite._data.destinations import target_of
 from actorlite._data.plans import CopyPlan, Planner, Target
-from actorlite._weights.manifest import Manifest, Named
+from actorlite._weights.manifest import Manifest, Named, pinned_address
 
 
 class TargetPlan:
@@ -11,6 +11,7 @@ class TargetPlan:
 
     def __init__(self, named: Named) -> None:
         self.fingerprint = named.fingerprint()
+        self.pinned = pinned_address(named)
         self.manifest: Manifest | None = None
         self.labels = list(map(repr, named.names))
         found = map(target_of, range(len(named.names)), self.labels, named.tensors)

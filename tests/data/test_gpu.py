@@ -189,16 +189,11 @@ async def test_many_reads_in_flight_each_get_their_own_values():
     assert await asyncio.gather(*refs) == [(n, n, size) for n, size in enumerate(sizes)]
 
 
-async def test_without_cupy_gpu_tensors_go_through_the_host_and_that_is_logged(tmp_path, capsys):
+async def test_torchs_tensors_need_no_cupy(tmp_path):
     (tmp_path / "cupy.py").write_text("raise ImportError('not installed')")
-    bare = await al.options(gpus=0.5, env={"PYTHONPATH": str(tmp_path)}).spawn(Worker)
-    full = await al.options(gpus=0.5).spawn(Worker)
-    for source, reader in ((bare, full), (bare, full), (full, bare)):
-        look = al.call(reader, lambda _, t: (t.is_cuda, t.sum().item()), source.tensor())
-        assert await look == (True, LARGE)
-    await al.stop(bare)
-    # Once for storing, and once for each of the two routes between GPUs.
-    assert capsys.readouterr().err.count("cuda12 or cuda13 extra") == 3
+    producer, reader = await workers(2, gpus=0.5, env={"PYTHONPATH": str(tmp_path)})
+    assert await reader.total(producer.tensor()) == LARGE
+    assert (await al.stats(reader)).received == {"cuda_ipc": 4 * LARGE}
 
 
 def test_a_driver_that_uses_the_gpu_itself(tmp_path):

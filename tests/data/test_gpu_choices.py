@@ -43,12 +43,14 @@ async def test_a_learner_views_a_live_batch_with_no_copy_at_all():
     assert (await al.stats(producer)).objects == 0
 
 
-@pytest.mark.parametrize("route", ["cuda_ipc", "nixl"])
-async def test_an_address_that_comes_back_gives_the_new_data(route):
+@pytest.mark.parametrize(
+    ("route", "env"), [("cuda_ipc", {}), ("cuda_ipc", EXPANDABLE), ("nixl", {})]
+)
+async def test_an_address_that_comes_back_gives_the_new_data(route, env):
     def republish(self, fill, size):
         if hasattr(self, "ref"):
             al.revoke(self.ref).result()
-            del self.live
+            self.live.untyped_storage().resize_(0)
         torch.cuda.empty_cache()
         self.ref = publish(self, fill, size)
         return self.ref, self.live.data_ptr()
@@ -57,7 +59,7 @@ async def test_an_address_that_comes_back_gives_the_new_data(route):
         tensor = al.get(ref, transport=route).result()
         return tensor.min().item(), tensor.max().item(), len(tensor)
 
-    (producer, reader), addresses = await workers(2, gpus=0.5), []
+    (producer, reader), addresses = await workers(2, gpus=0.5, env=env), []
     for fill, mib in enumerate([64, 64, 32, 128, 64, 64]):
         ref, address = await al.call(producer, republish, fill, mib * LARGE)
         assert await al.call(reader, read, al.by_ref(ref)) == (fill, fill, mib * LARGE)
@@ -101,7 +103,9 @@ async def test_expandable_segments_need_no_setting_and_no_ptrace(side):
         assert await al.call(actor, forbid_ptrace) == (0, 0)
     for copy in (False, True):
         ref = al.by_ref(await al.call(producer, make, copy))
-        assert await al.call(reader, read, ref, None) and await al.call(reader, read, ref, "nixl")
+        assert await al.call(reader, read, ref, None)
+        assert copy or not (await al.stats(producer)).reserved_bytes
+        assert await al.call(reader, read, ref, "nixl")
         if not copy:  # three reads at once, each with two pieces, and half a one for its last bytes
             staged = (await al.stats(producer)).reserved_bytes
             windows = staged / copier.STAGED_ON_GPU

@@ -1,7 +1,4 @@
-"""`al.empty`, `al.view`, kept mappings and the warm-up, on a GPU."""
-
-import sys
-import time
+"""`al.empty`, `al.view` and kept mappings, on a GPU."""
 
 import pytest
 import torch
@@ -136,7 +133,7 @@ def revoke(self):
 
 def mappings(_):
     mapped = Process.current.objects.engine.transports["cuda_ipc"]._mappings
-    return [region for regions in mapped.values() for region in regions]
+    return [region for peer in mapped.values() for regions in peer.values() for region in regions]
 
 
 async def test_a_buffer_that_is_published_again_stays_mapped_until_it_is_let_go():
@@ -174,16 +171,3 @@ async def test_torch_really_frees_a_buffer_that_readers_had_kept_mapped():
         await reader.total(al.view(await al.call(producer, publish, fill, 2048 * LARGE)))
         await al.call(producer, revoke)
     assert await al.call(reader, mappings) and await al.call(producer, free) >= 2000 * MIB
-
-
-async def test_cupy_is_loaded_once_an_actor_has_started_cuda_and_not_before():
-    def wait(_):
-        import torch
-
-        time.sleep(0.5)
-        return "cupy" in sys.modules, torch.cuda.is_initialized()
-
-    actor = await al.options(gpus=0.5).spawn(Worker)
-    assert await al.call(actor, wait) == (False, False)
-    await al.call(actor, lambda self: self.tensor().sum().item())
-    await eventually(lambda: al.call(actor, lambda _: "cupy" in sys.modules))

@@ -5,6 +5,7 @@ The sockets are the two halves of the CPUs that the tests may use, so affinity c
 
 import os
 import types
+import uuid
 
 NVMLError = type("NVMLError", (Exception,), {})
 
@@ -22,6 +23,9 @@ GPUS = [
     )
     for n in range(8)
 ]
+if "STAND_IN_CUDA" in os.environ:  # whose UUIDs have to be whole ones
+    for n, gpu in enumerate(GPUS):
+        gpu.uuid = f"GPU-{uuid.UUID(bytes=bytes([n] * 16))}"
 
 
 def _mask(bits, words):

@@ -220,7 +220,7 @@ async def test_a_forced_route_that_cannot_serve_says_why(runtime):
     (producer,) = await workers(1)
     theirs, mine = producer.array(), al.put(torch.ones(LARGE))
     for ref, name, reason in [
-        (theirs, "cuda_ipc", "needs the tensor and its reader on one GPU"),
+        (theirs, "cuda_ipc", "needs both the tensor and its reader on a GPU"),
         (theirs, "Local ", "only in the process that stores the value"),
         (theirs, "inline", "only host tensors of a few KiB"),
         (mine, "nixl", "only between two processes"),

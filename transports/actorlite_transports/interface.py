@@ -30,6 +30,7 @@ class Pair(NamedTuple):
     target_gpu: str | None
     mappable: bool  # the system gives a handle by which another process can map the source
     pooled: bool  # the source is in a slab of ours, and not under a user's tensor
+    segmented: bool = False  # the source is in an expandable segment that can be exported
 
     @property
     def same_host(self) -> bool:
@@ -51,6 +52,7 @@ class Quote(NamedTuple):
     cost: int  # the cheapest is tried first
     lands_on: str | None  # the GPU that it can read from and write to, or None for the host
     staged: bool  # the producer must first copy the bytes to where the transport can reach them
+    or_staged: bool = False  # if reading them in place is refused, staging may still work
 
 
 class Export(NamedTuple):
@@ -138,8 +140,8 @@ class Transport:
         """Map the region. The mapping lasts until it is both forgotten and dropped."""
         raise NotImplementedError
 
-    def mappings(self, peer: str) -> Mapping[int, Region]:
-        """Return the peer's regions that are mapped now, by id. It never blocks."""
+    def mappings(self, peer: str, lands_on: str | None) -> Mapping[int, Region]:
+        """Return the peer's regions that are mapped now for a device, by id. It never blocks."""
         return {}
 
     def forget(self, peer: str, region: int | None = None) -> None:

@@ -1,6 +1,6 @@
 """Lists the transports, and chooses the cheapest one that can serve a pair of places."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Container
 from typing import NamedTuple
 
 from actorlite_transports.backends.cuda_ipc import CudaIpc
@@ -29,14 +29,17 @@ class Route(NamedTuple):
     staged: bool
 
 
-def choose(pair: Pair, allowed: Collection[str]) -> Route:
+def choose(pair: Pair, allowed: Collection[str], refused: Container[Route] = ()) -> Route:
     """Return the cheapest of the allowed routes, or raise Unavailable with each one's reason."""
     quotes = {name: TRANSPORTS[name].quote(pair) for name in allowed}
-    if usable := [(quote, name) for name, quote in quotes.items() if not isinstance(quote, str)]:
-        best, name = min(usable, key=lambda entry: entry[0].cost)
-        return Route(name, best.lands_on, best.staged)
+    usable = [(quote, name) for name, quote in quotes.items() if not isinstance(quote, str)]
+    for quote, name in sorted(usable, key=lambda entry: entry[0].cost):
+        for staged in (quote.staged, quote.staged or quote.or_staged):
+            if (route := Route(name, quote.lands_on, staged)) not in refused:
+                return route
+    quotes = {name: quote for name, quote in quotes.items() if isinstance(quote, str)}
     # Those that the user has no say in are worth naming only if they were asked for.
-    named = [name for name in quotes if name in OPTIONAL or len(quotes) == 1]
+    named = [name for name in quotes if name in OPTIONAL or len(allowed) == 1]
     raise Unavailable("; ".join(f"{name} {quotes[name]}" for name in named) or "no route is left")
 
 

@@ -189,7 +189,7 @@ class Torch(Library):
             with torch.inference_mode(False):
                 return self.empty(layout, gpu, stream)
         dtype, device = getattr(torch, layout.dtype), _torch_device(gpu)
-        with self.on_stream(stream):  # the allocator ties memory to a stream
+        with cuda.on_if_any(gpu), self.on_stream(stream):  # the allocator ties memory to a stream
             tensor = torch.empty_strided(layout.shape, layout.strides, dtype=dtype, device=device)
         return Buffer(layout, tensor.data_ptr(), tensor)
 
@@ -241,6 +241,13 @@ def is_plain_torch(tensor: Any) -> bool:
         and (tensor.is_cpu or tensor.is_cuda)
         and not (tensor.is_quantized or tensor.is_nested)
     )
+
+
+def host_address(library: str, tensor: Any) -> int:
+    """Return where a tensor's elements are, or 0 unless they are simply in host memory."""
+    if library == "torch":
+        return int(tensor.data_ptr()) if tensor.is_cpu and is_plain_torch(tensor) else 0
+    return int(tensor.__array_interface__["data"][0]) if library == "numpy" else 0
 
 
 def completed(tensor: Any) -> Any:

@@ -3,7 +3,8 @@
 import contextlib
 import functools
 import sys
-from collections.abc import Mapping
+import types
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from actorlite_transports.memory import cuda
@@ -28,16 +29,43 @@ def current_streams() -> Streams:
     cupy = sys.modules.get("cupy.cuda")  # as with torch, it may be half imported
     if hasattr(cupy, "get_current_stream") and cupy is not None:
         for index in range(len(streams) or cuda.count_if_started()):
-            streams["cupy", index] = cupy.get_current_stream(index)
+            stream = cupy.get_current_stream(index)
+            is_per_thread = stream.ptr == cuda.PER_THREAD_STREAM
+            streams["cupy", index] = _legacy_stream() if is_per_thread else stream
     return streams
+
+
+def await_pinned(addresses: Iterable[int], streams: Streams | None = None) -> None:
+    """Wait for the streams if any of this host memory is pinned: a queued copy may use it."""
+    if cuda.count_if_started() and any(map(cuda.is_pinned, filter(None, addresses))):
+        for (library, index), stream in (current_streams() if streams is None else streams).items():
+            if cuda.has_context(index):
+                handle = stream.cuda_stream if library == "torch" else stream.ptr
+                cuda.drain(cuda.gpus()[index], handle)
 
 
 def in_torch(stream: Any) -> contextlib.AbstractContextManager[object]:
     """Make a torch stream current, unless it is already: switching costs more than a copy."""
     if stream is None or stream.cuda_stream == _torch_handle(stream.device_index):
         return _AS_IT_IS
-    switch: contextlib.AbstractContextManager[object] = sys.modules["torch.cuda"].stream(stream)
-    return switch
+    return _switch(stream)
+
+
+@contextlib.contextmanager
+def _switch(stream: Any) -> Iterator[None]:
+    # Afterwards torch selects the thread's earlier device, which must not be a bare default of 0.
+    with cuda.on(cuda.gpus()[stream.device_index]), sys.modules["torch.cuda"].stream(stream):
+        yield
+
+
+@functools.cache
+def _legacy_stream() -> Any:
+    """Return CuPy's legacy default stream, which is ordered with that of every thread."""
+    cupy = sys.modules["cupy.cuda"]
+    if hasattr(cupy.Stream, "from_external"):  # CuPy 14 warns of the other way
+        legacy = types.SimpleNamespace(__cuda_stream__=lambda: (0, cuda.LEGACY_STREAM))
+        return cupy.Stream.from_external(legacy)
+    return cupy.ExternalStream(cuda.LEGACY_STREAM)
 
 
 def _torch_handle(index: int) -> int:

@@ -1,6 +1,5 @@
 """Makes the tensors that a read lands in, and moves them to where the reader wants them."""
 
-from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -77,12 +76,3 @@ def place(buffer: Buffer, gpu: str | None, streams: Streams) -> Any:
     target = allocate(moved(buffer.layout, gpu), streams)
     assign(target, buffer.tensor, streams)
     return target.tensor
-
-
-def upload(gpu: str, moves: Iterable[tuple[int, int, int]], streams: Streams) -> None:
-    """Make (target, source, nbytes) copies from the host to a GPU by torch, for want of CuPy."""
-    torch = libraries.BY_NAME["torch"]
-    for target, source, nbytes in moves:
-        layout = Layout("torch", "uint8", (nbytes,), (1,), nbytes, gpu)
-        there, here = torch.wrap(layout, target, gpu, None), torch.wrap(layout, source, None, None)
-        torch.assign(there, here, stream_for(layout, streams))

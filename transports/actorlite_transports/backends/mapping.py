@@ -15,8 +15,8 @@ class MappingTransport(Transport):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._mappings: dict[str, dict[int, Region]] = {}
-        self._opening = threading.Lock()
+        self._mappings: dict[str, dict[str | None, dict[int, Region]]] = {}  # by peer and device
+        self._opening: dict[str, threading.Lock] = {}  # by peer, as opening may wait for it
 
     def _open(self, export: Export) -> Region:
         raise NotImplementedError
@@ -30,20 +30,22 @@ class MappingTransport(Transport):
         return True
 
     def map(self, peer: str, export: Export) -> Region:
-        with self._opening:
-            mappings = self._mappings.setdefault(peer, {})
+        with self._opening.setdefault(peer, threading.Lock()):
+            mappings = self._mappings.setdefault(peer, {}).setdefault(export.lands_on, {})
             if (region := mappings.get(export.region)) is None:
                 region = mappings[export.region] = self._open(export)
             return region
 
-    def mappings(self, peer: str) -> Mapping[int, Region]:
-        return self._mappings.get(peer, {})
+    def mappings(self, peer: str, lands_on: str | None) -> Mapping[int, Region]:
+        return self._mappings.get(peer, {}).get(lands_on, {})
 
     def forget(self, peer: str, region: int | None = None) -> None:
         if region is None:
             self._mappings.pop(peer, None)
+            self._opening.pop(peer, None)
         else:
-            self._mappings.get(peer, {}).pop(region, None)
+            for mappings in list(self._mappings.get(peer, {}).values()):
+                mappings.pop(region, None)
 
     def close(self) -> None:
         self._mappings.clear()

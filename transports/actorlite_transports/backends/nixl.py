@@ -79,7 +79,7 @@ class Nixl(Transport):
 
     def export(self, region: Region) -> bytes:
         if not self.exports_at_once(region):
-            with _on(region.gpu):
+            with cuda.on_if_any(region.gpu):
                 remote = self.agent.offer(_memory(region), region.id)
             handle = _Handle(remote, self._kernel, region.handle if region.gpu else None)
             self._exported[region.id] = remote.agent, msgspec.msgpack.encode(handle)
@@ -91,7 +91,7 @@ class Nixl(Transport):
     def release(self, region: Region) -> None:
         self._exported.pop(region.id, None)
         if self.agent.regions:
-            with _on(region.gpu):
+            with cuda.on_if_any(region.gpu):
                 self.agent.withdraw(_memory(region), region.id)
 
     def submit(self, peer: str, export: Export, copies: Sequence[Range], stream: int) -> None:
@@ -101,14 +101,13 @@ class Nixl(Transport):
             if handle.ipc is not None and handle.kernel == self._kernel:
                 self._keep_mapped(peer, export, gpu, handle.ipc)
             # UCX writes on a stream of its own, and earlier kernels may still use this memory.
-            if not cuda.is_idle(gpu, stream):
-                cuda.Fence(gpu, stream).wait()
+            cuda.drain(gpu, stream)
         try:
             if gpu is None:
                 self._read_by_bounce(peer, remote, copies)
                 return
             moves = [Move(Memory(at, n, on_gpu=True), at, offset, n) for offset, at, n in copies]
-            with _on(gpu):
+            with cuda.on(gpu):
                 self._transfer(peer, remote, moves)
         except (Unavailable, Stalled):
             raise
@@ -206,7 +205,3 @@ class Nixl(Transport):
 
 def _memory(region: Region) -> Memory:
     return Memory(region.address, region.size, region.gpu is not None, region.serial)
-
-
-def _on(gpu: str | None) -> contextlib.AbstractContextManager[object]:
-    return contextlib.nullcontext() if gpu is None else cuda.on(gpu)

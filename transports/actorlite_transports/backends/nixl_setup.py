@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from actorlite_transports.errors import Unavailable
-from actorlite_transports.memory import cuda
+from actorlite_transports.memory import cuda, driver
 
 PACKAGES = "nixl_cu13", "nixl_cu12"
 
@@ -34,8 +34,8 @@ def bindings() -> Any:
     import torch just to learn its CUDA version.
     """
     version = ctypes.c_int()
-    if cuda.driver() is not None:
-        cuda.driver().cuDriverGetVersion(ctypes.byref(version))
+    if driver.library() is not None:
+        driver.library().cuDriverGetVersion(version)
     torchs = getattr(sys.modules.get("torch.version"), "cuda", None) or ""
     packages = list(PACKAGES)
     if torchs.startswith("12.") or 0 < version.value < 13000:

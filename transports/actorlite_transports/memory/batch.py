@@ -1,13 +1,16 @@
 """Prepares many copies once, so that they can be run again and again."""
 
 import array
+import ctypes
 import functools
 import logging
 import threading
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 from actorlite_transports.memory import cuda
+from actorlite_transports.memory.arena import Arena, Block
+from actorlite_transports.memory.device import DeviceSlab
+from actorlite_transports.memory.driver import CudaError, check, value_of
 from actorlite_transports.memory.region import copy_on_host
 
 Move = tuple[int, int, int]  # (target, source, nbytes)
@@ -19,18 +22,73 @@ _BYTES_A_BLOCK = 128 << 10
 _THREADS = 1024
 _WRAP = 1 << 64
 
-_KERNEL = """
-extern "C" __global__ void copy_many(
-    const unsigned long long* table, unsigned long long to_base, unsigned long long from_base
-) {
-    const unsigned long long* row = table + 3ull * blockIdx.x;
-    const unsigned long long to = to_base + row[0], from = from_base + row[1];
-    const unsigned size = (unsigned)row[2], wide = (to | from) % 16 ? 0 : size / 16;
-    #pragma unroll 4
-    for (unsigned n = threadIdx.x; n < wide; n += blockDim.x)
-        ((uint4*)to)[n] = ((const uint4*)from)[n];
-    for (unsigned n = 16 * wide + threadIdx.x; n < size; n += blockDim.x)
-        ((char*)to)[n] = ((const char*)from)[n];
+# Each block of threads copies one row of the table: (target, source, nbytes). The driver compiles
+# PTX itself, so this needs no CUDA toolkit. The constants are multiples of `_THREADS`.
+_KERNEL = b"""
+.version 6.0
+.target sm_60
+.address_size 64
+.visible .entry copy_many(.param .u64 table, .param .u64 target_base, .param .u64 source_base) {
+    .reg .pred %is;
+    .reg .b32 %n, %v<16>;
+    .reg .b64 %row, %target, %source, %size, %wide, %at, %to, %from;
+
+    ld.param.u64 %row, [table];
+    mov.u32 %n, %ctaid.x;
+    mad.wide.u32 %row, %n, 24, %row;
+    ld.global.u64 %target, [%row];
+    ld.global.u64 %source, [%row + 8];
+    ld.global.u64 %size, [%row + 16];
+    ld.param.u64 %to, [target_base];
+    ld.param.u64 %from, [source_base];
+    add.u64 %target, %target, %to;
+    add.u64 %source, %source, %from;
+
+    // The first %wide bytes go 16 at a time. That is none unless both sides are aligned.
+    or.b64 %at, %target, %source;
+    and.b64 %at, %at, 15;
+    setp.eq.u64 %is, %at, 0;
+    and.b64 %wide, %size, -16;
+    selp.b64 %wide, %wide, 0, %is;
+    mov.u32 %n, %tid.x;
+    mul.wide.u32 %at, %n, 16;
+FOUR_AT_ONCE:
+    add.u64 %to, %at, 49152;
+    setp.ge.u64 %is, %to, %wide;
+    @%is bra ONE_AT_ONCE;
+    add.u64 %from, %source, %at;
+    add.u64 %to, %target, %at;
+    ld.global.v4.b32 {%v0, %v1, %v2, %v3}, [%from];
+    ld.global.v4.b32 {%v4, %v5, %v6, %v7}, [%from + 16384];
+    ld.global.v4.b32 {%v8, %v9, %v10, %v11}, [%from + 32768];
+    ld.global.v4.b32 {%v12, %v13, %v14, %v15}, [%from + 49152];
+    st.global.v4.b32 [%to], {%v0, %v1, %v2, %v3};
+    st.global.v4.b32 [%to + 16384], {%v4, %v5, %v6, %v7};
+    st.global.v4.b32 [%to + 32768], {%v8, %v9, %v10, %v11};
+    st.global.v4.b32 [%to + 49152], {%v12, %v13, %v14, %v15};
+    add.u64 %at, %at, 65536;
+    bra FOUR_AT_ONCE;
+ONE_AT_ONCE:
+    setp.ge.u64 %is, %at, %wide;
+    @%is bra THE_REST;
+    add.u64 %from, %source, %at;
+    add.u64 %to, %target, %at;
+    ld.global.v4.b32 {%v0, %v1, %v2, %v3}, [%from];
+    st.global.v4.b32 [%to], {%v0, %v1, %v2, %v3};
+    add.u64 %at, %at, 16384;
+    bra ONE_AT_ONCE;
+THE_REST:
+    cvt.u64.u32 %at, %n;
+    add.u64 %at, %at, %wide;
+BYTE:
+    setp.ge.u64 %is, %at, %size;
+    @%is ret;
+    add.u64 %from, %source, %at;
+    add.u64 %to, %target, %at;
+    ld.global.u8 %v0, [%from];
+    st.global.u8 [%to], %v0;
+    add.u64 %at, %at, 1024;
+    bra BYTE;
 }
 """
 
@@ -40,7 +98,7 @@ log = logging.getLogger("actorlite")
 class Batch:
     """Holds copies whose addresses are relative to the two bases that `run` takes.
 
-    `gpu` is the one that either side is on, and `within` says that both are.
+    `gpu` is the one that either side is on, and `within` says that a kernel there can reach both.
     """
 
     def __init__(self, moves: Iterable[Move], gpu: str | None, within: bool) -> None:
@@ -49,7 +107,7 @@ class Batch:
         self._suits_a_kernel = within and len(self._moves) >= FEWEST_FOR_A_KERNEL
         self._runs = 0
         self._uploading = threading.RLock()
-        self._table: tuple[Any, int] | None = None  # the kernel's rows on the GPU, and their count
+        self._table: tuple[Block, int] | None = None  # the kernel's rows, and their count
 
     def moves(self, target_base: int, source_base: int) -> Iterator[Move]:
         return ((target_base + at, source_base + of, n) for at, of, n in self._moves)
@@ -69,40 +127,41 @@ class Batch:
         if not pays or _kernel(gpu) is None:
             cuda.enqueue_copies(gpu, stream, moves)
             return
-        import numpy
-
         with self._uploading:
             table, rows = self._table = self._table or _upload(gpu, self._moves)
-        arguments = tuple(map(numpy.uint64, (table.ptr, target_base, source_base)))
-        with cuda.on(gpu), cuda.in_cupy(stream):
-            _kernel(gpu)((rows,), (_THREADS,), arguments)
+        values = (ctypes.c_uint64 * 3)(table.address, target_base, source_base)
+        first = ctypes.addressof(values)
+        arguments = (ctypes.c_uint64 * 3)(first, first + 8, first + 16)
+        grid, block = (rows, 1, 1), (_THREADS, 1, 1)
+        with cuda.on(gpu) as cu:
+            check(cu.cuLaunchKernel(_kernel(gpu), *grid, *block, 0, stream, arguments, None))
 
 
-def _upload(gpu: str, moves: list[Move]) -> tuple[Any, int]:
-    import cupy
-
+def _upload(gpu: str, moves: list[Move]) -> tuple[Block, int]:
     rows = array.array("Q")
     for target, source, nbytes in moves:
         for start in range(0, nbytes, _BYTES_A_BLOCK):
             size = min(nbytes - start, _BYTES_A_BLOCK)
             rows.extend(((target + start) % _WRAP, (source + start) % _WRAP, size))
     nbytes, side = len(rows) * rows.itemsize, cuda.side_stream(gpu)
-    with cuda.on(gpu):
-        table = cupy.cuda.Memory(nbytes)  # not from a pool, which may reuse it too soon
-    cuda.enqueue_copies(gpu, side, [(table.ptr, rows.buffer_info()[0], nbytes)])
+    table = _tables(gpu).allocate(nbytes)
+    cuda.enqueue_copies(gpu, side, [(table.address, rows.buffer_info()[0], nbytes)])
     cuda.Fence(gpu, side).wait()
     return table, len(rows) // 3
 
 
 @functools.cache
-def _kernel(gpu: str) -> Any:
-    try:
-        import cupy
+def _tables(gpu: str) -> Arena:
+    """Return a few MiB that are kept for good, since freeing GPU memory waits for every kernel."""
+    return Arena(functools.partial(DeviceSlab, gpu))
 
-        with cuda.on(gpu):
-            kernel = cupy.RawKernel(_KERNEL, "copy_many")
-            kernel.compile()
-    except Exception as error:
-        log.warning("Tensors are copied one by one, as CuPy cannot compile: %s", error)
+
+@functools.cache
+def _kernel(gpu: str) -> int | None:
+    try:
+        with cuda.on(gpu) as cu:
+            module = value_of(cu.cuModuleLoadData, _KERNEL)
+            return value_of(cu.cuModuleGetFunction, module, b"copy_many")
+    except CudaError as error:
+        log.warning("Tensors are copied one by one, as CUDA cannot load our kernel: %s", error)
         return None
-    return kernel

@@ -1,73 +1,42 @@
-"""Identifies GPUs, and queues copies and events on them.
-
-CuPy makes the runtime calls. What it has no binding for is asked of the driver library directly.
-"""
+"""Identifies GPUs, and queues copies and events on them."""
 
 import contextlib
 import ctypes
 import functools
-import importlib
 import time
-import types
 import uuid
 from collections.abc import Callable, Iterable
+from ctypes import c_int, c_uint64
 from typing import Any
 
 from actorlite_transports.errors import Unavailable
+from actorlite_transports.memory import driver
+from actorlite_transports.memory.driver import CudaError, check, value_of
 
-_INFER_DIRECTION = 4  # cudaMemcpyDefault
-_SLEEPING_EVENT = 1  # cudaEventBlockingSync
-_UNTIMED_EVENT = 2  # cudaEventDisableTiming
-_INDEPENDENT_STREAM = 1  # cudaStreamNonBlocking
-_NOT_READY = 600  # cudaErrorNotReady
+LEGACY_STREAM, PER_THREAD_STREAM = 1, 2  # the handles of the two default streams
+
+_SLEEPING_EVENT = 1  # CU_EVENT_BLOCKING_SYNC
+_UNTIMED_EVENT = 2  # CU_EVENT_DISABLE_TIMING
+_INDEPENDENT_STREAM = 1  # CU_STREAM_NON_BLOCKING
+_RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
+_MEMORY_TYPE, _HOST_MEMORY = 2, 1  # CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_MEMORYTYPE_HOST
 _BRIEF_WAIT = 0.005
 
 
-@functools.cache
-def driver() -> Any:
-    """Load libcuda, or return None where there is none. Loading it starts nothing."""
-    try:
-        return ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        return None
-
-
-@functools.cache
-def _import_runtime() -> Any:
-    try:
-        import cupy  # by itself, or we could deadlock with another thread that is importing it
-    except ImportError as error:
-        return str(error).strip().partition("\n")[0]
-    return cupy.cuda.runtime
-
-
-def has_runtime() -> bool:
-    return not isinstance(_import_runtime(), str)
-
-
-def runtime() -> Any:
-    found = _import_runtime()
-    if isinstance(found, str):
-        raise Unavailable(
-            f"CuPy cannot be imported ({found}); install actorlite's cuda12 or cuda13 extra: "
-            "pip install cupy-cuda12x, or cupy-cuda13x"
-        )
-    return found
-
-
 def count_if_started() -> int:
-    count = ctypes.c_int()
-    return count.value if driver() and not driver().cuDeviceGetCount(ctypes.byref(count)) else 0
+    if (cu := driver.library()) is None or cu.cuDeviceGetCount(count := c_int()):
+        return 0
+    return count.value
 
 
 @functools.cache
 def gpus() -> list[str]:
     """Return the UUIDs of this process's GPUs by CUDA index, without making a context."""
-    if driver() is None or driver().cuInit(0):
+    if (cu := driver.library()) is None or cu.cuInit(0):
         return []
     found, raw = [], ctypes.create_string_buffer(16)
     for index in range(count_if_started()):
-        driver().cuDeviceGetUuid_v2(raw, index)
+        cu.cuDeviceGetUuid_v2(raw, index)
         found.append(f"GPU-{uuid.UUID(bytes=raw.raw)}")
     return found
 
@@ -79,64 +48,93 @@ def index_of(gpu: str) -> int:
     return gpus().index(gpu)
 
 
-class on:
-    """Makes `gpu` current in CuPy's runtime, and puts the user's own device back afterwards."""
+def has_context(index: int) -> bool:
+    if (cu := driver.library()) is None:
+        return False
+    return not cu.cuDevicePrimaryCtxGetState(index, c_int(), active := c_int()) and bool(active)
 
-    __slots__ = ("_runtime", "_index", "_previous")
+
+@functools.cache
+def _context(gpu: str) -> int:
+    """Start the context that torch and CuPy also use, and keep it for the life of the process."""
+    index = index_of(gpu)
+    return value_of(driver.library().cuDevicePrimaryCtxRetain, index)
+
+
+class on:
+    """Makes `gpu` current, gives the driver's functions, and puts the thread's own device back.
+
+    Meanwhile the thread's calls are marked as no part of a graph capture. Otherwise one such as an
+    allocation would break a capture that any other thread is making.
+    """
+
+    __slots__ = ("_context", "_previous", "_mode")
 
     def __init__(self, gpu: str) -> None:
-        self._runtime = runtime()  # first, as its absence is the better error
-        self._index = index_of(gpu)
+        self._context = _context(gpu)
 
     def __enter__(self) -> Any:
-        self._previous = self._runtime.getDevice()
-        self._runtime.setDevice(self._index)
-        return self._runtime
+        cu, self._mode = driver.library(), c_int(_RELAXED)
+        cu.cuCtxGetCurrent(previous := c_uint64())
+        self._previous = previous.value
+        if self._previous != self._context:
+            check(cu.cuCtxSetCurrent(self._context))
+        cu.cuThreadExchangeStreamCaptureMode(self._mode)
+        return cu
 
     def __exit__(self, *error: object) -> None:
-        # A thread that has no device reports 0, and selecting that would start a context on it.
-        if self._previous != self._index and has_context(self._previous):
-            self._runtime.setDevice(self._previous)
+        cu = driver.library()
+        cu.cuThreadExchangeStreamCaptureMode(self._mode)
+        if self._previous not in (0, self._context):  # with none, a library would take device 0
+            cu.cuCtxSetCurrent(self._previous)
 
 
-def has_context(index: int) -> bool:
-    flags, active = ctypes.c_uint(), ctypes.c_int()
-    driver().cuDevicePrimaryCtxGetState(index, ctypes.byref(flags), ctypes.byref(active))
-    return bool(active.value)
+@functools.cache
+def enable_peer_access(gpu: str, peer: str) -> None:
+    """Let copies between two GPUs of this process go directly, where they can."""
+    with on(gpu) as cu:
+        if not cu.cuDeviceCanAccessPeer(can := c_int(), index_of(gpu), index_of(peer)) and can:
+            cu.cuCtxEnablePeerAccess(_context(peer), 0)  # the user may have done so already
 
 
-def warm_up() -> None:
-    """Load and start CuPy's runtime, on only those GPUs where this process has a context."""
-    importlib.import_module("cupy")  # not by `runtime`, which would remember a failure
-    for gpu in gpus():
-        if has_context(index_of(gpu)):
-            side_stream(gpu)
+def is_pinned(address: int) -> bool:
+    """Return whether a GPU can copy to or from this host memory in the background."""
+    failed = driver.library().cuPointerGetAttribute(kind := c_uint64(), _MEMORY_TYPE, address)
+    return not failed and kind.value == _HOST_MEMORY
 
 
 def enqueue_copies(gpu: str, stream: int, copies: Iterable[tuple[int, int, int]]) -> None:
     """Queue (target, source, nbytes) copies. Either address may be on the host."""
-    with on(gpu) as cuda:
+    with on(gpu) as cu:
         for target, source, nbytes in copies:
-            if nbytes:
-                cuda.memcpyAsync(target, source, nbytes, _INFER_DIRECTION, stream)
+            if nbytes and (code := cu.cuMemcpyAsync(target, source, nbytes, stream)):
+                raise CudaError(code)
 
 
 @functools.cache
 def side_stream(gpu: str) -> int:
     """Return a stream of our own, which neither waits for the user's work nor holds it up."""
-    with on(gpu) as cuda:
-        return int(cuda.streamCreateWithFlags(_INDEPENDENT_STREAM))
+    with on(gpu) as cu:
+        return value_of(cu.cuStreamCreate, _INDEPENDENT_STREAM)
 
 
 def synchronize(gpu: str) -> None:
-    with on(gpu) as cuda:
-        cuda.deviceSynchronize()
+    with on(gpu) as cu:
+        check(cu.cuCtxSynchronize())
 
 
 def is_idle(gpu: str, stream: int) -> bool:
     """Return whether a stream has no work. Unlike a fence, this needs no turn on the GPU."""
-    with on(gpu) as cuda:
-        return bool(cuda.streamQuery(stream) == 0)
+    if stream == LEGACY_STREAM:  # it stands for a thread's own, whose work a query would miss
+        return False
+    with on(gpu) as cu:
+        return not cu.cuStreamQuery(stream)
+
+
+def drain(gpu: str, stream: int) -> None:
+    """Wait for the work that is queued on a stream."""
+    if not is_idle(gpu, stream):
+        Fence(gpu, stream).wait()
 
 
 class Fence:
@@ -151,42 +149,30 @@ class Fence:
     def __init__(self, gpu: str, stream: int) -> None:
         self._gpu = gpu
         flags = _UNTIMED_EVENT | (0 if Fence._waits_are_brief else _SLEEPING_EVENT)
-        with on(gpu) as cuda:
-            self._event = cuda.eventCreateWithFlags(flags)
-            cuda.eventRecord(self._event, stream)
+        with on(gpu) as cu:
+            self._event = value_of(cu.cuEventCreate, flags)
+            check(cu.cuEventRecord(self._event, stream))
 
     def passes_by(self, deadline: float, meanwhile: Callable[[], None]) -> bool:
         """Do `meanwhile` and poll, in turn, until a monotonic time. True means it was the wait."""
         meanwhile()
-        with on(self._gpu) as cuda:
-            while status := cuda.eventQuery(self._event):
-                if status != _NOT_READY or time.monotonic() > deadline:
+        with on(self._gpu) as cu:
+            while status := cu.cuEventQuery(self._event):
+                if status != driver.NOT_READY or time.monotonic() > deadline:
                     return False  # and `wait` raises any error
                 meanwhile()
-            cuda.eventDestroy(self._event)
+            cu.cuEventDestroy_v2(self._event)
         return True
 
     def wait(self) -> None:
         began = time.monotonic()
-        with on(self._gpu) as cuda:
+        with on(self._gpu) as cu:
             try:
-                cuda.eventSynchronize(self._event)
+                check(cu.cuEventSynchronize(self._event))
             finally:
-                cuda.eventDestroy(self._event)
+                cu.cuEventDestroy_v2(self._event)
         Fence._waits_are_brief = time.monotonic() - began < _BRIEF_WAIT
 
 
-def in_cupy(handle: int) -> contextlib.AbstractContextManager[object]:
-    """Make any stream CuPy's current one."""
-    import cupy
-
-    stream: contextlib.AbstractContextManager[object]
-    if not handle:
-        stream = cupy.cuda.Stream.null
-    elif hasattr(cupy.cuda.Stream, "from_external"):  # CuPy 14 warns of the other way
-        stream = cupy.cuda.Stream.from_external(
-            types.SimpleNamespace(__cuda_stream__=lambda: (0, handle))
-        )
-    else:
-        stream = cupy.cuda.ExternalStream(handle)
-    return stream
+def on_if_any(gpu: str | None) -> contextlib.AbstractContextManager[object]:
+    return contextlib.nullcontext() if gpu is None else on(gpu)

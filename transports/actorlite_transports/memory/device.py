@@ -1,61 +1,68 @@
 """Defines the regions that CUDA manages: GPU slabs, peers' slabs and pinned host slabs."""
 
 import contextlib
-import ctypes
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterable
+from ctypes import c_uint64
 
 from actorlite_transports.errors import Unavailable
-from actorlite_transports.memory import cuda
+from actorlite_transports.memory import cuda, driver
+from actorlite_transports.memory.driver import CudaError, IpcHandle, check, value_of
 from actorlite_transports.memory.host import SharedSlab
-from actorlite_transports.memory.region import Region
+from actorlite_transports.memory.region import Piece, Region
 
-# CUpointer_attribute: BUFFER_ID, IS_LEGACY_CUDA_IPC_CAPABLE, RANGE_START_ADDR, RANGE_SIZE
-_ATTRIBUTES = (ctypes.c_int * 4)(7, 10, 11, 12)
-_OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
-_ALREADY_MAPPED = 208  # cudaErrorAlreadyMapped: we have yet to unmap what was at its address
-_PINNED_FOR_EVERY_GPU = 1  # cudaHostRegisterPortable
+_SERIAL, _HAS_IPC_HANDLE = 7, 10  # CU_POINTER_ATTRIBUTE_: BUFFER_ID, IS_LEGACY_CUDA_IPC_CAPABLE
+_WITH_PEER_ACCESS = 1  # CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS
+_PINNED_FOR_EVERY_GPU = 1  # CU_MEMHOSTREGISTER_PORTABLE
+# An address is already mapped if we have yet to unmap what was there before.
+_PASSING = {driver.OUT_OF_MEMORY: MemoryError, driver.ALREADY_MAPPED: OSError}
 
 
 def ipc_handle(gpu: str, address: int) -> bytes | None:
-    with cuda.on(gpu) as runtime:
-        try:
-            return bytes(runtime.ipcGetMemHandle(address))
-        except runtime.CUDARuntimeError:
-            return None  # some platforms have no IPC
+    with cuda.on(gpu) as cu:
+        failed = cu.cuIpcGetMemHandle(handle := IpcHandle(), address)
+    return None if failed else bytes(handle)  # some platforms have no IPC
 
 
-def allocation_at(gpu: str, address: int) -> tuple[int, int, int] | None:
-    """Return the (address, size, serial) of the cudaMalloc around `address`.
+def allocation_at(gpu: str, address: int) -> Piece | None:
+    """Return the cudaMalloc around `address`.
 
     The result is None for expandable segments, managed memory and stream-ordered pools, which have
     no IPC handle.
     """
-    values = [ctypes.c_uint64() for _ in _ATTRIBUTES]
-    pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
-    with cuda.on(gpu):
-        failed = cuda.driver().cuPointerGetAttributes(
-            len(values), _ATTRIBUTES, pointers, ctypes.c_uint64(address)
-        )
-    serial, exportable, start, size = (value.value for value in values)
-    return (start, size, serial) if exportable and not failed else None
+    with cuda.on(gpu) as cu:
+        failed = cu.cuPointerGetAttribute(has_handle := c_uint64(), _HAS_IPC_HANDLE, address)
+        return None if failed or not has_handle else piece_at(address)
+
+
+def piece_at(address: int) -> Piece:
+    """Return the allocation around an address of the current GPU."""
+    cu = driver.library()
+    check(cu.cuMemGetAddressRange_v2(start := c_uint64(), size := c_uint64(), address))
+    return Piece(start.value, size.value, value_of(cu.cuPointerGetAttribute, _SERIAL, address))
 
 
 class Serials:
-    """Asks whether the allocations at some addresses are still the same ones."""
+    """Asks whether some allocations are still there."""
 
-    def __init__(self, gpu: str, serials: Mapping[int, int]) -> None:
+    def __init__(self, gpu: str, pieces: Iterable[Piece]) -> None:
+        serials = {piece.address: piece.serial for piece in pieces}
         self._gpu = gpu
         self._expected = list(serials.values())
-        self._found = (ctypes.c_uint64 * len(serials))()
-        self._addresses = list(map(ctypes.c_uint64, serials))
-        self._slots = [ctypes.byref(self._found, 8 * n) for n in range(len(serials))]
+        self._found = (c_uint64 * len(serials))()
+        self._addresses = list(map(c_uint64, serials))
+        self._slots = [c_uint64.from_buffer(self._found, 8 * n) for n in range(len(serials))]
 
     def unchanged(self) -> bool:
-        ask, serial = cuda.driver().cuPointerGetAttribute, itertools.repeat(_ATTRIBUTES[0])
-        with cuda.on(self._gpu):
-            failed = any(map(ask, self._slots, serial, self._addresses))
+        with cuda.on(self._gpu) as cu:
+            ask = cu.cuPointerGetAttribute
+            failed = any(map(ask, self._slots, itertools.repeat(_SERIAL), self._addresses))
         return not failed and self._found[:] == self._expected
+
+
+def refusal_to_map(error: CudaError) -> Exception:
+    kind = _PASSING.get(error.code, Unavailable)
+    return kind(f"the producer's GPU memory cannot be mapped: {error}")
 
 
 class DeviceSlab(Region):
@@ -68,38 +75,41 @@ class DeviceSlab(Region):
     gpu: str
 
     def __init__(self, gpu: str, size: int) -> None:
-        with cuda.on(gpu) as runtime:
-            try:
-                super().__init__(runtime.malloc(size), size, gpu)
-            except runtime.CUDARuntimeError as error:
-                raise MemoryError(f"{gpu} refused {size:,} bytes: {error}") from None
+        try:
+            with cuda.on(gpu) as cu:
+                super().__init__(value_of(cu.cuMemAlloc_v2, size), size, gpu)
+        except CudaError as error:
+            raise MemoryError(f"{gpu} refused {size:,} bytes: {error}") from None
         self.handle = ipc_handle(gpu, self.address)
 
     def close(self) -> None:
-        with cuda.on(self.gpu) as runtime:
-            runtime.free(self.address)
+        with cuda.on(self.gpu) as cu:
+            check(cu.cuMemFree_v2(self.address))
 
 
 class PeerDeviceSlab(Region):
-    """Maps another process's GPU memory, and keeps it taken even if that process dies."""
+    """Maps another process's GPU memory, and keeps it taken even if that process dies.
+
+    `gpu` is ours. The memory may be on another, even one that this process cannot see.
+    """
 
     gpu: str
     size = 0
 
     def __init__(self, gpu: str, handle: bytes, size: int) -> None:
-        with cuda.on(gpu) as runtime:
-            try:
-                super().__init__(runtime.ipcOpenMemHandle(handle), size, gpu)
-            except runtime.CUDARuntimeError as error:
-                passing = {_OUT_OF_MEMORY: MemoryError, _ALREADY_MAPPED: OSError}
-                kind = passing.get(error.status, Unavailable)
-                raise kind(f"the producer's GPU memory cannot be mapped: {error}") from None
+        try:
+            with cuda.on(gpu) as cu:
+                known = IpcHandle.from_buffer_copy(handle)
+                address = value_of(cu.cuIpcOpenMemHandle_v2, known, _WITH_PEER_ACCESS)
+        except CudaError as error:
+            raise refusal_to_map(error) from None
+        super().__init__(address, size, gpu)
 
     def __del__(self) -> None:
         if self.size:
             # After a fatal CUDA error, in a fork or at exit, there is nothing left to close.
-            with contextlib.suppress(Exception), cuda.on(self.gpu) as runtime:
-                runtime.ipcCloseMemHandle(self.address)
+            with contextlib.suppress(Exception), cuda.on(self.gpu) as cu:
+                cu.cuIpcCloseMemHandle(self.address)
 
 
 class PinnedSlab(SharedSlab):
@@ -110,13 +120,11 @@ class PinnedSlab(SharedSlab):
     def __init__(self, gpu: str, size: int) -> None:
         super().__init__(size)
         self.commit(0, size)
-        self._pinned_by: str | None = None
-        # Where pinning is refused it still serves, at the speed of pageable memory.
-        with cuda.on(gpu) as runtime, contextlib.suppress(runtime.CUDARuntimeError):
-            runtime.hostRegister(self.address, size, _PINNED_FOR_EVERY_GPU)
-            self._pinned_by = gpu
+        with cuda.on(gpu) as cu:
+            refused = cu.cuMemHostRegister_v2(self.address, size, _PINNED_FOR_EVERY_GPU)
+        self._pinned_by = None if refused else gpu  # it serves either way, though more slowly
 
     def close(self) -> None:
         if self._pinned_by is not None:
-            with cuda.on(self._pinned_by) as runtime:
-                runtime.hostUnregister(self.address)
+            with cuda.on(self._pinned_by) as cu:
+                check(cu.cuMemHostUnregister(self.address))

@@ -6,7 +6,7 @@ import functools
 import itertools
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from actorlite_transports.memory.layout import round_up
 from actorlite_transports.memory.limits import usable_cpus
@@ -21,12 +21,21 @@ _ids = itertools.count(1)
 _Unbounded = ctypes.c_char * (1 << 46)
 
 
+class Piece(NamedTuple):
+    """Describes one allocation of CUDA's. Its address can come back, and its serial never does."""
+
+    address: int
+    size: int
+    serial: int
+
+
 class Region:
     """Describes one allocation from the system, which is the unit that readers map."""
 
     pooled = True  # a slab of ours, and not the memory under a user's tensor
     sparse = False  # its pages are resident only between `commit` and `decommit`
     serial = 0  # CUDA's number for a user's allocation
+    pieces: tuple[Piece, ...] = ()  # if it is part of an expandable segment
 
     def __init__(self, address: int, size: int, gpu: str | None = None) -> None:
         self.id = next(_ids)  # addresses come back after a free; ids never do
