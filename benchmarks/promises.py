@@ -15,6 +15,7 @@ import psutil
 
 import actorlite as al
 from actors import Consumer, Echo, Producer
+from harness import has_gpu
 
 DRIVER = """
 import ctypes, subprocess, actorlite as al
@@ -35,11 +36,11 @@ stuck.result()
 """
 
 
-async def kill_to_error():
+async def kill_to_error(actor=None):
     async def sleep(_):
         await asyncio.sleep(60)
 
-    actor = await al.spawn(Echo)
+    actor = actor or await al.spawn(Echo)
     call = al.call(actor, sleep)
     pid = await al.call(actor, lambda _: os.getpid())
     began = time.perf_counter()
@@ -47,6 +48,18 @@ async def kill_to_error():
     with contextlib.suppress(al.ActorDiedError):
         await call
     return time.perf_counter() - began
+
+
+async def gpu_kill_to_error(count=20):
+    """The worst for actors that have each handed a GPU tensor to another."""
+    async with al.start():
+        options, shape = al.options(gpus=1 / (count + 1)), (64 << 20, "cuda")
+        consumer, producers = await asyncio.gather(
+            options.spawn(Consumer, *shape), options.spawn_group(Producer, count, *shape)
+        )
+        for made in producers.make(0):
+            await consumer.total(made)
+        return max([await kill_to_error(producer) for producer in producers])
 
 
 def is_running(process):
@@ -125,6 +138,9 @@ async def main():
         ("driver killed, to no process left (worst of 10)", driver * 1e3, 2000, " ms"),
         ("idle driver and two actors that used NIXL, share of a core", idle * 100, 1, "%"),
     ]
+    if has_gpu():
+        title = "kill to error, for an actor that has used CUDA (worst of 20)"
+        rows.append((title, await gpu_kill_to_error() * 1e3, 100, " ms"))
     spare = len(os.sched_getaffinity(0)) >= 8  # or else the copy takes the stream's cores
     title = (
         f"p99 gap in a stream: {alone * 1e3:.2f} ms alone, {beside * 1e3:.2f} ms beside 1 GB reads"

@@ -11,6 +11,8 @@ def shapes(model):
         return []
     if model == "many":
         return [(100_000,)] * 40_000
+    if model == "small":
+        return [(32 << 10,)] * 10_000
     attention = [(4096, 4096), (1024, 4096), (1024, 4096), (4096, 4096)]
     layer = [*attention, (14336, 4096), (14336, 4096), (4096, 14336), (4096,), (4096,)]
     return [(128256, 4096), *layer * 32, (4096,), (128256, 4096)]  # Llama-3-8B
@@ -62,6 +64,15 @@ class Side:
         return sorted(samples)[2]
 
     # actorlite
+
+    def take_another_identity(self):
+        """Know the GPU by another UUID, so that reads take the path between two GPUs."""
+        from actorlite._calls.process import Process
+        from actorlite_transports.memory import cuda
+
+        reader = Process.current.objects.reader
+        cuda.gpus()[0] = "GPU-the-other"
+        reader.devices = reader.devices._replace(gpus=("GPU-the-other",))
 
     async def publish(self, channel):
         return await channel.publish(self.weights, readers=1)

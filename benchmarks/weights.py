@@ -19,9 +19,12 @@ TITLES = {
     "llama": "Llama-3-8B shapes: 291 tensors, 16 GB",
     "many": "40,000 tensors, 8 GB",
     "expandable": "Llama-3-8B shapes, expandable segments",
+    "two": "Llama-3-8B shapes, with the GPU under two identities",
+    "small": "10,000 tensors of 64 KiB",
 }
 CASES = {  # that each system runs
-    "actorlite": ["llama", "many", "expandable"],
+    "actorlite": ["llama", "many", "expandable", "two", "small"],
+    "actorlite:nixl": ["small"],
     "ray:cuda_ipc": ["llama", "expandable"],
     "ray:nixl": ["llama"],
 }
@@ -66,7 +69,7 @@ async def series(call, trainer, reader, sync, seed, rounds):
     return {"cold": cold, "warm": statistics.median(warm), "extra": extra}
 
 
-async def run_actorlite(cases):
+async def run_actorlite(system, cases):
     import actorlite as al
 
     def call(actor, name, *args):
@@ -87,19 +90,27 @@ async def run_actorlite(cases):
 
         await pair.allocate(name)
         found = {"plain copy": {"warm": await reader.plain_copy()}}
-        found["actorlite"] = await series(call, *pair, by_channel, 1, rounds=15)
+        found[system] = await series(call, *pair, by_channel, 1, rounds=15)
         await channel.close()
         await al.trim(trainer)
-        found["by hand"] = await series(call, *pair, by_hand, 3, rounds=3)
+        if name not in ("two", "small"):
+            found["by hand"] = await series(call, *pair, by_hand, 3, rounds=3)
         for side in (reader, trainer):
             await side.allocate("nothing")
         return found
 
-    async with al.start():
-        plain = al.options(gpus=0.25)
+    async with al.start(transports=system.split(":")[1:] or None):
+        plain = al.options(gpus=0.125)
         expanding = plain.options(env={"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"})
-        pairs = await asyncio.gather(plain.spawn_group(Side, 2), expanding.spawn_group(Side, 2))
-        return {name: await case(name, pairs[name == "expandable"]) for name in cases}
+        kinds = {name: name if name in ("expandable", "two") else "" for name in cases}
+        spawns = {
+            kind: (expanding if kind == "expandable" else plain).spawn_group(Side, 2)
+            for kind in set(kinds.values())
+        }
+        pairs = {kind: await spawn for kind, spawn in spawns.items()}
+        if "two" in pairs:
+            await pairs["two"][1].take_another_identity()
+        return {name: await case(name, pairs[kinds[name]]) for name in cases}
 
 
 async def run_ray(name, cases):
@@ -144,10 +155,12 @@ def report(results):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--systems", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--cases", nargs="+", choices=TITLES, default=list(TITLES))
     parser.add_argument("--measure", choices=CASES, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if name := options.measure:
-        work = run_actorlite(CASES[name]) if name == "actorlite" else run_ray(name, CASES[name])
+        cases = [case for case in CASES[name] if case in options.cases]
+        work = (run_actorlite if name.startswith("actorlite") else run_ray)(name, cases)
         print("samples", json.dumps(asyncio.run(work)))
     elif not has_gpu():
         print("Skipping the weight sync: there is no GPU.")
@@ -158,7 +171,8 @@ def main():
                 if reason := why_not(system, isolated):
                     print(f"Skipping {system}: {reason}.")
                     continue
-                for case, found in measure("weights.py", "--measure", system).items():
+                arguments = "--measure", system, "--cases", *options.cases
+                for case, found in measure("weights.py", *arguments).items():
                     results.setdefault(case, {}).update(found)
         finally:
             report(results)

@@ -29,8 +29,7 @@ def add_commands(commands: Any) -> None:
         "sees all the hosts, and the others serve it. Each returns the script's exit code. With no "
         "launcher, it just runs the script.",
     )
-    run.add_argument("--hosts", type=int, help="how many there are, if the launcher does not say")
-    run.add_argument("--address", help="the first host, as HOST or HOST:PORT, likewise")
+    add_launcher_options(run)
     node = commands.add_parser(
         "node",
         help="serve this host to a driver that has called al.start(listen=...)",
@@ -39,19 +38,30 @@ def add_commands(commands: Any) -> None:
     )
     node.add_argument("--join", required=True, metavar="HOST:PORT", help="the driver's address")
     node.add_argument("--name", help="for this host; by default its host name")
-    for parser in (run, node):
-        parser.add_argument("--interface", help="the name or address of the network to use")
-        parser.add_argument(
-            "--timeout",
-            type=float,
-            default=checks.JOIN_TIMEOUT,
-            metavar="SECONDS",
-            help="how long the hosts wait for each other (default %(default)g)",
-        )
+    _add_joining_options(node)
     run.add_argument("script")
     run.add_argument("args", nargs="*", default=[], help="for the script")
     run.set_defaults(command=_run)
     node.set_defaults(command=_node)
+
+
+def add_launcher_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--hosts", type=int, help="how many there are, if the launcher does not say"
+    )
+    parser.add_argument("--address", help="the first host, as HOST or HOST:PORT, likewise")
+    _add_joining_options(parser)
+
+
+def _add_joining_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--interface", help="the name or address of the network to use")
+    parser.add_argument(
+        "--timeout",
+        type=float,
+        default=checks.JOIN_TIMEOUT,
+        metavar="SECONDS",
+        help="how long the hosts wait for each other (default %(default)g)",
+    )
 
 
 def split_at_script(arguments: list[str]) -> tuple[list[str], list[str]]:
@@ -70,22 +80,31 @@ def _node(options: argparse.Namespace) -> int:
 
 
 def _run(options: argparse.Namespace) -> int:
+    command = [sys.executable, "--", options.script, *options.args]
+    if (task := find_task(options)) is not None:
+        return take_part(task, command, options)
+    main = os.path.join(options.script, "__main__.py")
+    if not os.path.exists(main if os.path.isdir(options.script) else options.script):
+        raise ValueError(f"There is no script {options.script!r}. Give a Python file's path.")
+    os.execv(sys.executable, command)
+
+
+def find_task(options: argparse.Namespace) -> launchers.Task | None:
+    """Return this task's place among the launcher's, or None if it is alone. A spare one exits."""
     hosts = checks.limit("--hosts", options.hosts, least=1)
-    timeout = checks.duration("--timeout", options.timeout)
     if launchers.is_spare(os.environ):
-        return 0
+        sys.exit(0)
     for warning in launchers.warnings(os.environ):
         log.warning("%s", warning)
     name = socket.getfqdn() if "JOB_COMPLETION_INDEX" in os.environ else ""
-    task = launchers.find(os.environ, name, hosts, options.address)
-    if task is not None and task.rank:
+    return launchers.find(os.environ, name, hosts, options.address)
+
+
+def take_part(task: launchers.Task, command: list[str], options: argparse.Namespace) -> int:
+    """Run the command if this is the first host, or else serve it. Return its exit code."""
+    if task.rank:
         return _serve(Node.serve_script, task.first, None, options)
-    command = [sys.executable, "--", options.script, *options.args]
-    if task is None:
-        main = os.path.join(options.script, "__main__.py")
-        if not os.path.exists(main if os.path.isdir(options.script) else options.script):
-            raise ValueError(f"There is no script {options.script!r}. Give a Python file's path.")
-        os.execv(sys.executable, command)
+    timeout = checks.duration("--timeout", options.timeout)
     endpoint = first_host.listen_for_hosts(task, options.interface)
     with endpoint.listener:
         code, signalled = first_host.run_script(command, endpoint, timeout)

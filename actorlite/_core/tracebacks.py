@@ -8,7 +8,7 @@ freed only by the cycle collector.
 import traceback
 from collections.abc import Iterator
 from types import FunctionType, TracebackType
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 E = TypeVar("E", bound=BaseException)
 
@@ -62,6 +62,20 @@ def without_frames(error: E, depth: int = _DEEPEST_CHAIN) -> E:
         )
     object.__setattr__(copy, "__suppress_context__", error.__suppress_context__)
     return copy.with_traceback(stack)
+
+
+def in_place_of(error: E) -> E:
+    """Do as `without_frames` does, for an exception that will not be raised any further.
+
+    Its own frames are emptied. From Python 3.12, one that has passed through a `contextmanager` may
+    be in a cycle with them.
+    """
+    copy, linked = without_frames(error), cast(BaseException | None, error)
+    for _ in range(_DEEPEST_CHAIN):
+        if linked is not None:
+            traceback.clear_frames(linked.__traceback__)
+            linked = linked.__context__
+    return copy
 
 
 def _stub() -> Iterator[None]:

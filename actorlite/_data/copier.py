@@ -40,6 +40,7 @@ class Leg(NamedTuple):
     route: Route
     pair: Pair
     buffers: list[int]
+    last_resort: bool  # no other route is left for them
 
     @property
     def way(self) -> tuple[Pair, Route]:
@@ -117,6 +118,8 @@ class Copier:
             self._copy_window(step, staged, base)
         elif self._transports[leg.route.name].maps:
             self._copy_mapped(step, base)
+        elif step.detour is None and leg.lane.gpu is not None and leg.route.lands_on is not None:
+            self._submit_prepared(step)
         else:
             for buffer, copies in step.copies.items():
                 runs = _shifted(_runs(copies), self.buffers[buffer].offset, base)
@@ -174,7 +177,7 @@ class Copier:
 
     def _export(self, leg: Leg, buffer: int) -> Export:
         described, handle = self.buffers[buffer], self.handles[buffer, leg.route.name]
-        return Export(described.region, described.size, handle, leg.route.lands_on)
+        return Export(described.region, described.size, handle, leg.route.lands_on, leg.last_resort)
 
     @contextlib.contextmanager
     def _by(self, leg: Leg) -> Iterator[Transport]:
@@ -202,9 +205,25 @@ class Copier:
                 self._plan.batches[key] = shape, batch
         self._run_batch(leg.lane, batch, base, first, None)
 
+    def _submit_prepared(self, step: Step) -> None:
+        """Read all buffers at once, as was prepared for this plan if they are the same ones."""
+        leg, key = step.leg, (step.leg.lane, step.leg.route, next(iter(step.copies)))
+        sources = [(self._export(leg, n), self.buffers[n].offset) for n in step.copies]
+        known, submit = self._plan.batches.get(key, (None, None))
+        with self._by(leg) as transport:
+            if submit is None or known != (transport, sources):
+                reads = [
+                    (export, list(map(Range._make, _shifted(_runs(copies), offset, 0))))
+                    for (export, offset), copies in zip(sources, step.copies.values(), strict=True)
+                ]
+                submit = transport.prepare(self._peer, reads)
+                self._plan.batches[key] = (transport, sources), submit
+            submit(self._stream(leg.lane))
+
     def _copy_window(self, step: Step, staged: Staged, base: int) -> None:
         leg, (offsets, _) = step.leg, layout.pack(entry[3] for entry in step.window)
-        export = Export(staged.region, staged.size, staged.handle, leg.route.lands_on)
+        lands_on = leg.route.lands_on
+        export = Export(staged.region, staged.size, staged.handle, lands_on, leg.last_resort)
         pairs = zip(offsets, step.window, strict=True)
         runs = [(staged.offset + at, base + target, n) for at, (_, _, target, n) in pairs]
         if self._transports[leg.route.name].maps:
@@ -230,8 +249,8 @@ class Copier:
                 ranges = [Range(of, block.address + at, n) for at, (_, of, _, n) in pairs]
                 transport.submit(self._peer, export, ranges, 0)
             onward = _batch(leg.lane, None, ((at, target, n) for at, (_, _, target, n) in pairs))
+            self.drain()  # the last buffer, which the GPU has been reading meanwhile
             self._run_batch(leg.lane, onward, 0, block.address, block)
-            self.drain()
 
     def _run_batch(self, lane: Lane, batch: Batch, base: int, source: int, keep: object) -> None:
         if lane.gpu is None:

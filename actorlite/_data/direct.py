@@ -20,6 +20,7 @@ from actorlite._data.destinations import LARGEST_COPIED, Devices
 from actorlite._data.engine import TransferEngine
 from actorlite._data.pins import PeerPins
 from actorlite._data.producer import Producer
+from actorlite._data.queued_reads import end_after
 from actorlite._data.transfer_state import NoRouteLeft
 from actorlite._refs.ref import Packed
 from actorlite._rpc.messages import Lease
@@ -215,7 +216,11 @@ def _copy_and_map(read: DirectRead, streams: Streams, is_idle: bool) -> dict[int
             pins.unpin(position)
             return found if is_whole else None
         cuda.enqueue_copies(gpu, stream, moves)
-        engine.in_background(_unpin_after, cuda.Fence(gpu, stream), pins, position, keep)
+        fence, unpin = cuda.Fence(gpu, stream), functools.partial(pins.unpin, position)
+        if read.how is How.COPY:
+            engine.in_background(end_after, fence, unpin, keep)
+        else:
+            engine.queued.add(fence, unpin, keep)
         return found
     except BaseException:  # as after Ctrl-C, at any step; to unpin twice is harmless
         engine.io.call(engine.background.submit, _give_up, pins, position, gpu, stream, keep)
@@ -232,13 +237,6 @@ def _map(read: DirectRead, buffer: int, parts: Sequence[_Part], found: dict[int,
             return False
         found[index] = tensors.over(layout, *place).tensor
     return bool(places)
-
-
-def _unpin_after(fence: cuda.Fence, pins: PeerPins, position: int, keep: object) -> None:
-    try:
-        fence.wait()
-    finally:
-        pins.unpin(position)
 
 
 def _give_up(pins: PeerPins, position: int, gpu: str | None, stream: int, keep: object) -> None:

@@ -17,7 +17,7 @@ from actorlite._data.contents import Contents
 from actorlite._data.pool import MemoryPool
 from actorlite._data.store import Store
 from actorlite._refs.ref import Ref
-from actorlite_transports.arrays import libraries, tensors
+from actorlite_transports.arrays import captures, libraries, tensors
 from actorlite_transports.arrays.libraries import Buffer
 from actorlite_transports.memory import host
 from actorlite_transports.memory.arena import Block
@@ -50,6 +50,7 @@ class _Unfilled(Contents):
 
     def fill(self) -> None:
         if self._gpu is not None:
+            captures.watch()
             self._pool.await_kernels(self._nbytes)
         self._add_block(self._arenas.for_snapshots(self._gpu).allocate(self._nbytes))
 
@@ -76,22 +77,27 @@ def blocks_of(store: Store, buffers: Sequence[Buffer]) -> dict[int, Block]:
     return {index: owner.block for index, owner in _owners_of(store, buffers).items()}
 
 
-def hand_over(store: Store, buffers: list[Buffer], drop: Callable[[], None]) -> dict[int, Block]:
+def hand_over(
+    store: Store, buffers: list[Buffer], drop: Callable[[], None]
+) -> tuple[dict[int, Block], list[object]]:
     """Drop a value, and return the blocks of its tensors that nothing else refers to, by index.
 
     Their entries in `buffers` are left with no tensor. Less than half of a block is not worth
-    keeping it for.
+    keeping it for. It also returns their old refs, whose end would delay the answer if it came now.
     """
     watches = _detach(_owners_of(store, buffers), buffers)
     if watches:
         drop()
-    free = {}
-    for index, (watch, block) in watches.items():
+    free, refs = {}, list[object]()
+    for index, (watch, block, ref) in watches.items():
         if (owner := watch()) is None:
             free[index] = block
+            if block.region.gpu is not None:
+                store.discount(ref._id[1])
+                refs.append(ref)
         else:
             buffers[index] = tensors.over(*buffers[index][:2], owner)
-    return free
+    return free, refs
 
 
 def regions_in_use() -> set[Region]:
@@ -110,14 +116,14 @@ def _owners_of(store: Store, buffers: Sequence[Buffer]) -> dict[int, _Owner]:
 
 def _detach(
     found: dict[int, _Owner], buffers: list[Buffer]
-) -> dict[int, tuple[weakref.ref[_Owner], Block]]:
+) -> dict[int, tuple[weakref.ref[_Owner], Block, Ref[Any]]]:
     spare = {owner: owner.nbytes for owner in found.values()}
     for index, owner in found.items():
         spare[owner] -= 2 * buffers[index].layout.nbytes
     watches = {}
     for index, owner in found.items():
         if spare[owner] <= 0:
-            watches[index] = weakref.ref(owner), owner.block
+            watches[index] = weakref.ref(owner), owner.block, owner.ref
             buffers[index] = buffers[index]._replace(tensor=None)
     return watches
 

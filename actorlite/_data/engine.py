@@ -13,6 +13,7 @@ from actorlite._data.copier import Moved
 from actorlite._data.destinations import Destination
 from actorlite._data.holds import Holds
 from actorlite._data.producer import Producer, ReaderCapabilities
+from actorlite._data.queued_reads import QueuedReads
 from actorlite._data.transfer import Source, Transfer
 from actorlite._data.transfer_state import NoRouteLeft
 from actorlite._data.views import Views
@@ -48,6 +49,7 @@ class TransferEngine:
         self.arena = arena  # that host tensors land in
         self.background = ThreadPool("gpu", most=32)  # for waits that no reader is waiting on
         self.spin_credit = SpinCredit()  # for snapshots that a producer's GPU is still writing
+        self.queued = QueuedReads(links.io, self.background)
         self.holds = Holds()
         self.views = Views(links.io, self.background)
         # The descriptor of no bytes, for a destination that has work to do all the same.
@@ -143,6 +145,7 @@ class TransferEngine:
 
     def close(self) -> None:
         """Wait, for a bounded time, for the jobs that are left once the links have closed."""
+        self.queued.end()
         for peer in list(self.producers):
             self._forget(peer)
         for pool in (*self._closing, self.background):

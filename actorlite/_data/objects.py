@@ -5,7 +5,7 @@ import contextlib
 import os
 import pickle
 import socket
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -74,6 +74,8 @@ class _Pickled(msgspec.Struct):
     refs: list[Ref[Any]]
     buffers: list[Buffer]
     inline_bytes: int
+    placed: dict[int, Block] = {}  # see `empty.hand_over` for these two
+    spent: list[object] = []
 
 
 class Objects:
@@ -87,8 +89,9 @@ class Objects:
 
         address = address_of(links.me)[0]
         interface = partial(addresses.interface_of, address)
+        timeout = settings.read_timeout
         self._transports = {
-            name: kind(Context(settings.read_timeout, interface, partial(self._connect, name)))
+            name: kind(Context(timeout, interface, partial(self._connect, name), self._later))
             for name, kind in registry.TRANSPORTS.items()
         }
         transports, place = self._transports, registry.here()
@@ -142,8 +145,9 @@ class Objects:
         if data := _pickle_row(box[0]):
             return Packed(data)
         parts = self._pickle(box[0], describe, [], True)
-        placed = empty.hand_over(self.store, parts.buffers, box.clear) if parts.buffers else {}
-        return self._store(parts, describe, "", True, placed, meanwhile)
+        if parts.buffers:
+            parts.placed, parts.spent = empty.hand_over(self.store, parts.buffers, box.clear)
+        return self._store(parts, describe, "", True, meanwhile)
 
     def _pickle(
         self, value: Any, describe: Describe, refs: list[Ref[Any]], inline: bool
@@ -166,7 +170,6 @@ class Objects:
         describe: Describe,
         put: str,
         copy: bool,
-        placed: Mapping[int, Block] = {},
         meanwhile: Callable[[], None] | None = None,
     ) -> Packed:
         data, refs, buffers = parts.data, parts.refs, parts.buffers
@@ -180,7 +183,8 @@ class Objects:
         if not buffers:
             contents = self.store.nothing
         elif copy:
-            contents = Snapshot(arenas, buffers, placed)
+            contents = snapshot = Snapshot(arenas, buffers, parts.placed)
+            snapshot.in_flight, parts.spent = parts.spent, []
         else:
             placed = empty.blocks_of(self.store, buffers)
             contents = Live(arenas, self.store.allocations, buffers, placed)
@@ -259,6 +263,10 @@ class Objects:
                     f"Cannot {describe()[0]}: {ref!r} belongs to a runtime that has been shut "
                     "down. Make the value again in this one."
                 )
+
+    def _later(self, seconds: float, job: Callable[[], None]) -> None:
+        io = self.links.io
+        io.call(io.loop.call_later, seconds, self._helpers.submit, job)
 
     def _connect(self, route: str, peer: str) -> socket.socket:
         """Dial a peer for a transport. The first byte says which one."""

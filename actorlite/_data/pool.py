@@ -11,8 +11,8 @@ from actorlite._core.threads import ThreadPool
 from actorlite._rpc.dispatch import LinkTable
 from actorlite._rpc.link import Link
 from actorlite._rpc.messages import Unmap
+from actorlite_transports.arrays import captures
 from actorlite_transports.interface import Transport
-from actorlite_transports.memory import cuda
 from actorlite_transports.memory.arena import Arena, ArenaSet, Block
 from actorlite_transports.memory.region import Region
 
@@ -91,6 +91,7 @@ class MemoryPool:
                 for idle in list(self._busy.values()):
                     await idle
         self._retire(0)
+        await self._helpers.run(self._trim_transports)
         await _wait_briefly(self._releases)
 
     def forget(self, peer: str, region: int | None = None) -> None:
@@ -122,6 +123,10 @@ class MemoryPool:
             for idle in waiters:
                 idle.settle(None)
         self._is_synchronizing = False
+
+    def _trim_transports(self) -> None:
+        for transport in self._transports.values():
+            transport.trim()
 
     def _make_room(self) -> None:
         if this_thread.may_block:
@@ -206,7 +211,7 @@ def _close(regions: Sequence[Region]) -> None:
 
 def _synchronize(gpus: Iterable[str | None]) -> None:
     for gpu in filter(None, gpus):
-        cuda.synchronize(gpu)
+        captures.synchronize(gpu)
 
 
 async def _wait_briefly(tasks: set[asyncio.Task[None]]) -> None:

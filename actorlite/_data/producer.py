@@ -93,8 +93,15 @@ class Producer:
                 pair = Pair(
                     descriptor.place, self._reader.place, self.is_self, gpu, lane.gpu, *kind
                 )
-                legs.append(Leg(lane, self.route(pair, only, failed), pair, group))
+                route = self.route(pair, only, failed)
+                legs.append(Leg(lane, route, pair, group, self._is_last(pair, route, only, failed)))
         return legs
+
+    def _is_last(self, pair: Pair, route: Route, forced: str | None, failed: Sequence[Way]) -> bool:
+        try:
+            return not (forced is None and self.route(pair, None, [*failed, (pair, route)]))
+        except NoRouteLeft:
+            return True
 
     def route(self, pair: Pair, forced: str | None, failed: Sequence[Way] = ()) -> Route:
         key = pair, forced, len(self._refused), *failed

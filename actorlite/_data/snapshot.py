@@ -29,7 +29,7 @@ class Snapshot(Contents):
         super().__init__(arenas)
         self._sources = dict(enumerate(sources))  # those to copy, by index
         self._placed = [(n, block, *self._sources.pop(n)[:2]) for n, block in placed.items()]
-        self._in_flight: list[Buffer] = []  # kept from their allocator until they have been copied
+        self.in_flight: list[object] = []  # kept until the GPU has finished, as sources must be
         self._chunks: list[Chunk] = []
         self.table = TensorTable([source.layout for source in sources], self._chunks)
 
@@ -58,7 +58,7 @@ class Snapshot(Contents):
 
     def settle(self, fences: Sequence[cuda.Fence]) -> None:
         super().settle(fences)
-        self._in_flight.clear()
+        self.in_flight.clear()
 
     def _follow(self, layouts: Iterable[Layout]) -> None:
         """Have readers wait for the queued work that may still be writing tensors in place."""
@@ -90,7 +90,7 @@ class Snapshot(Contents):
                 for source in sources:
                     tensors.keep_until_read(source, streams)
             else:
-                self._in_flight += sources
+                self.in_flight += sources
             handle = tensors.stream_handle(first, streams)
             self.streams.add((first.gpu, handle))
             cuda.enqueue_copies(first.gpu, handle, moves)

@@ -35,7 +35,7 @@ _Work = Callable[[], None]
 class StoredObject:
     __slots__ = (
         "contents", "nbytes", "origin", "descriptor", "ready", "pinnable", "since", "users",
-        "unused",
+        "unused", "counts",
     )  # fmt: skip
 
     def __init__(self, contents: Contents, nbytes: int, origin: str) -> None:
@@ -46,6 +46,7 @@ class StoredObject:
         self.ready: Future[None] = _READY  # the GPU has finished writing it
         self.pinnable = False  # it may be in the pin table
         self.since = time.monotonic()
+        self.counts = True  # among the store's objects and bytes
         self.users = 1  # its ref until that is revoked, and each lease
         # Once it is revoked: its users have left, and then its memory has been given up.
         self.unused: Future[Future[None]] | None = None
@@ -151,12 +152,17 @@ class Store:
             stored.users -= 1
             if stored.users:
                 return
-            self.objects -= 1
-            self.nbytes -= stored.nbytes
+            self._discount(stored)
             contents, stored.contents = stored.contents, self.nothing
         given_up = self._pool.give_up(contents.release())
         if stored.unused is not None:
             stored.unused.settle(given_up)
+
+    def discount(self, number: int) -> None:
+        """Stop counting an object, as another is about to take over its memory."""
+        with state_lock:
+            if (stored := self._stored.get(number)) is not None:
+                self._discount(stored)
 
     def revoke(self, number: int) -> StoredObject | None:
         """Refuse new reads. Returns the object, to wait for its readers."""
@@ -170,7 +176,7 @@ class Store:
     def listing(self) -> dict[int, StoredObject]:
         """Return the objects whose refs are still held, by number."""
         with state_lock:
-            return self._stored | {n: each for n, each in self._revoked.items() if each.users}
+            return {n: each for n, each in (self._stored | self._revoked).items() if each.counts}
 
     def is_revoked(self, number: int) -> bool:
         return number in self._revoked
@@ -182,6 +188,12 @@ class Store:
             self._pinned.clear()
             self.allocations.close()
             self._pins.close()
+
+    def _discount(self, stored: StoredObject) -> None:
+        if stored.counts:
+            stored.counts = False
+            self.objects -= 1
+            self.nbytes -= stored.nbytes
 
     def _await_gpu(self, stored: StoredObject, meanwhile: _Work | None = None) -> None:
         """Have a helper wait for queued copies. It holds the contents, so no block is reused."""

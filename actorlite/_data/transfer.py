@@ -10,7 +10,7 @@ from actorlite import _errors
 from actorlite._core import timeline
 from actorlite._core.future import Future
 from actorlite._core.threads import IoThread, ThreadPool
-from actorlite._core.tracebacks import without_frames
+from actorlite._core.tracebacks import in_place_of
 from actorlite._data import descriptors
 from actorlite._data.copier import Copier, Leg, Moved, Step
 from actorlite._data.descriptors import Descriptor
@@ -183,7 +183,7 @@ class Transfer:
             else:
                 self._share()
         except BaseException as error:  # it may be the user's code that has raised it
-            return partial(self._state.job_failed, without_frames(error), self._copier.queued)
+            return partial(self._state.job_failed, in_place_of(error), self._copier.queued)
         return partial(self._state.job_done, self._copier.queued)
 
     def _carry_out(self, instruction: Instruction) -> None:
@@ -272,9 +272,10 @@ class Transfer:
         """Try to pin the object, which lets it be read without asking its producer."""
         assert self.descriptor is not None
         link = self.producer.link
-        if self._destination.views or link.lost or link.exit is not None:
+        if link.lost or link.exit is not None:
             return False
-        if self._pin is None and (pins := self.producer.pins(self.descriptor)) is not None:
+        pins = self.producer.pins(self.descriptor)  # even for views, as the next may then be direct
+        if self._pin is None and pins is not None and not self._destination.views:
             position = pins.choose(number := self.source.stored[1])
             self._pin = (pins, position) if pins.pin(number, position) else None
         return self._pin is not None
@@ -351,7 +352,7 @@ class Transfer:
             destination.finish()
             copier.drain()
         except BaseException as error:
-            self._post(partial(self._state.job_failed, without_frames(error), copier.queued))
+            self._post(partial(self._state.job_failed, in_place_of(error), copier.queued))
         else:
             self._post(self._state.job_done)
 

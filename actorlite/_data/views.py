@@ -7,7 +7,7 @@ from actorlite._core import forks
 from actorlite._core.threads import IoThread, ThreadPool
 from actorlite._rpc.link import Link
 from actorlite._rpc.messages import Done
-from actorlite_transports.memory import cuda
+from actorlite_transports.arrays import captures
 from actorlite_transports.memory.region import Region
 
 
@@ -19,6 +19,8 @@ class ViewLease:
         self.regions: dict[int, Region] = {}
 
     def keep(self, region: Region, nbytes: int) -> None:
+        if region.gpu is not None:
+            captures.watch()
         self.regions[region.id] = region
         self.nbytes += nbytes
 
@@ -50,7 +52,7 @@ def _end(
     try:
         # Python drops a view as soon as a kernel that reads it is queued, on any stream.
         for gpu in set(filter(None, gpus)):
-            cuda.synchronize(gpu)
+            captures.synchronize(gpu)
     finally:
         regions.clear()
         # A child that was forked meanwhile has the host views too, and cannot say when it is done.

@@ -22,7 +22,7 @@ from actorlite._rpc.frames import ProtocolError
 from actorlite._rpc.handshake import Purpose
 from actorlite._rpc.link import Link, Request
 from actorlite._rpc.messages import Cause, Exited, Leaving, Message, Ok, Ping, Refused, Watch
-from actorlite._rpc.peers import runtime_of
+from actorlite._rpc.peers import address_of, runtime_of
 from actorlite._rpc.poller import Poller
 from actorlite._rpc.waiting import Waiter
 from actorlite_transports.errors import is_shortage
@@ -30,6 +30,7 @@ from actorlite_transports.errors import is_shortage
 # A death is two events: the socket closes, and the driver reports the exit. Each waits this long
 # for the other, the first so that errors can say why, the second so that last replies are read.
 _TIMEOUT = 0.4
+_NEAR_TIMEOUT = 0.03  # for last replies that cross no network
 _REDIAL_PAUSE, _DIALS_BEFORE_FAILING = 0.05, 20  # while this process is short of descriptors
 
 SHUT_DOWN = Cause("The runtime was shut down", "\nCall al.start() and spawn again.", shutdown=True)
@@ -287,7 +288,8 @@ class LinkTable:
         if link.lost:
             self._bury(link, cause)
         elif link.receive_buffers:
-            self.io.loop.call_later(_TIMEOUT, self._cut_off, link)
+            is_near = address_of(peer)[0] == address_of(self.me)[0]
+            self.io.loop.call_later(_NEAR_TIMEOUT if is_near else _TIMEOUT, self._cut_off, link)
         else:
             self.lose(link)
 

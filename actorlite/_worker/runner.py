@@ -46,6 +46,7 @@ class Runner:
         self.failures = 0  # calls that have raised, so far
         self._objects = process.objects
         self._unanswered = process.objects.self_waits.calls
+        self._queued = process.objects.engine.queued
         self._name = name
         self._spawn = spawn
         self._on_finished = on_finished
@@ -259,6 +260,8 @@ class Runner:
         self._answered.add(link)
         if value is not None:
             objects.forwarder.remember(job.id, value)
+        if self._queued.reads:
+            self._queued.end()
         if job.spent:
             objects.table.drop_soon(job.spent)
             job.spent = None

@@ -73,6 +73,22 @@ async def test_a_failed_or_killed_actor_frees_its_gpus(eight_gpus, runtime):
     assert len((await look(3))[0]) == 3
 
 
+@pytest.mark.parametrize(
+    ("end", "how"),
+    [
+        (lambda _: os.kill(os.getpid(), 9), "was killed by SIGKILL"),
+        (lambda _: os._exit(3), "exited with code 3"),
+        (lambda _: os._exit(0), "exited with code 0"),
+    ],
+    ids=["killed", "3", "0"],
+)
+async def test_the_early_report_of_a_gpu_actors_end_is_the_true_one(eight_gpus, runtime, end, how):
+    actor = await al.options(gpus=3).spawn(Worker)
+    with pytest.raises(al.ActorDiedError, match=how):
+        await al.call(actor, end)
+    assert len((await look(3))[0]) == 3
+
+
 async def test_with_no_gpu_a_request_for_one_is_refused_at_once(monkeypatch, runtime):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     with pytest.raises(al.PlacementError, match=r"gpus=0\.5, and this host has 0"):

@@ -285,6 +285,19 @@ async def test_under_the_real_mpirun_the_script_runs_once_and_sees_every_task(cl
     await made.is_empty()
 
 
+async def test_under_a_launcher_doctor_tries_each_pair_of_hosts(cluster):
+    made = cluster(2)
+    env = {"SKYPILOT_NODE_IPS": "10.9.0.1\n10.9.0.2", "CUDA_VISIBLE_DEVICES": ""}
+    first, second = (
+        host.actorlite("doctor", SKYPILOT_NODE_RANK=str(n), **env)
+        for n, host in enumerate(made.hosts)
+    )
+    said = first.communicate()[0]
+    assert re.findall(r"(h\d to h\d) +tcp +ok .* GB/s", said) == ["h0 to h1", "h1 to h0"], said
+    assert "FAILED" not in said and "This machine" not in ends(second, first.returncode)
+    await made.is_empty()
+
+
 def launch(made, source, *arguments):
     """As an indexed Kubernetes Job would."""
     script, size = made.script(source), str(len(made.hosts))

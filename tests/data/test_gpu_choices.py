@@ -226,8 +226,10 @@ async def test_a_full_gpu_takes_the_host_or_says_so_and_loses_nothing(capsys):
 
 
 @pytest.mark.whole_gpu
-@pytest.mark.parametrize("route", ["cuda_ipc", "nixl"])
-async def test_revoked_and_trimmed_memory_is_unmapped_in_its_reader(route):
+@pytest.mark.parametrize(
+    ("route", "env"), [("cuda_ipc", {}), ("cuda_ipc", EXPANDABLE), ("nixl", {})]
+)
+async def test_revoked_and_trimmed_memory_is_unmapped_in_its_reader(route, env):
     def free(_):
         torch.cuda.empty_cache()
         return torch.cuda.mem_get_info()[0]
@@ -240,9 +242,12 @@ async def test_revoked_and_trimmed_memory_is_unmapped_in_its_reader(route):
         del ref
         await al.call(producer, lambda self: delattr(self, "live"))
         await stores(producer, 0)
-        await al.trim(producer)
+        await al.trim(producer), await al.trim(reader)
         return min([await al.call(actor, free) for actor in (producer, reader, producer)][1:])
 
-    producer, reader = await workers(2, gpus=0.5)
-    before = await round(LARGE)
-    assert before - await round(2048 * LARGE) < 100 << 20
+    producer, reader = await workers(2, gpus=0.5, env=env)
+    for actor in (producer, reader):
+        await al.call(actor, lambda self: self.tensor().sum().item())
+    before = await al.call(reader, free)
+    first = await round(2048 * LARGE)
+    assert before - first < 300 << 20 and first - await round(2048 * LARGE) < 100 << 20

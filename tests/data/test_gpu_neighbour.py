@@ -47,6 +47,23 @@ async def test_a_graph_capture_survives_all_that_is_done_in_the_background(runti
     await stores(other, 0)
 
 
+async def test_a_cupy_capture_survives_a_view_that_is_dropped(runtime):
+    def capture(self, refs):
+        import cupy
+
+        count, view = cupy.zeros(1) + 1, al.get(refs[0], view=True).result()
+        with cupy.cuda.Stream(non_blocking=True) as stream:
+            cupy.add(count, 1, out=count), stream.synchronize(), stream.begin_capture()
+            del view
+            assert al.stats().result() and not threading.Event().wait(0.2)
+            cupy.add(count, 1, out=count)
+            stream.end_capture().launch()
+            return float(count[0])
+
+    engine, other = await workers(2, gpus=0.5)
+    assert await al.call(engine, capture, [other.tensor()]) == 3
+
+
 async def test_python_goes_on_while_a_mapping_is_closed_behind_a_long_kernel(runtime):
     def longest_pause(_):
         torch.cuda._sleep(4 * HALF_A_SECOND)

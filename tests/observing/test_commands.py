@@ -264,8 +264,32 @@ def doctor_with(env, code):
 def test_doctor_flags_a_route_that_is_far_too_slow(monkeypatch, capsys, speed, code):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.setattr(probes, "probe", lambda *_: probes.Speeds(speed, copy=1400e9))
-    assert doctor._doctor(None) == code
+    assert doctor.examine(as_json=False) == code
     assert ("nixl      host  TOO SLOW" in capsys.readouterr().out) == bool(code)
+
+
+def test_doctor_tries_each_pair_of_gpus_and_finds_the_one_that_spoils_bytes(eight_cudas):
+    code = """if True:
+        from actorlite._cli import doctor, main, probes
+        probes.ON_GPU, doctor._trials, doctor.SLOWEST_BETWEEN_GPUS = 1 << 20, list, 0
+        probes.runtime.start.__kwdefaults__["transports"] = ["cuda_ipc", "shm"]
+        print(main.main(["doctor", "--json"]))
+    """
+    env = {"CUDA_VISIBLE_DEVICES": "2,3,4", "STAND_IN_FAULTY": "3>2"}
+    text, code = doctor_with(env, code).rsplit(maxsplit=1)
+    report = json.loads(text)
+    found = {each["source"][-1] + each["target"][-1]: each for each in report["pairs"]}
+    assert {pair: (each["route"], each["verdict"]) for pair, each in found.items()} == {
+        "23": ("cuda_ipc", "ok"),
+        "32": ("", "FAILED"),
+        **dict.fromkeys(["24", "42", "34", "43"], ("shm", "indirect")),
+    }
+    assert "not those that were sent" in found["32"]["remark"]
+    assert (code, report["problems"], [gpu["index"] for gpu in report["gpus"]]) == (
+        "1",
+        1,
+        [2, 3, 4],
+    )
 
 
 @pytest.mark.gpu

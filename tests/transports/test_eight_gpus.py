@@ -1,5 +1,6 @@
 """Routes on a host with eight GPUs, through stand-ins for CUDA. The processes are real."""
 
+import asyncio
 import os
 import socket
 
@@ -8,7 +9,7 @@ import pytest
 
 import actorlite as al
 from actorlite._calls.process import Process
-from support import eventually
+from support import eventually, stores
 
 ROUTES = {"transports": ["cuda_ipc", "shm", "tcp"]}  # NIXL would look for a real driver
 pytestmark = pytest.mark.parametrize("runtime", [ROUTES], indirect=True, ids=["no nixl"])
@@ -76,6 +77,35 @@ async def test_two_gpus_use_cuda_ipc_and_no_process_starts_on_the_others(
     assert await pair.record("contexts") == [{5}, {6}]
     assert await pair.record("peer_access") == [set(), {(6, 5)}]
     assert await reader.record("copies") == [("memcpy", 5, 6)] * 6
+
+
+async def test_a_call_that_lasts_does_not_keep_its_arguments_snapshot(eight_cudas, runtime):
+    async def wait(self, array):
+        self.go_on = asyncio.Event()
+        await self.go_on.wait()
+        return self.look(array)
+
+    producer, reader = await on_gpus(1, 2)
+    await reader.look(producer.make(1))
+    waiting = al.call(reader, wait, producer.make(2))
+    await eventually(lambda: al.call(reader, lambda self: hasattr(self, "go_on")))
+    await stores(producer, 0)
+    await al.call(reader, lambda self: self.go_on.set())
+    assert await waiting == (2, 2)
+
+
+async def test_a_reader_of_views_alone_needs_no_helper_once_it_is_warm(eight_cudas, runtime):
+    def count_transfers(self):
+        engine, self.transfers = Process.current.objects.engine, []
+        create = engine.create
+        engine.create = lambda *args: self.transfers.append(0) or create(*args)
+
+    producer, reader = [await al.options(gpus=0.5).spawn(Side) for _ in range(2)]
+    await al.call(reader, count_transfers)
+    await al.wait([ref := producer.make(1)])
+    assert [await reader.look(al.view(ref)) for _ in range(5)] == [(1, 0)] * 5
+    assert await al.call(reader, lambda self: len(self.transfers)) <= 2
+    assert await reader.record("copies") == []
 
 
 async def test_a_view_of_another_gpus_tensor_is_a_copy(eight_cudas, runtime):
@@ -149,11 +179,10 @@ async def test_a_segment_that_is_refused_is_staged_and_a_stranger_gets_none(eigh
     producer, reader = await on_gpus(0, 1, env=EXPANDABLE)
     await al.call(reader, refuse)
     for fill in (1, 2):
-        assert await reader.look(ref := await producer.publish(fill)) == (fill, 1)
+        assert await reader.look(await producer.publish(fill)) == (fill, 1)
     assert (await al.stats(reader)).received == {"cuda_ipc": 8 * SIZE}
     assert await reader.record("refusals") == [0]
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as stranger:
         stranger.connect(await al.call(producer, socket_name))
         stranger.send(os.urandom(16))
         assert socket.recv_fds(stranger, 100, 1)[:2] == (b"", [])
-    del ref

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 import actorlite as al
-from actorlite_transports.backends import nixl_agent
+from actorlite_transports.backends import nixl_agent, nixl_setup
 from actorlite_transports.backends.nixl import Nixl
 from actorlite_transports.interface import Context, Export, Range
 from actorlite_transports.memory.region import Region
@@ -63,7 +63,88 @@ async def test_publishing_the_same_memory_again_registers_nothing(runtime, make)
     assert await al.call(reader, heads, views) == [(3, (8, 8)), (3, (8,))]
     del views
     await registered(producer, 0, so_far=3)
+    await al.trim(reader)
     await registered(reader, 0)
+
+
+@only_nixl
+@pytest.mark.gpu
+async def test_targets_stay_registered_between_pulls_until_they_are_freed(runtime):
+    async def send(self, fill):
+        self.weights = getattr(self, "weights", None) or model(self)
+        for tensor in self.weights.values():
+            tensor.fill_(fill)
+        return await channel.publish(self.weights, readers=1)
+
+    async def pull(self, seen):
+        self.weights = getattr(self, "weights", None) or model(self)
+        await channel.pull(self.weights, newer_than=seen)
+        return {value for tensor in self.weights.values() for value in tensor.unique().tolist()}
+
+    def model(self):
+        return {f"w{n}": self.tensor(0, 16_384 + 100 * (n % 7 == 0)) for n in range(100)}
+
+    def free(self):
+        del self.weights
+        __import__("torch").cuda.empty_cache()
+
+    (producer, reader), channel, counts = await workers(2, gpus=0.5), al.WeightChannel(), []
+    for fill in range(1, 6):
+        sent = al.call(producer, send, fill)
+        assert await al.call(reader, pull, fill - 1) == {fill} and await sent == fill
+        counts.append((await al.stats(reader)).nixl_registrations)
+        if fill == 3:
+            await al.call(reader, free)
+            await registered(reader, 0)
+    assert 0 < counts[0] == counts[2] < counts[3] == counts[4]
+    await channel.close()
+
+
+@pytest.mark.parametrize("runtime", [{"transports": ["nixl", "tcp"]}], indirect=True)
+async def test_a_read_that_ucx_would_emulate_goes_by_tcp_unless_it_is_forced(runtime, capsys):
+    producer, reader = await workers(2, env={"UCX_TLS": "tcp"})
+    assert [await reader.total(producer.array(n)) for n in (1, 2, 3)] == [
+        LARGE,
+        2 * LARGE,
+        3 * LARGE,
+    ]
+    assert (await al.stats(reader)).received == {"tcp": 12 * LARGE}
+    forced = al.call(reader, lambda _: al.get(producer.array(), transport="nixl").result().sum())
+    assert await forced == LARGE and (await al.stats(reader)).received["nixl"] == 4 * LARGE
+    await al.stop(reader)
+    said = "".join(capsys.readouterr())
+    assert said.count("UCX has no direct way") == said.count("No zero-copy protocol") == 1
+
+
+@pytest.mark.parametrize("runtime", [{"transports": ["nixl", "tcp"]}], indirect=True)
+@pytest.mark.parametrize(
+    ("side", "name"),
+    [(0, "registerMem"), (0, "getLocalPartialMD"), (1, "createXferReq"), (1, "loadRemoteMD")],
+)
+async def test_a_nixl_whose_bindings_have_changed_gives_way_with_a_warning(
+    runtime, side, name, capsys
+):
+    def change(_):
+        setattr(nixl_setup.bindings().nixlAgent, name, lambda self: None)
+
+    producer, reader = actors = await workers(2)
+    await al.call(actors[side], change)
+    assert [await reader.total(producer.array(n)) for n in (1, 2)] == [LARGE, 2 * LARGE]
+    assert (await al.stats(reader)).received == {"tcp": 8 * LARGE}
+    await al.stop(reader)
+    assert capsys.readouterr().err.count("bindings are not those of 1.5") == 1
+
+
+@pytest.mark.parametrize(("drivers", "has_rdma"), [(["efa"], False), (["efa", "mlx5_core"], True)])
+def test_efa_is_not_taken_for_a_network_that_ucx_can_read_by(
+    tmp_path, monkeypatch, drivers, has_rdma
+):
+    for number, driver in enumerate(drivers):
+        (tmp_path / f"uverbs{number}/device").mkdir(parents=True)
+        (tmp_path / f"uverbs{number}/device/driver").symlink_to(f"../../drivers/{driver}")
+    for name in ("_DEVICES", "_CARDS"):
+        monkeypatch.setattr(nixl_setup, name, str(tmp_path))
+    assert nixl_setup.has_rdma() == has_rdma
 
 
 @only_nixl
@@ -145,7 +226,7 @@ async def test_many_threads_share_the_caches(runtime, tls):
 
     def stress(_):
         nixl_agent.MOST_PEERS, nixl_agent.MOST_REGIONS_A_PEER = 2, 6
-        reader, *producers = (Nixl(Context(60, lambda: "lo", None)) for _ in range(4))
+        reader, *producers = (Nixl(Context(60, lambda: "lo", None, None)) for _ in range(4))
         shared = np.full(1 << 20, 255, np.uint8)
 
         def churn(seed):
@@ -171,7 +252,7 @@ async def test_many_threads_share_the_caches(runtime, tls):
         peers = reader.agent._peers
         sizes = [len(peers), max(len(peer.tags) for peer in peers.values())]
         sizes.append(psutil.Process().num_fds())
-        return [transport.agent.regions for transport in (reader, *producers)], sizes
+        return [transport.counters()["nixl_regions"] for transport in (reader, *producers)], sizes
 
     actor = await al.options(env={"UCX_TLS": tls}).spawn(Worker)
     regions, (peers, regions_a_peer, descriptors) = await al.call(actor, stress)

@@ -62,6 +62,7 @@ class Export(NamedTuple):
     size: int
     handle: bytes
     lands_on: str | None = None
+    last_resort: bool = True  # no other route may serve, so a slow read is better than none
 
 
 class Range(NamedTuple):
@@ -72,12 +73,16 @@ class Range(NamedTuple):
     nbytes: int
 
 
+Submission = Callable[[int], None]
+
+
 class Context(NamedTuple):
     """Holds what a process gives to each of its transports."""
 
     timeout: float  # seconds that a producer may be silent
     interface: Callable[[], str | None]  # names the network interface that the process listens on
     connect: Callable[[str], socket.socket]  # dials the peer's `serve`, and proves the secret
+    later: Callable[[float, Callable[[], None]], None]  # runs a job on a helper, after some seconds
 
 
 class Transport:
@@ -136,6 +141,15 @@ class Transport:
         """Copy the ranges, after the work on `stream`. It writes nothing once it has ended."""
         raise NotImplementedError
 
+    def prepare(self, peer: str, reads: Sequence[tuple[Export, Sequence[Range]]]) -> Submission:
+        """Return a function that submits them all, given a stream. It may be called many times."""
+
+        def submit_each(stream: int) -> None:
+            for export, ranges in reads:
+                self.submit(peer, export, ranges, stream)
+
+        return submit_each
+
     def map(self, peer: str, export: Export) -> Region:
         """Map the region. The mapping lasts until it is both forgotten and dropped."""
         raise NotImplementedError
@@ -146,6 +160,9 @@ class Transport:
 
     def forget(self, peer: str, region: int | None = None) -> None:
         """Drop what is kept for one of a peer's regions, or for all of them."""
+
+    def trim(self) -> None:
+        """Drop what is kept only to make later reads quick."""
 
     def counters(self) -> dict[str, int]:
         """Return the fields that it adds to `al.stats()`."""

@@ -8,6 +8,7 @@ from actorlite_transports.backends.inline import Inline
 from actorlite_transports.backends.local import Local
 from actorlite_transports.backends.nixl import Nixl
 from actorlite_transports.backends.nixl_setup import has_rdma
+from actorlite_transports.backends.nixl_setup import rdma_drivers as rdma_drivers
 from actorlite_transports.backends.shm import Shm
 from actorlite_transports.backends.tcp import Tcp
 from actorlite_transports.errors import Unavailable

@@ -58,13 +58,16 @@ def hand_down(endpoint: Endpoint, fd: int, timeout: float) -> dict[str, str]:
     return {HANDED_DOWN: msgspec.json.encode(fields).decode()}
 
 
+def is_handed_down() -> bool:
+    """Return whether `actorlite run` started this process. A subprocess has the variable too."""
+    fields = os.environ.get(HANDED_DOWN)
+    return fields is not None and bool(msgspec.json.decode(fields)[0] == os.getppid())
+
+
 def _from_launcher(hosts: int | None) -> Endpoint | None:
-    if HANDED_DOWN not in os.environ:
+    if not is_handed_down():
         return None
-    fields = msgspec.json.decode(os.environ[HANDED_DOWN])
-    launcher, fd, host, port, interface, size, timeout = fields
-    if os.getppid() != launcher:
-        return None  # a subprocess of the script has the variable too
+    _, fd, host, port, interface, size, timeout = msgspec.json.decode(os.environ[HANDED_DOWN])
     os.set_inheritable(fd, False)
     listener = forks.private(socket.socket(fileno=os.dup(fd)))
     key = secret.given() or secret.make_at_home()

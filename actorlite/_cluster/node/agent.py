@@ -112,7 +112,8 @@ class NodeAgent:
         if (error := started.error) is None:
             child, launched = started.value
             child.forward_output(self._sink)
-            self._children[launched.peer] = child, self._links.io.run(_await_exit, child)
+            exit = self._links.io.run(_await_exit, child, bool(launch.assignment.gpus))
+            self._children[launched.peer] = child, exit
             link.send(launched)
         else:
             path = getattr(error, "filename", None)
@@ -188,11 +189,12 @@ class NodeAgent:
             child, exit = self._children[peer]
             await child.kill(self._helpers)
             await exit
+            await child.exited()
             child.reap()
             self._children.pop(peer, None)
             await self._sink.flush()
 
 
-async def _await_exit(child: Child) -> Cause:
-    code = await child.exited()
+async def _await_exit(child: Child, has_gpu: bool) -> Cause:
+    code = await (child.dying() if has_gpu else child.exited())
     return exit_report.of_exit(code, child.last_output())

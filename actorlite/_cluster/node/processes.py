@@ -5,6 +5,7 @@ import contextlib
 import io
 import marshal
 import os
+import select
 import signal
 import socket
 import subprocess
@@ -114,6 +115,33 @@ class Child:
     def last_output(self) -> list[str]:
         assert self._output is not None
         return self._output.last_lines()
+
+    async def dying(self) -> int:
+        """Do as `exited` does, but return as soon as a crash has closed its files.
+
+        CUDA then takes 100 ms or more to let go of the process, and its callers need not wait.
+        """
+        loop, ended = asyncio.get_running_loop(), Future[int]()
+
+        def look() -> None:
+            loop.remove_reader(watch)
+            if status := sweep.exit_status(self.pid):
+                ended.offer(os.waitstatus_to_exitcode(status))
+
+        async def outlast() -> None:
+            ended.offer(await self.exited())
+
+        with select.epoll() as watch:  # the loop would take the pipe's end for an error
+            watch.register(self._lifeline, 0)
+            loop.add_reader(watch, look)
+            exit = loop.create_task(outlast())
+            try:
+                await ended
+            finally:
+                loop.remove_reader(watch)
+                exit.cancel()
+                await asyncio.wait([exit])
+        return ended.value
 
     async def exited(self) -> int:
         """Wait for its exit code, negative for a signal. It stays a zombie, so its pid is ours."""

@@ -13,12 +13,17 @@ import time
 MARKER = b"ACTORLITE_PROCESS"
 
 _TIMEOUT = 5.0  # a process stuck in a driver or on a dead mount may never go
+_EXITING = 4  # PF_EXITING
+
+
+def _fields(pid: int) -> list[bytes]:
+    with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
+        return file.read().rpartition(b")")[2].split()
 
 
 def _stat(pid: int) -> tuple[bool, int, int, int]:
     """Return whether a process has any thread left, its parent, its session and its start time."""
-    with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
-        fields = file.read().rpartition(b")")[2].split()
+    fields = _fields(pid)
     running = fields[0] not in (b"Z", b"X") or int(fields[17]) > 1
     return running, int(fields[1]), int(fields[3]), int(fields[19])
 
@@ -26,6 +31,15 @@ def _stat(pid: int) -> tuple[bool, int, int, int]:
 def start_time(pid: int) -> int:
     try:
         return _stat(pid)[3]
+    except (OSError, IndexError):
+        return 0
+
+
+def exit_status(pid: int) -> int:
+    """Return the wait status of a process that has begun to exit, or 0 if that cannot be seen."""
+    try:
+        fields = _fields(pid)
+        return int(fields[49]) if int(fields[6]) & _EXITING else 0
     except (OSError, IndexError):
         return 0
 

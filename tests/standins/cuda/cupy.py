@@ -63,6 +63,22 @@ class ndarray:
             raise AttributeError(name)
         return getattr(self.host, name)
 
+    def __getitem__(self, key):
+        return self.host[key]
+
+    def __setitem__(self, key, value):
+        self.host[key] = getattr(value, "host", value)
+
+    def __eq__(self, other):
+        return self.host == other.host
+
+
+int32 = numpy.int32
+
+
+def arange(*args, **kwargs):
+    return asarray(numpy.arange(*args, **kwargs))
+
 
 def asarray(values):
     array = ndarray(values.shape, values.dtype)

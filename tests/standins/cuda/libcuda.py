@@ -40,7 +40,7 @@ def allocate(size, expandable=False):
     step = PIECE if expandable else size
     start = _reserve(-(-size // step) * step)
     for address in range(start, start + size, step):
-        os.ftruncate(fd := os.memfd_create(f"gpu-{gpu}"), step)
+        os.ftruncate(fd := _libc.memfd_create(b"gpu-%d" % gpu, 1), step)
         _map(address, step, fd, expandable)
     return start
 

@@ -3,9 +3,10 @@
 import ctypes
 
 
-class _Loader(ctypes.CDLL):
+class _Loader:
     def __new__(cls, name, *args, **kwargs):
         return __import__("libcuda") if name == "libcuda.so.1" else super().__new__(cls)
 
 
-ctypes.CDLL = _Loader
+ctypes.CDLL = type("CDLL", (_Loader, ctypes.CDLL), {})
+ctypes.PyDLL = type("PyDLL", (_Loader, ctypes.PyDLL), {})

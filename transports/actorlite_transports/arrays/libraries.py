@@ -22,6 +22,9 @@ _read = ctypes.PYFUNCTYPE(ctypes.py_object, _address, _size)(
 )
 _write = ctypes.PYFUNCTYPE(None, _address, _address, _size)(("memmove", ctypes.PyDLL(None)))
 
+# The commonest dtypes that `__cuda_array_interface__` can spell, which saves two steps.
+_TYPE_CODES = {"uint8": "|u1", "int32": "<i4", "int64": "<i8", "float16": "<f2", "float32": "<f4"}
+
 _module = functools.cache(importlib.import_module)  # several times as quick as `import`
 
 
@@ -204,9 +207,13 @@ class Torch(Library):
             tensor = torch.frombuffer(memory_from(address, keep), dtype=dtype, count=count)
             is_row = layout.strides == (1,)
             return tensor if is_row else tensor.as_strided_(layout.shape, layout.strides)
-        memory = {"shape": (layout.nbytes,), "typestr": "|u1", "data": (address, False)}
+        code = _TYPE_CODES.get(layout.dtype)
+        count = layout.nbytes // dtype.itemsize if code else layout.nbytes
+        memory = {"shape": (count,), "typestr": code or "|u1", "data": (address, False)}
         source = types.SimpleNamespace(__cuda_array_interface__={**memory, "version": 2}, keep=keep)
         raw = torch.as_tensor(source, device=_torch_device(gpu))
+        if code:
+            return raw if layout.strides == (1,) else raw.as_strided_(layout.shape, layout.strides)
         tensor = torch.empty(0, dtype=dtype, device=raw.device)
         return tensor.set_(raw.untyped_storage(), 0, layout.shape, layout.strides)
 

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import errno
 import functools
+import glob
 import importlib.machinery
 import importlib.util
 import mmap
@@ -22,6 +23,8 @@ PACKAGES = "nixl_cu13", "nixl_cu12"
 # woken by UCX's events, so this delays no read.
 _PROGRESS_SLEEP_US = 100_000
 _DESCRIPTORS, _ADDRESS_SPACE = 48, 512 << 20  # about what loading NIXL and starting an agent take
+
+_DEVICES, _CARDS = "/dev/infiniband", "/sys/class/infiniband_verbs"
 
 _starting = threading.Lock()  # guards the import, and the environment
 
@@ -43,6 +46,10 @@ def bindings() -> Any:
     for package in packages:
         if loaded := sys.modules.get(f"{package}._bindings"):
             return loaded
+    # The wheel has a libnl of its own. If a host's RDMA drivers brought in the system's after that,
+    # the two would share their tables, and crash the process as it exits.
+    with contextlib.suppress(OSError):
+        ctypes.CDLL("libnl-route-3.so.200")
     for package in packages:
         if found := importlib.util.find_spec(package):
             name, folders = f"{package}._bindings", found.submodule_search_locations
@@ -61,10 +68,17 @@ def has_rdma() -> bool:
     listed = any(name.startswith(("all", "ib", "rc", "dc", "ud", "srd")) for name in names)
     if "ib" in names if chosen.startswith("^") else not listed:
         return False
-    try:
-        return any(name.startswith("uverbs") for name in os.listdir("/dev/infiniband"))
-    except OSError:
-        return False
+    return any(kind != "efa" for kind in rdma_drivers())
+
+
+def rdma_drivers() -> set[str]:
+    """Return the kernel drivers of the RDMA cards that this process can open.
+
+    UCX cannot read through AWS's EFA. NIXL's other back end could, but it takes our tags for CUDA's
+    device numbers.
+    """
+    cards = map(os.path.basename, glob.glob(f"{_DEVICES}/uverbs*"))
+    return {os.path.basename(os.path.realpath(f"{_CARDS}/{card}/device/driver")) for card in cards}
 
 
 def check_resources() -> None:
@@ -83,7 +97,7 @@ def check_resources() -> None:
         thread.join()
 
 
-def start_agent(name: str, interface: str | None) -> Any:
+def start_agent(name: str, interface: str | None, emulates: bool) -> Any:
     """Start an agent. That takes half a second, most of it holding the GIL."""
     try:
         with _starting:
@@ -93,7 +107,7 @@ def start_agent(name: str, interface: str | None) -> Any:
         config.useListenThread = False
         config.pthrDelay = _PROGRESS_SLEEP_US
         config.syncMode = nixl.NIXL_THREAD_SYNC_STRICT
-        with _starting, _ucx_defaults(interface):
+        with _starting, _ucx_defaults(interface, emulates):
             agent = nixl.nixlAgent(name, config)
             agent.createBackend("UCX", {})
     except Exception as error:
@@ -102,9 +116,10 @@ def start_agent(name: str, interface: str | None) -> Any:
 
 
 @contextlib.contextmanager
-def _ucx_defaults(interface: str | None) -> Iterator[None]:
+def _ucx_defaults(interface: str | None, emulates: bool) -> Iterator[None]:
     """Set UCX's variables for as long as the agent starts, unless the user has set them."""
-    wanted = {}
+    # Where UCX cannot read directly, it would have the peer send the bytes, slowly and silently.
+    wanted = {} if emulates else {"UCX_PROTO_EMULATION_ENABLE": "n"}
     if interface == "lo" or (interface is not None and not has_rdma()):
         wanted["UCX_NET_DEVICES"] = interface  # UCX listens outside our handshake
     if cuda.gpus():

@@ -119,6 +119,7 @@ def side_stream(gpu: str) -> int:
 
 
 def synchronize(gpu: str) -> None:
+    """Wait for all of a GPU's work. That breaks any graph capture: see `captures.synchronize`."""
     with on(gpu) as cu:
         check(cu.cuCtxSynchronize())
 
@@ -152,6 +153,10 @@ class Fence:
         with on(gpu) as cu:
             self._event = value_of(cu.cuEventCreate, flags)
             check(cu.cuEventRecord(self._event, stream))
+
+    def has_passed(self) -> bool:
+        """Look without waiting. True means that this was the wait."""
+        return self.passes_by(0, lambda: None)
 
     def passes_by(self, deadline: float, meanwhile: Callable[[], None]) -> bool:
         """Do `meanwhile` and poll, in turn, until a monotonic time. True means it was the wait."""

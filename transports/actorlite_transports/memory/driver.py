@@ -1,4 +1,4 @@
-"""Binds the CUDA driver's functions. Each releases the GIL, since any of them may have to wait.
+"""Binds the CUDA driver's functions. They release the GIL, since nearly any may have to wait.
 
 The driver is the one CUDA library that torch and CuPy share, and loading it starts nothing.
 """
@@ -62,6 +62,8 @@ _ARGUMENTS: dict[str, tuple[Any, ...]] = {
     "cuMemUnmap": (_ADDRESS, c_size_t),
     "cuMemSetAccess": (_ADDRESS, c_size_t, c_void_p, c_size_t),
 }
+# These only look at the thread's own state, and another thread that got the GIL would delay ours.
+_KEEP_THE_GIL = "cuDeviceGetCount", "cuCtxGetCurrent", "cuThreadExchangeStreamCaptureMode"
 
 
 class CudaError(RuntimeError):
@@ -76,6 +78,8 @@ def library() -> Any:
     """Load libcuda, or return None where there is none. Each function returns 0 or an error."""
     try:
         loaded = ctypes.CDLL("libcuda.so.1")
+        for name in _KEEP_THE_GIL:
+            setattr(loaded, name, getattr(ctypes.PyDLL("libcuda.so.1"), name))
         for name, arguments in _ARGUMENTS.items():
             getattr(loaded, name).argtypes = arguments
     except (OSError, AttributeError):
