@@ -104,9 +104,12 @@ class Transfer:
         self._views: ViewLease | None = None
         self._viewed = Counter[str]()  # bytes that have needed no copy, by route
 
-    def start(self, leads: bool = False, here: bool = False) -> None:
-        """Begin. With `here`, this thread does the jobs until the producer has to be asked."""
-        self._post(partial(self._state.start, self.descriptor is not None, leads), here)
+    def start(self, leads: bool = False, here: bool = False, to_the_end: bool = False) -> None:
+        """Begin. With `here`, this thread does the jobs until the producer has to be asked.
+
+        The last job is a wait for the GPU, which it does only if it is told to go `to_the_end`.
+        """
+        self._post(partial(self._state.start, self.descriptor is not None, leads), here, to_the_end)
 
     def follow(self) -> None:
         self._post(self._state.follow)
@@ -122,11 +125,12 @@ class Transfer:
 
     # Driving the state machine
 
-    def _post(self, event: _Event, here: bool = False) -> None:
+    def _post(self, event: _Event, here: bool = False, to_the_end: bool = False) -> None:
         """Handle an event. With `here`, this thread goes on to any job that results."""
         queue = self.producer.queue
         while self._handle(event):
-            if not here or (self._state.delivered and not queue.can_spare_this_thread):
+            may_wait = to_the_end or not self._state.delivered or queue.can_spare_this_thread
+            if not (here and may_wait):
                 self._enqueue()
                 return
             if (outcome := self._work()) is None:

@@ -19,15 +19,12 @@ class Pull(Operation[int]):
     """Runs on a helper thread. If its waiter gives up, the wait ends only once the writes have."""
 
     def __init__(self, state: ReaderState, target: object, named: Named) -> None:
-        plan, state.known.plan = state.known.plan, None  # ours alone, until we give it back
-        if plan is None or not named.fits(plan.fingerprint) or named.first_short(plan.fingerprint):
-            plan = TargetPlan(named)
-            again = Named(manifest.as_mapping(target) or {})
-            if (name := again.moved(plan.fingerprint)) is not None:
-                raise ValueError(
-                    f"The target gives a new copy of {name!r} each time, so it cannot be filled in "
-                    "place. Pass dict(module.named_parameters()), or use stream()."
-                )
+        try:
+            state.seek()  # its answer comes while the target is checked
+            plan = _plan_for(state, target, named)
+        except BaseException as error:
+            state.end(str(error))
+            raise
         self._stop = state.stop
         super().__init__("pull()", state.run(_pull, state, _Weights(state, named, plan)))
 
@@ -37,6 +34,20 @@ class Pull(Operation[int]):
     def _stop_writing(self) -> Future[Any]:
         self._stop.settle(None)
         return self._future
+
+
+def _plan_for(state: ReaderState, target: object, named: Named) -> TargetPlan:
+    plan: TargetPlan | None
+    plan, state.known.plan = state.known.plan, None  # ours alone, until we give it back
+    if plan is None or not named.fits(plan.fingerprint) or named.first_short(plan.fingerprint):
+        plan = TargetPlan(named)
+        again = Named(manifest.as_mapping(target) or {})
+        if (name := again.moved(plan.fingerprint)) is not None:
+            raise ValueError(
+                f"The target gives a new copy of {name!r} each time, so it cannot be filled in "
+                "place. Pass dict(module.named_parameters()), or use stream()."
+            )
+    return plan
 
 
 class _Weights(InPlace):

@@ -53,7 +53,7 @@ class Known:
 
 
 class ReaderState:
-    """Follows one version for one reader. `stop` and `run` are for any thread.
+    """Follows one version for one reader. `stop`, `seek` and `run` are for any thread.
 
     The other methods block, and are for the jobs that `run` is given. A job copies each part
     itself, because the publisher and the GPU would both sit idle while it changed threads.
@@ -81,23 +81,32 @@ class ReaderState:
         self._timeout = timeout
         self._deadline = None if timeout is None else time.monotonic() + timeout
         self._request = 0
+        self._seeking: Request[Any] | None = None
         self._writes: list[Transfer] = []
         self._inbox = Inbox()
 
     def run(self, job: Callable[..., T], *args: object) -> Future[T]:
         """Run a job on a helper thread. The I/O thread starts that, out of reach of Ctrl-C."""
 
-        async def on_helper() -> T:
-            outcome = Future[T]()
+        outcome = Future[T]()
+
+        async def begin() -> None:
             try:
                 self._helpers.enqueue(outcome.settle_by, job, *args)
             except RuntimeError as error:
                 self.end(str(error))
                 raise TransferError(f"A read failed: RuntimeError: {error}") from error
-            await outcome
-            return outcome.result()
 
-        return self._objects.links.io.run(on_helper)
+        begun = self._objects.links.io.run(begin)
+        begun.subscribe(lambda: None if begun.error is None else outcome.fail(begun.error))
+        return outcome
+
+    def seek(self) -> Request[Any]:
+        """Ask who has a newer version. That commits us to nothing, so it may come before checks."""
+        links, (home, number) = self._objects.links, self._channel
+        self.link, self._request, self._inbox = links.to(home), links.next_id(), Inbox()
+        self._seeking = self.link.ask(Seek(self._request, number, self._newer_than))
+        return self._seeking
 
     def next_part(self) -> Part:
         while self.version is None:
@@ -153,7 +162,7 @@ class ReaderState:
         transfer = engine.create(source, destination)
         self._writes = [*(each for each in self._writes if not each.finished.done), transfer]
         self.stop.subscribe(transfer.cancel)
-        transfer.start(here=True)
+        transfer.start(here=True, to_the_end=part.last)
         self.stop.unsubscribe(transfer.cancel)
         self.wait(transfer.landed)
         if transfer.landed.error is not None and self._inbox.error is not None:
@@ -185,9 +194,7 @@ class ReaderState:
         return TimeoutError(f"{what} after {self._timeout:g} s.{over}")
 
     def _subscribe(self) -> None:
-        links, (home, number) = self._objects.links, self._channel
-        self.link, self._request, self._inbox = links.to(home), links.next_id(), Inbox()
-        answer = self.link.ask(Seek(self._request, number, self._newer_than))
+        links, answer, self._seeking = self._objects.links, self._seeking or self.seek(), None
         self.wait(answer)
         found = answer.result()
         link = self.link = links.to(found.publisher)

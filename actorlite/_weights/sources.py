@@ -27,6 +27,10 @@ def can_export(buffer: Buffer) -> bool:
     return buffer.layout.gpu is not None
 
 
+def is_exportable(key: Key) -> bool:
+    return bool(key.pieces)
+
+
 class Load:
     """Lists what goes in one bucket."""
 
@@ -128,7 +132,7 @@ class SourcePlan:
             if self.bucket_bytes is not None and buffer.address and nbytes and can_export(buffer):
                 if not key.address <= buffer.address <= key.address + key.size - nbytes:
                     key = live.locate(buffer)
-                if key.pieces:
+                if is_exportable(key):
                     span = self._allocations.setdefault(key, len(self._allocations))
                     in_place.append((number, 0, nbytes, span, buffer.address - key.address))
                     self._watches.append(weakref.ref(_owner(buffer), on_freed))

@@ -37,8 +37,7 @@ def _hook(index: int, loop: asyncio.AbstractEventLoop, torch: Any) -> None:
         if threading.current_thread() is not threading.main_thread():  # each has its own device
             loop.call_soon_threadsafe(select)
 
-    if index:
-        torch.cuda._lazy_call(on_start)
+    torch.cuda._lazy_call(on_start)
     if torch.distributed.is_available():
         mesh = importlib.import_module("torch.distributed.device_mesh").DeviceMesh
         construct = mesh.__init__

@@ -91,6 +91,15 @@ async def test_a_refused_mapping_falls_through_and_is_remembered_if_it_will_last
     assert await al.call(reader, lambda self: len(self.refusals)) == tries
 
 
+@pytest.mark.parametrize("runtime", [{"transports": ["nixl", "shm"]}], indirect=True)
+@pytest.mark.parametrize(("tls", "route"), [("all", "nixl"), ("tcp,cuda_copy", "shm")])
+async def test_nixl_serves_two_gpus_only_if_it_need_not_emulate(tls, route):
+    producer, reader = await on_two_gpus(env={"UCX_TLS": tls})
+    for fill, size in enumerate([LARGE, 1, 64 * LARGE]):
+        assert await reader.total(producer.tensor(fill, size)) == fill * size
+    assert set((await al.stats(reader)).received) == {route}
+
+
 @pytest.mark.parametrize(
     ("side", "function"),
     [(0, "cuMemExportToShareableHandle"), (1, "cuMemImportFromShareableHandle")],
