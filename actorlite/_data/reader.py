@@ -28,6 +28,7 @@ from actorlite._serialize.pickling import PICKLE, Sideband
 from actorlite_transports.arrays import tensors
 from actorlite_transports.arrays.libraries import Buffer
 from actorlite_transports.arrays.streams import Streams, current_streams
+from actorlite_transports.memory import cuda
 
 T = TypeVar("T")
 
@@ -320,6 +321,7 @@ class Read(Operation[T]):
             yield self._reader.replies.sleep(self.landed, (self._ref,))
 
     def _rebuild(self) -> Any:
+        cuda.select_home()  # a helper may have been the first to use the GPU
         if isinstance(destination := self.landed.result(), ValueInPlace):
             destination.match.set_the_rest(self.options.streams)
             return self.options.into

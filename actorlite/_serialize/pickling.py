@@ -158,7 +158,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 return _live_ref, (_SIDEBAND, len(self.refs) - 1, *parts)
             return _ref, (_SIDEBAND, len(self.refs) - 1, *ref._keys)
         if library := libraries.BY_EXACT_TYPE.get(kind) or libraries.name_of(obj):
-            if cuda.count_if_started():
+            if cuda.count_if_started() and kind in libraries.BY_EXACT_TYPE:  # as its data will be
                 streams.await_pinned([libraries.host_address(library, obj)])
             if kind in libraries.BY_EXACT_TYPE and (small := self._reduce_small(library, obj)):
                 return small

@@ -4,6 +4,7 @@ Those parts then travel as any tensor does. So the whole is rebuilt on whichever
 reached, and a reader with no GPU does not start CUDA.
 """
 
+import copyreg
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -24,8 +25,10 @@ def reduce(tensor: Any) -> Any:
 def reduce_subclass(tensor: Any) -> Any:
     """Reduce a tensor that has a `__torch_dispatch__`, such as a DTensor."""
     torch = sys.modules["torch"]
+    if not tensor.is_cuda or type(tensor) in copyreg.dispatch_table:
+        return NotImplemented
     reduced = tensor.__reduce_ex__(5)
-    if not tensor.is_cuda or reduced[0] is not torch._tensor._rebuild_from_type_v2:
+    if reduced[0] is not torch._tensor._rebuild_from_type_v2:
         return reduced
     rebuild, kind, args, state = reduced[1]
     if rebuild is torch._utils._rebuild_wrapper_subclass:

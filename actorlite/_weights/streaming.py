@@ -23,6 +23,7 @@ from actorlite._errors import (
 from actorlite._weights.manifest import Manifest
 from actorlite._weights.reader_state import ReaderState
 from actorlite_transports.arrays.streams import Streams, current_streams
+from actorlite_transports.memory import cuda
 
 _Batches = Generator[list[tuple[str, Any]], None, None]
 
@@ -69,6 +70,7 @@ class WeightStream:
         except asyncio.CancelledError:
             self.close()
             raise
+        cuda.select_home()  # a helper may have been the first to use the GPU
         return self._ready.popleft() if self._ready else None
 
     def close(self) -> Operation[None]:

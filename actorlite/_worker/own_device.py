@@ -19,6 +19,7 @@ from actorlite_transports.memory import cuda
 
 def prefer(index: int) -> None:
     """Have torch use this device unless it is told otherwise. Call it on the actor's loop."""
+    cuda.home = index
     hook = functools.partial(_hook, index, asyncio.get_running_loop())
     if "torch" in sys.modules:
         hook(sys.modules["torch"])

@@ -148,6 +148,13 @@ async def test_a_gpu_that_nvml_cannot_query_hides_no_other(nvml, runtime, monkey
     assert "GPU 1 cannot be queried, as NVML says: GPU is lost" in caplog.text
 
 
+async def test_a_gpu_that_only_cuda_knows_keeps_its_place_in_the_mask(nvml, runtime, monkeypatch):
+    nvml.GPUS[2].lost = True
+    monkeypatch.setattr(gpus, "_ASK_CUDA", f"print(*{[gpu.uuid for gpu in GPUS]})")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,4,5")
+    assert (await al.cluster()).hosts[0].gpus == GPUS[4:6]
+
+
 async def test_a_gpu_in_mig_mode_is_refused_by_name_with_no_mask(nvml, runtime, monkeypatch):
     nvml.GPUS[0].mig, nvml.GPUS[1].mig = 1, 0
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)

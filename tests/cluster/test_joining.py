@@ -294,6 +294,8 @@ SKYPILOT = {"SKYPILOT_NODE_RANK": "1", "SKYPILOT_NODE_IPS": "10.0.0.7\n10.0.0.8\
         ),
         ({**TRAINJOB, "JOB_COMPLETION_INDEX": "1"}, (1, 2, ("t-node-0-0.t", 29411))),
         ({"PET_NNODES": "1"}, None),
+        ({**STEP, "PET_NNODES": "2"}, (1, 2, ("n3", 20072))),
+        ({**STEP, "PMI_RANK": "3", "PMI_SIZE": "4", "MPI_LOCALNRANKS": "2"}, (3, 4, ("n3", 20072))),
         ({"PET_NNODES": "1:4"}, "through torchrun"),
         (MPIRUN, (1, 2, ("10.0.0.5", 20000))),
         ({**STEP, "SLURM_PROCID": "0", **MPIRUN}, (1, 2, ("10.0.0.5", 20000))),

@@ -79,6 +79,35 @@ async def test_two_gpus_use_cuda_ipc_and_no_process_starts_on_the_others(
     assert await reader.record("copies") == [("memcpy", 5, 6)] * 6
 
 
+async def test_a_read_leaves_its_thread_on_the_actors_own_device(eight_cudas, runtime):
+    def device_after_reading(self, refs):
+        self.read(refs)
+        return self.record("current")()
+
+    producer, reader = await on_gpus(5, 6, mask_gpus=False)
+    assert await al.call(reader, device_after_reading, [producer.make(1)]) == 6
+
+
+async def test_subclasses_pickle_in_their_own_ways_once_cuda_has_started(eight_cudas, runtime):
+    def make(self):
+        import copyreg
+        import threading
+
+        import torch
+
+        class Locked(torch.Tensor):
+            __torch_dispatch__ = classmethod(lambda *_: NotImplemented)
+
+        copyreg.pickle(Locked, lambda _: (str, ("as registered",)))
+        locked = torch.Tensor._make_wrapper_subclass(Locked, (1,))
+        locked.lock = threading.Lock()
+        self.make(0)
+        return torch.nn.LazyLinear(3), locked
+
+    lazy, locked = await al.call(await al.options(gpus=1).spawn(Side), make)
+    assert lazy.has_uninitialized_params() and locked == "as registered"
+
+
 async def test_a_call_that_lasts_does_not_keep_its_arguments_snapshot(eight_cudas, runtime):
     async def wait(self, array):
         self.go_on = asyncio.Event()

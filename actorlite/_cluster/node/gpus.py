@@ -63,7 +63,7 @@ def discover() -> Topology:
         log.warning("%s, so no actor is given it.", remark)
     remarks += [] if mask is None else [f"CUDA_VISIBLE_DEVICES is {mask!r}"]
     return Topology(
-        [gpu for gpu in gpus if gpu not in faults],
+        [gpu for gpu in gpus if gpu.uuid and gpu not in faults],
         {gpu: cpus for gpu, cpus in near.items() if gpu.uuid},
         mask,
         f" ({'; '.join(remarks)})" if remarks else "",
@@ -125,7 +125,9 @@ def _in_cudas_order(physical: list[Gpu], renumbered: bool) -> list[Gpu]:
         log.warning("CUDA cannot say how it counts this host's GPUs. PCI order is assumed.")
         return physical
     by_uuid = {gpu.uuid: gpu for gpu in physical}
-    return [by_uuid[uuid] for uuid in uuids.decode().split() if uuid in by_uuid]
+    counted = enumerate(uuids.decode().split())
+    # One that only CUDA knows keeps its place, or an index would come to mean its neighbour.
+    return [by_uuid.get(uuid) or Gpu("", -1 - place, "", 0, None) for place, uuid in counted]
 
 
 def visible(counted: Sequence[Gpu], mask: str | None) -> list[Gpu]:

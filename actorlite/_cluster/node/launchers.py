@@ -42,6 +42,8 @@ def find(
     address = (address or env.get("ACTORLITE_ADDRESS", "")).strip()
     place = next(filter(None, (read(env) for read in _LAUNCHERS)), None)
     if (place := place or _indexed_job(env, own_name, address)) is None:
+        if (_most_nodes(env) or 1) > 1 and hosts != 1:
+            raise ValueError("The launcher gives this task no rank. Start it through torchrun.")
         if (hosts or 1) > 1:
             raise ValueError(
                 f"{hosts} hosts are asked for, but no launcher has given this task a rank. Run it "
@@ -51,7 +53,7 @@ def find(
     if (size := hosts or place.size) is None:
         raise ValueError("The launcher does not say how many hosts there are. Pass --hosts.")
     if place.rank is None and size > 1:
-        raise ValueError("The launcher gives this task no rank. Start it through torchrun.")
+        raise ValueError("The launcher gives this task no rank. Use `actorlite node`.")
     if (rank := place.rank or 0) >= size:
         raise ValueError(f"This task has rank {rank}, and there are only {size} hosts.")
     if size == 1:
@@ -88,13 +90,17 @@ def _torch(env: _Env) -> _Place | None:
     host = env.get("MASTER_ADDR") or env.get("PET_MASTER_ADDR")
     if "PET_NNODES" in env and "GROUP_RANK" in env:
         return _Place(_number(env, "GROUP_RANK"), _number(env, "GROUP_WORLD_SIZE"), host, port)
-    if "PET_NNODES" in env and "LOCAL_RANK" not in env:
-        # A PyTorchJob's WORLD_SIZE counts processes. An elastic one gives "least:most" hosts.
-        size = _number({"PET_NNODES": env["PET_NNODES"].rpartition(":")[2]}, "PET_NNODES")
-        return _Place(_number(env, "PET_NODE_RANK", "RANK"), size, host, port)
+    rank = _number(env, "PET_NODE_RANK", "RANK") if "PET_NNODES" in env else None
+    if rank is not None and "LOCAL_RANK" not in env:  # a PyTorchJob's WORLD_SIZE counts processes
+        return _Place(rank, _most_nodes(env), host, port)
     if "RANK" in env and "WORLD_SIZE" in env:
         return _Place(_number(env, "RANK"), _number(env, "WORLD_SIZE"), host, port)
     return None
+
+
+def _most_nodes(env: _Env) -> int | None:
+    """Return Kubeflow's count of hosts, which an elastic job gives as "least:most"."""
+    return _number(_cleaned({"PET_NNODES": env.get("PET_NNODES", "").split(":")[-1]}), "PET_NNODES")
 
 
 def _open_mpi(env: _Env) -> _Place | None:
@@ -114,10 +120,12 @@ def _open_mpi(env: _Env) -> _Place | None:
 def _slurm(env: _Env) -> _Place | None:
     if (step := _slurm_step(env)) is None:
         return None
-    size = _number(env, "SLURM_STEP_NUM_TASKS", "SLURM_NTASKS")
+    rank, size = _number(env, "SLURM_PROCID"), _number(env, "SLURM_STEP_NUM_TASKS", "SLURM_NTASKS")
+    if "MPI_LOCALNRANKS" in env and (inner := _hydra(env)):  # the step's tasks are only its proxies
+        rank, size = inner[:2]
     nodes = env.get("SLURM_STEP_NODELIST") or env.get("SLURM_JOB_NODELIST")
     port = _job_port((_number(env, "SLURM_JOB_ID") or 0) * 7 + step)
-    return _Place(_number(env, "SLURM_PROCID"), size, nodes and first_of_hostlist(nodes), port)
+    return _Place(rank, size, nodes and first_of_hostlist(nodes), port)
 
 
 def _hydra(env: _Env) -> _Place | None:

@@ -16,6 +16,7 @@ from actorlite_transports.memory import cuda
 _METHODS = (
     ("torch.cuda", "CUDAGraph", "capture_begin", "capture_end"),
     ("cupy.cuda", "Stream", "begin_capture", "end_capture"),
+    ("cupy.cuda", "ExternalStream", "begin_capture", "end_capture"),
 )
 _RECHECK_SECONDS = 0.5  # a graph that is dropped in the middle of its capture says nothing
 
@@ -28,11 +29,11 @@ _watched: set[str] = set()
 def watch() -> None:
     """Note captures from now on. Call it on making anything whose end will need `synchronize`."""
     for module, name, begin, end in _METHODS:
-        if module not in _watched and (kind := getattr(sys.modules.get(module), name, None)):
+        if name not in _watched and (kind := getattr(sys.modules.get(module), name, None)):
             with _turn:
-                if module not in _watched and hasattr(kind, begin):
+                if name not in _watched and hasattr(kind, begin):
                     _wrap(kind, begin, end)
-                _watched.add(module)
+                _watched.add(name)
 
 
 def synchronize(gpu: str) -> None:

@@ -22,6 +22,8 @@ _RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
 _MEMORY_TYPE, _HOST_MEMORY = 2, 1  # CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_MEMORYTYPE_HOST
 _BRIEF_WAIT = 0.005
 
+home = 0  # the index of the device for threads that have selected none
+
 
 def count_if_started() -> int:
     if (cu := driver.library()) is None or cu.cuDeviceGetCount(count := c_int()):
@@ -85,8 +87,21 @@ class on:
     def __exit__(self, *error: object) -> None:
         cu = driver.library()
         cu.cuThreadExchangeStreamCaptureMode(self._mode)
-        if self._previous not in (0, self._context):  # with none, a library would take device 0
-            cu.cuCtxSetCurrent(self._previous)
+        if self._previous != self._context:
+            # A thread that is left with no device would start a context on device 0.
+            cu.cuCtxSetCurrent(self._previous or _home_context() or self._context)
+
+
+def select_home() -> None:
+    """Give a thread that has no device the home one, if another thread has started that."""
+    if home and (context := _home_context()):
+        driver.library().cuCtxGetCurrent(current := c_uint64())
+        if not current:
+            driver.library().cuCtxSetCurrent(context)
+
+
+def _home_context() -> int:
+    return _context(gpus()[home]) if has_context(home) else 0
 
 
 @functools.cache
