@@ -13,7 +13,7 @@ demo: .venv/has-demo bytecode
 
 # Some tests need a GPU to themselves, so where there is one they run one at a time.
 test: .venv/has-dev bytecode
-	$(BIN)/python -m pytest $(if $(CUDA),,--numprocesses=2 --dist=loadfile)
+	$(BIN)/python -m pytest $(if $(CUDA),,--numprocesses=2 --dist=worksteal)
 
 lint: .venv/has-dev
 	$(BIN)/ruff check .

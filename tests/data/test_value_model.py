@@ -38,7 +38,7 @@ def keep_written_pages():
 def hand_over_what_has_an_alias():
     from actorlite._data import empty
 
-    empty.hand_over = lambda store, buffers, drop: empty.blocks_of(store, buffers)
+    empty.hand_over = lambda store, buffers, drop: (empty.blocks_of(store, buffers), [])
 
 
 @pytest.mark.parametrize(
