@@ -112,7 +112,9 @@ async def test_when_shared_memory_cannot_be_mapped_tcp_serves_and_that_is_logged
 
 @pytest.mark.parametrize("runtime", [{"transports": ["cuda_ipc"]}], indirect=True)
 async def test_with_no_route_for_a_tensor_the_error_says_why():
-    with pytest.raises(al.TransferError, match="cuda_ipc needs both the tensor and its reader on a"):
+    with pytest.raises(
+        al.TransferError, match="cuda_ipc needs both the tensor and its reader on a"
+    ):
         await (await al.spawn(Worker)).array()
 
 
