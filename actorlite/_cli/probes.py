@@ -50,13 +50,13 @@ class End:
             raise ImportError("it needs torch or CuPy")
         self._library: Any = name and importlib.import_module(name)
         self._nbytes = nbytes
-        self._source = self._make(0)
+        self._target = self._make(0)
 
     def put(self, seed: int) -> Ref[Any]:
         return values.put(self._make(seed))
 
     def time(self, ref: Ref[Any], seed: int, route: str | None) -> Speeds:
-        expected, into = self._make(seed), self._source if self._library else None
+        expected, into = self._make(seed), self._target if self._library else None
         before, reads, copies = values.stats().result().received, [], []
         for _ in range(1 + _READS):
             if into is not None:

@@ -390,10 +390,8 @@ class Transfer:
             self._engine.io.call(self._engine.on_stalled, self.producer, error)
 
     def _explain(self, error: BaseException) -> BaseException:
-        link, failed = (
-            self.producer.link,
-            "; ".join(dict.fromkeys(map(str, self._state.failed_routes))),
-        )
+        link = self.producer.link
+        failed = "; ".join(dict.fromkeys(map(str, self._state.failed_routes)))
         if isinstance(error, Stalled | RuntimeError) and link.cause is not None:
             return lost_with(link.cause)
         if isinstance(error, Stalled):

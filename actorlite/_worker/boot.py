@@ -22,7 +22,7 @@ from actorlite._core.threads import IoThread
 from actorlite._rpc.dispatch import SHUT_DOWN
 from actorlite._rpc.messages import Actor, Boot, Cause, Ready
 from actorlite._serialize import script_code
-from actorlite._worker import own_device, stacks
+from actorlite._worker import stacks
 from actorlite._worker.context import set_context
 from actorlite._worker.introspection import Inspector
 from actorlite._worker.mailbox import Mailbox
@@ -109,6 +109,8 @@ async def _serve(process: Process, boot: Boot, mailbox: Mailbox) -> None:
     set_context(handle, boot)
     index = int(boot.device.partition(":")[2] or 0)
     if assignment.gpus and (index or (assignment.rank and assignment.rank.local_rank)):
+        from actorlite._worker import own_device  # here, as its imports would slow every start
+
         own_device.prefer(index)
     process.actor = actor.peer
     process.open()
