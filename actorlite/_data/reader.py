@@ -157,7 +157,8 @@ class Reader:
         except Exception as error:
             raise SerializationError(
                 f"A value cannot be rebuilt in this process: {type(error).__name__}: {error}. "
-                "Its classes, and the modules that they use, must be importable here too."
+                "Its classes, and the modules that they use, must be importable here too. If one "
+                "of them is in the script, move it to a module."
             ) from error
         self.engine.inline_bytes += sideband.inline_bytes
         return value

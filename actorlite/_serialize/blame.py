@@ -6,6 +6,8 @@ import types
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from cloudpickle import cloudpickle
+
 from actorlite._errors import SerializationError
 from actorlite._serialize.pickling import Pickler
 
@@ -17,6 +19,7 @@ def explain(action: str, parts: Iterable[tuple[str, object]], error: Exception) 
     """Make the error for a value that failed to pickle. `parts` are its named pieces."""
     path, culprit = "it", None
     visited: set[int] = set()
+    code: str | None = None  # the last of the script's functions and classes on the path
     for _ in range(_DEEPEST):
         for name, part in itertools.islice(parts, _WIDEST):
             if id(part) not in visited and not _pickles(part):
@@ -25,11 +28,19 @@ def explain(action: str, parts: Iterable[tuple[str, object]], error: Exception) 
         else:
             break
         visited.add(id(culprit))
+        if isinstance(culprit, type | types.FunctionType) and culprit.__module__ == "__main__":
+            code = culprit.__qualname__.partition(".")[0]
         parts = _parts_of(path, culprit)
     kind = "" if culprit is None else f", a {type(culprit).__name__},"
+    advice = "Leave it out, or create it in the process that uses it."
+    if code is not None:
+        advice += (
+            f" {code} is part of the script, so it travels by value with all that it uses. Move it "
+            "to a module, and each process will import it."
+        )
     return SerializationError(
         f"Cannot {action}: {path}{kind} cannot be pickled ({type(error).__name__}: {error}). "
-        "Leave it out, or create it in the process that uses it."
+        + advice
     )
 
 
@@ -53,9 +64,10 @@ def _parts_of(path: str, value: Any) -> Iterator[tuple[str, object]]:
             code = value.__code__
             for name, cell in zip(code.co_freevars, value.__closure__ or (), strict=True):
                 yield f"{name} (used by {path})", cell.cell_contents
-            for name in code.co_names:
+            for name in cloudpickle._extract_code_globals(code):
                 if name in value.__globals__:
                     yield f"{name} (used by {path})", value.__globals__[name]
+            yield f"a default of {path}", (value.__defaults__, value.__kwdefaults__)
         else:
             names = [*getattr(value, "__dict__", ()), *getattr(type(value), "__slots__", ())]
             for name in names:

@@ -20,7 +20,7 @@ class _Collector(Pickler):
         if type(obj) is Placeholder or libraries.name_of(obj):
             self.found.append(obj)
             # As its state, they are looked at once it is remembered, and so may refer back to it.
-            return list, (), obj.attributes or None if type(obj) is Placeholder else None
+            return list, (), obj.state if type(obj) is Placeholder else None
         return super().reducer_override(obj)
 
 

@@ -8,19 +8,20 @@ which would cost as much as all the rest.
 
 from __future__ import annotations
 
+import copyreg
 import pickle
 import sys
 import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-import cloudpickle
 import msgspec
 
 from actorlite._core.tracebacks import builtin_base, construct, take_apart
 from actorlite._refs.ref import ByRef, ItemRef, Packed, Ref
 from actorlite._rpc.messages import RefId
-from actorlite._serialize import script_code, torch_parts
+from actorlite._serialize import torch_parts
+from actorlite._serialize.by_value.pickler import CodePickler
 from actorlite_transports.arrays import libraries, streams, tensors
 from actorlite_transports.arrays.libraries import Buffer
 from actorlite_transports.memory import cuda
@@ -45,14 +46,14 @@ _Reduced = tuple[Any, ...]
 class Placeholder:
     """Stands where a tensor would be, in the outline of a value or where one was not selected."""
 
-    __slots__ = ("index", "layout", "data", "dtype", "attributes")
+    __slots__ = ("index", "layout", "data", "dtype", "state")
 
     def __init__(self, index: int | None, layout: Layout | None = None, data: bytes = b"") -> None:
         self.index = index  # of a stored tensor; an inline one has its layout and data instead
         self.layout = layout
         self.data = data
         self.dtype: Any = None  # a structured one, which a layout cannot spell
-        self.attributes: dict[str, Any] = {}  # of a torch tensor, which may be tensors too
+        self.state: Any = None  # of a torch tensor, which may have tensors in it too
 
     def rebuild(self, library: str | None = None) -> Buffer:
         assert self.layout is not None
@@ -125,7 +126,7 @@ def dump(value: object, refs: list[Ref[Any]], inline: bool) -> tuple[list[Any], 
     return parts
 
 
-class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class Pickler(CodePickler):
     """Pickles one value. Afterwards `chunks`, `refs` and `buffers` are its three parts."""
 
     def __init__(self) -> None:
@@ -138,7 +139,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         """Forget the last value, and keep nothing of it alive."""
         del self.chunks[:]
         self.memo = _MEMO  # which copies it
-        self.globals_ref: dict[int, Any] = {}  # cloudpickle's
+        self.globals_ref = {}
         self.refs: list[Ref[Any]] = []
         self.buffers: list[Buffer] = []
         self.inline_bytes = 0
@@ -169,7 +170,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _number, (obj.dtype.char, obj.tobytes())  # NumPy's way pickles a dtype too
         if issubclass(kind, BaseException):
             return _reduce_exception(obj)
-        return script_code.reduce(obj, super().reducer_override)
+        return super().reducer_override(obj)
 
     def _reduce_small(self, name: str, tensor: Any) -> _Reduced | None:
         """Reduce the commonest kind of small tensor, for which no layout has to be worked out."""
@@ -194,13 +195,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             if (plain := libraries.completed(tensor)) is not tensor:
                 return _alias, (plain,)
             return torch_parts.reduce_subclass(tensor)
-        if kind is not torch.Tensor or tensor.__dict__:
-            with torch._C.DisableTorchFunctionSubclass():
-                data = tensor.detach()
-            if not tensor.is_nested:
-                requires_grad = isinstance(tensor, torch.nn.Parameter) and tensor.requires_grad
-                state = tensor.__dict__ or None
-                return _subclass, (kind, data, requires_grad), state, None, None, _set_attributes
+        if (kind is not torch.Tensor or tensor.__dict__) and not tensor.is_nested:
+            return _reduce_with_state(tensor)
         if not libraries.is_plain_torch(tensor):
             return torch_parts.reduce(tensor)
         return self._reduce_view("torch", tensor)
@@ -239,6 +235,29 @@ def _view_of(tensor: Any) -> tuple[Any, ...]:
     on_host = getattr(tensor, "__array_interface__", None)
     address = on_host["data"][0] if on_host else tensor.data.ptr
     return address, tensor.dtype.str, tensor.shape, tensor.strides
+
+
+def _reduce_with_state(tensor: Any) -> Any:
+    """Reduce a subclass or a tensor with attributes as torch does, but with its data taken out."""
+    torch, kind = sys.modules["torch"], type(tensor)
+    own = copyreg.dispatch_table.get(kind)
+    if own or kind.__reduce_ex__ not in (
+        torch.Tensor.__reduce_ex__,
+        torch.nn.Parameter.__reduce_ex__,
+    ):
+        reduced: Any = own(tensor) if own else tensor.__reduce_ex__(5)
+        if isinstance(reduced, str):
+            return reduced
+        if reduced[0] is not torch._tensor._rebuild_from_type_v2 or len(reduced) > 2:
+            state = reduced[2] if len(reduced) > 2 else None
+            return _by_own_hook, reduced[:2], state, None, None, _set_tensor_state
+        _, kind, _, state = reduced[1]
+    else:
+        state = tensor.__getstate__()
+    with torch._C.DisableTorchFunctionSubclass():
+        data = tensor.detach()
+    requires_grad = isinstance(tensor, torch.nn.Parameter) and tensor.requires_grad
+    return _subclass, (kind, data, requires_grad), state, None, None, _set_tensor_state
 
 
 def _reduce_exception(error: Any) -> Any:
@@ -312,10 +331,25 @@ def _subclass(kind: type[torch.Tensor], data: Any, requires_grad: bool) -> Any:
     )
 
 
+def _by_own_hook(rebuild: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+    placeholders = [each for each in arguments if type(each) is Placeholder]
+    if not placeholders:
+        return rebuild(*arguments)
+    placeholders[0].state = [each for each in arguments if each is not placeholders[0]]
+    return placeholders[0]
+
+
+def _set_tensor_state(tensor: Any, state: Any) -> None:
+    if type(tensor) is Placeholder:
+        tensor.state = tensor.state, state
+    elif type(tensor).__setstate__ is not sys.modules["torch"].Tensor.__setstate__:
+        tensor.__setstate__(state)
+    else:
+        for attributes in state if type(state) is tuple else [state]:  # the second are slots
+            _set_attributes(tensor, attributes or {})
+
+
 def _set_attributes(obj: object, attributes: dict[str, Any]) -> None:
-    if type(obj) is Placeholder:
-        obj.attributes |= attributes
-        return
     for name, value in attributes.items():
         object.__setattr__(obj, name, value)  # a frozen dataclass refuses setattr()
 

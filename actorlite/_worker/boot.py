@@ -21,8 +21,8 @@ from actorlite._core import forks
 from actorlite._core.threads import IoThread
 from actorlite._rpc.dispatch import SHUT_DOWN
 from actorlite._rpc.messages import Actor, Boot, Cause, Ready
-from actorlite._serialize import script_code
-from actorlite._worker import stacks
+from actorlite._serialize.by_value import child_processes, main_module
+from actorlite._worker import own_device, stacks
 from actorlite._worker.context import set_context
 from actorlite._worker.introspection import Inspector
 from actorlite._worker.mailbox import Mailbox
@@ -42,7 +42,7 @@ def main(encoded_boot: bytes, listener_fd: int, lifeline: int) -> None:
     )
     inspector = Inspector(process.objects)
     _die_with_agent(process, lifeline)
-    script_code.adopt_main()
+    main_module.adopt(child_processes.prepare)
     stacks.allow_dumps(boot.peer)
     ending = Cause(f"{name} (pid {os.getpid()}) has failed", "\nSee its output.")
     try:
@@ -109,8 +109,6 @@ async def _serve(process: Process, boot: Boot, mailbox: Mailbox) -> None:
     set_context(handle, boot)
     index = int(boot.device.partition(":")[2] or 0)
     if assignment.gpus and (index or (assignment.rank and assignment.rank.local_rank)):
-        from actorlite._worker import own_device  # here, as its imports would slow every start
-
         own_device.prefer(index)
     process.actor = actor.peer
     process.open()

@@ -6,25 +6,18 @@ A device that the user has selected is left as it is.
 
 import asyncio
 import functools
-import importlib.abc
-import sys
+import importlib
 import threading
-from collections.abc import Callable
-from importlib.machinery import ModuleSpec
-from types import ModuleType
 from typing import Any
 
+from actorlite._core.imports import when_imported
 from actorlite_transports.memory import cuda
 
 
 def prefer(index: int) -> None:
     """Have torch use this device unless it is told otherwise. Call it on the actor's loop."""
     cuda.home = index
-    hook = functools.partial(_hook, index, asyncio.get_running_loop())
-    if "torch" in sys.modules:
-        hook(sys.modules["torch"])
-    else:
-        sys.meta_path.insert(0, _AfterImport("torch", hook))
+    when_imported("torch", functools.partial(_hook, index, asyncio.get_running_loop()))
 
 
 def _hook(index: int, loop: asyncio.AbstractEventLoop, torch: Any) -> None:
@@ -50,27 +43,3 @@ def _hook(index: int, loop: asyncio.AbstractEventLoop, torch: Any) -> None:
             construct(self, device_type, *args, **kwargs)
 
         mesh.__init__ = on_own_device
-
-
-class _AfterImport(importlib.abc.MetaPathFinder):
-    """Runs a callback once a module has been imported."""
-
-    def __init__(self, name: str, callback: Callable[[ModuleType], None]) -> None:
-        self._name = name
-        self._callback = callback
-
-    def find_spec(self, name: str, *where: Any) -> ModuleSpec | None:
-        if name != self._name:
-            return None
-        others = (finder.find_spec(name, *where) for finder in sys.meta_path if finder is not self)
-        spec = next(filter(None, others), None)
-        if spec is not None and spec.loader is not None:
-            execute = spec.loader.exec_module
-
-            def execute_and_call(module: ModuleType) -> None:
-                execute(module)
-                if module.__name__ == name:  # one loader may serve a whole archive
-                    self._callback(module)
-
-            spec.loader.exec_module = execute_and_call  # type: ignore[method-assign]
-        return spec

@@ -125,3 +125,47 @@ async def test_tensors_inside_a_tensordict_a_module_and_a_dataclass_take_the_fas
     await al.get(ref, into=into)
     assert (into[0] == batch).all() and torch.equal(into[1].weight, model.weight)
     assert into[2].item.all()
+
+
+class Slotted(torch.Tensor):
+    __slots__ = ("scale", "unset")
+
+
+class Cached(torch.nn.Parameter):
+    def __getstate__(self):
+        return [self.scale]
+
+    def __setstate__(self, state):
+        self.scale, self.note = state[0], "rebuilt"
+
+
+def rebuild(data, scale):
+    tensor = data.as_subclass(Reduced)
+    tensor.scale, tensor.note = scale, "rebuilt"
+    return tensor
+
+
+class Reduced(torch.Tensor):
+    def __reduce_ex__(self, protocol):
+        return rebuild, (self.as_subclass(torch.Tensor), self.scale)
+
+
+class Extended(torch.Tensor):
+    def __reduce_ex__(self, protocol):
+        function, (*rest, state) = super().__reduce_ex__(protocol)
+        return function, (*rest, state | {"note": "rebuilt"})
+
+
+@pytest.mark.parametrize("size", [4, 1 << 16])
+async def test_tensor_subclasses_keep_their_slots_and_their_pickling_hooks(size):
+    sent = [torch.randn(size).as_subclass(kind) for kind in (Slotted, Cached, Reduced, Extended)]
+    for tensor in sent:
+        tensor.scale, tensor.note = 0.25, "as sent"
+    ref = al.put(sent)
+    got = await ref
+    assert [(type(each), each.scale) for each in got] == [(type(each), 0.25) for each in sent]
+    assert [each.note for each in got] == ["as sent", "rebuilt", "rebuilt", "rebuilt"]
+    assert all(map(torch.equal, got, sent)) and not hasattr(got[0], "unset")
+    assert sum((await al.stats()).received.values()) == 4 * 4 * size
+    filled = await al.get(ref, into=[torch.zeros(size) for _ in sent])
+    assert all(map(torch.equal, filled, sent))

@@ -1,0 +1,1 @@
+"""Sends the code of a script, a notebook or a closure, which its reader cannot import."""
