@@ -5,7 +5,18 @@ from actorlite._api.groups import Group, balance, scatter
 from actorlite._api.options import options, spawn, spawn_group
 from actorlite._api.placement import cluster, placement_group
 from actorlite._api.runtime import connect, shutdown, start
-from actorlite._api.values import by_ref, get, put, revoke, stats, trim, view, wait
+from actorlite._api.values import (
+    as_completed,
+    by_ref,
+    gather,
+    get,
+    put,
+    revoke,
+    stats,
+    trim,
+    view,
+    wait,
+)
 from actorlite._api.verbs import ActorExit, call, cancel, kill, lookup, stop, watch
 from actorlite._calls.handles import Handle
 from actorlite._calls.methods import urgent
@@ -35,8 +46,8 @@ __all__ = [
     "Handle", "ObjectLostError", "PlacementError", "PlacementGroup", "QueueFullError", "Ref",
     "RemoteError", "SerializationError", "StoreFullError", "Stream", "TransferError",
     "WeightChannel",
-    "balance", "by_ref", "call", "cancel", "cluster", "connect", "context", "empty", "get", "kill",
-    "lookup", "options", "placement_group", "prometheus_collector", "put", "revoke", "scatter",
-    "shutdown", "spawn", "spawn_group", "start", "stats", "stop", "trace", "trim", "urgent", "view",
-    "wait", "watch",
+    "as_completed", "balance", "by_ref", "call", "cancel", "cluster", "connect", "context", "empty",
+    "gather", "get", "kill", "lookup", "options", "placement_group", "prometheus_collector", "put",
+    "revoke", "scatter", "shutdown", "spawn", "spawn_group", "start", "stats", "stop", "trace",
+    "trim", "urgent", "view", "wait", "watch",
 ]  # fmt: skip

@@ -62,15 +62,11 @@ class Group(Generic[A_co]):
     def __getattr__(self, name: str) -> Callable[..., Any]:
         if name.startswith(("__", "_actorlite")):
             raise AttributeError(name)
-        actors = members(self)
-        signatures = [signature_of(actor, name) for actor in actors]
-        check_alike(signatures)
-
-        def method(*args: Any, **kwargs: Any) -> Any:
-            return call_all(actors, signatures, args, kwargs)
-
-        self.__dict__[name] = method
+        method = self.__dict__[name] = _method_of_all(members(self), name)
         return method
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return _method_of_all(members(self), "__call__")(*args, **kwargs)
 
     def __dir__(self) -> list[str]:
         return dir(self._actorlite[0])
@@ -111,6 +107,16 @@ class Group(Generic[A_co]):
         return Group, (self._actorlite,)
 
 
+def _method_of_all(actors: list[Actor], name: str) -> Callable[..., Any]:
+    signatures = [signature_of(actor, name) for actor in actors]
+    check_alike(signatures)
+
+    def method(*args: Any, **kwargs: Any) -> Any:
+        return call_all(actors, signatures, args, kwargs)
+
+    return method
+
+
 class Balanced(Handle[A_co]):
     """Acts as one handle, and sends each call to one rank of a group."""
 
@@ -133,6 +139,9 @@ class Balanced(Handle[A_co]):
 
         self.__dict__[name] = method
         return method
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return least_busy(self, signature_of(self._actorlite, "__call__"))(*args, **kwargs)
 
     def __repr__(self) -> str:
         return f"<Handle that balances a {repr(self._actorlite_group)[1:]}"

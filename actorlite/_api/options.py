@@ -27,6 +27,7 @@ class Settings(TypedDict, total=False):
     env: Mapping[str, str]
     max_concurrency: int | None
     max_pending: int
+    threads: int | None
     store_limit: int | None
     placement: PlacementGroup | Bundle | Sequence[Bundle] | None
     placement_timeout: float | None
@@ -69,6 +70,7 @@ _CHECKS: dict[str, Callable[[str, object], object]] = {
     "env": checks.env,
     "max_concurrency": functools.partial(checks.limit, least=1),
     "max_pending": functools.partial(checks.whole, least=1),
+    "threads": functools.partial(checks.limit, least=1),
     "store_limit": checks.limit,
     "placement": _placement,
     "placement_timeout": checks.seconds,
@@ -156,6 +158,7 @@ def options(**given: Unpack[Settings]) -> Options:
     env: variables to set before the actor's interpreter starts.
     max_concurrency: how many calls may be running at once.
     max_pending: how many may be waiting or running; a further one gets QueueFullError.
+    threads: run plain methods on this many threads, which have no running event loop.
     store_limit: the most bytes that the actor stores.
     placement: a placement group, a bundle or a list of bundles. None leaves the spawner's group.
     placement_timeout: seconds to wait for room.

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from actorlite._api import groups
-from actorlite._calls import methods, submit
+from actorlite._calls import methods, script_settings, submit
 from actorlite._calls.handles import Handle
 from actorlite._calls.placement_group import undo
 from actorlite._calls.process import Process, current
@@ -119,6 +119,8 @@ def _process_spec(given: Mapping[str, Any], in_driver: bool) -> ProcessSpec:
         logs=given.get("logs", "forward"),
         max_concurrency=given.get("max_concurrency"),
         max_pending=given.get("max_pending", MAX_PENDING),
+        threads=given.get("threads"),
+        script=script_settings.capture(),
         store_limit=given.get("store_limit"),
     )
 

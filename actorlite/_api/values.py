@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import msgspec
 
 from actorlite._api import checks
+from actorlite._api.completion import AsCompleted
 from actorlite._api.wait import Split, Wait
 from actorlite._calls.handles import Handle, actor_of
 from actorlite._calls.process import Process, current
+from actorlite._calls.results import Gathered
 from actorlite._core.future import Future, settled, this_thread
 from actorlite._core.operation import Operation, check_seconds, nothing
 from actorlite._data.reader import Reader
@@ -117,11 +119,7 @@ def wait(
 
     Gives `(done, pending)`, each in the order given. Moves no tensor, and does not raise.
     """
-    if not isinstance(refs, Iterable):
-        raise TypeError(f"al.wait() takes a list of refs, not {type(refs).__name__}.")
-    refs = list(refs)
-    for ref in refs:
-        check_ref("al.wait()", ref)
+    refs = _listed("al.wait()", refs)
     count = checks.whole("count", count)
     check_seconds("timeout", timeout)
     if not refs and count <= 1:
@@ -129,6 +127,30 @@ def wait(
     if count > len(refs):
         raise ValueError(f"al.wait() cannot wait for count={count} of {len(refs)} refs.")
     return Wait(refs, count, timeout)
+
+
+def gather(refs: Iterable[Ref[T]]) -> Operation[list[T]]:
+    """Give the refs' values as a list, or raise the first error. The other calls run on."""
+    listed = _listed("al.gather()", refs)
+    return Gathered(listed) if listed else Operation("al.gather()", settled([]))
+
+
+def as_completed(refs: Iterable[Ref[T]], *, timeout: float | None = None) -> AsCompleted[T]:
+    """Give each ref as it finishes, well or badly, to `for` or to `async for`.
+
+    It raises TimeoutError in place of a ref that has not finished `timeout` seconds from now.
+    """
+    check_seconds("timeout", timeout)
+    return AsCompleted(_listed("al.as_completed()", refs), timeout)
+
+
+def _listed(where: str, refs: Iterable[Ref[T]]) -> list[Ref[T]]:
+    if not isinstance(refs, Iterable):
+        raise TypeError(f"{where} takes a list of refs, not {type(refs).__name__}.")
+    listed = list(refs)
+    for ref in listed:
+        check_ref(where, ref)
+    return listed
 
 
 def by_ref(ref: Ref[T]) -> ByRef[T]:

@@ -43,7 +43,7 @@ def call(actor: Actors, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) ->
     actors = groups.members(actor)
     if (
         not callable(fn)
-        or isinstance(fn, Method)
+        or isinstance(fn, Method | Handle)
         or getattr(fn, "__module__", "") == groups.__name__
     ):
         raise TypeError(f"al.call() takes Cls.method or a function of the instance, not {fn!r}.")

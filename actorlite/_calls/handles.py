@@ -15,6 +15,7 @@ from actorlite._errors import (
     ActorDiedError,
 )
 from actorlite._rpc.messages import Actor, Target
+from actorlite._rpc.messages import Method as MethodInfo
 
 A_co = TypeVar("A_co", covariant=True)
 
@@ -69,8 +70,12 @@ class Handle(Generic[A_co]):
         method = self.__dict__[name] = Method(self._actorlite, signature_of(self._actorlite, name))
         return method
 
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return Method(self._actorlite, signature_of(self._actorlite, "__call__"))(*args, **kwargs)
+
     def __dir__(self) -> list[str]:
-        return [name for name in self._actorlite.methods if not name.startswith("_")]
+        methods = self._actorlite.methods.items()
+        return [name for name, method in methods if method.is_certain and name[:1] != "_"]
 
     def __eq__(self, other: object) -> bool:
         if type(other) is not Handle or type(self) is not Handle:
@@ -96,7 +101,13 @@ def actor_of(verb: str, handle: object) -> Actor:
 
 
 def signature_of(actor: Actor, name: str) -> Signature:
-    if (method := actor.methods.get(name)) is None:
+    method = actor.methods.get(name)
+    # Tools such as IPython probe for private names, and would call whatever they found.
+    if method is None and actor.has_getattr and name[:1] != "_" and name.isprintable():
+        method = MethodInfo()
+    if method is None and name == "__call__":
+        raise TypeError(f"{actor.name} has no __call__. Call a method, as in actor.method().")
+    if method is None:
         public = (known for known in actor.methods if not known.startswith("_"))
         hint = suggest(name, public)
         if name in ("stop", "kill", "stats", "watch"):

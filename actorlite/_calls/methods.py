@@ -1,10 +1,13 @@
 """Finds a class's methods, and what a caller needs to know of each."""
 
+import contextlib
 import functools
 import inspect
 import types
 from collections.abc import Callable
 from typing import Any, TypeVar
+
+import msgspec
 
 from actorlite._rpc.messages import Method
 
@@ -12,6 +15,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 _URGENT = "_actorlite_urgent"
 _DEEPEST = 100  # wrappers around one method
+_TORCH_MODULE = "torch.nn.modules.module"  # whose __getattr__ gives only what `_attributes` finds
 
 
 def urgent(method: F) -> F:
@@ -35,12 +39,40 @@ def methods_of(cls: type, instance: object = None) -> dict[str, Method]:
                 methods[name] = describe(member.__func__, skip=isinstance(member, classmethod))
             elif _is_method(member):
                 methods[name] = describe(member, skip=1)
+            elif _may_give_a_method(member):
+                methods[name] = msgspec.structs.replace(describe(member, skip=1), is_certain=False)
             else:
                 methods.pop(name, None)
-    for name, member in getattr(instance, "__dict__", {}).items():
+    for name, member in _attributes(instance).items():
         if _is_method(member) and isinstance(name, str):
-            methods[name] = describe(member, skip=inspect.ismethod(member))
+            methods[name] = describe(member, skip=not isinstance(member, types.FunctionType))
+        elif isinstance(member, type) and isinstance(name, str):
+            methods[name] = Method(is_certain=False)
     return {name: method for name, method in methods.items() if name.isprintable()}
+
+
+def has_getattr(cls: type) -> bool:
+    """Return whether instances may have methods that `methods_of` cannot find."""
+    return any(
+        base.__module__ != _TORCH_MODULE and isinstance(vars(base).get(name), types.FunctionType)
+        for base in cls.__mro__
+        for name in ("__getattr__", "__getattribute__")
+    )
+
+
+def _attributes(instance: object) -> dict[Any, Any]:
+    """Return what is in an instance's dictionary and slots, and a torch module's submodules."""
+    found: dict[Any, Any] = {}
+    for base in type(instance).__mro__:
+        for name, slot in vars(base).items():
+            if isinstance(slot, types.MemberDescriptorType):
+                with contextlib.suppress(AttributeError):
+                    found[name] = slot.__get__(instance)
+    with contextlib.suppress(AttributeError):
+        found |= object.__getattribute__(instance, "__dict__")
+    if any(base.__module__ == _TORCH_MODULE for base in type(instance).__mro__):
+        found |= found.get("_modules", {})
+    return found
 
 
 def describe(function: Any, skip: int = 0) -> Method:
@@ -66,9 +98,24 @@ def _inside(wrapper: Any) -> Any:
         return wrapper.func
     if isinstance(wrapper, types.MethodType):
         return wrapper.__func__
-    return vars(wrapper).get("__wrapped__") if isinstance(wrapper, types.FunctionType) else None
+    if isinstance(wrapper, types.FunctionType):
+        return vars(wrapper).get("__wrapped__")
+    if isinstance(wrapper, type):
+        return None
+    # It is a decorator that is written as a class, or some other callable object.
+    inner = inspect.getattr_static(wrapper, "__wrapped__", None)
+    call = inspect.getattr_static(type(wrapper), "__call__", None)
+    return call if inner is None and isinstance(call, types.FunctionType) else inner
 
 
 def _is_method(member: object) -> bool:
     wrappers = (functools.partialmethod, functools.singledispatchmethod)
-    return isinstance(member, wrappers) or (callable(member) and not isinstance(member, type))
+    if isinstance(member, type) or hasattr(type(member), "_actorlite"):  # a handle or a group
+        return False
+    return isinstance(member, wrappers) or callable(member)
+
+
+def _may_give_a_method(member: object) -> bool:
+    """Return whether it is a class, or a descriptor such as a property."""
+    is_slot = isinstance(member, types.MemberDescriptorType | types.GetSetDescriptorType)
+    return isinstance(member, type) or (hasattr(type(member), "__get__") and not is_slot)

@@ -1,16 +1,17 @@
-"""Defines what a call to a group returns."""
+"""Defines the wait for several refs' values, for `al.gather` and for a call to a group."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn, Self, TypeVar, overload
 
 from actorlite._core import timeline
+from actorlite._core.future import Future, has_failed, until
 from actorlite._core.operation import (
     Operation,
     Steps,
 )
 from actorlite._data.reader import Reader
 from actorlite._errors import ActorliteError, Unsendable
-from actorlite._refs.ref import Race, Ref
+from actorlite._refs.ref import Race, Ref, ResultSlot
 from actorlite_transports.arrays.streams import current_streams
 
 T_co = TypeVar("T_co", covariant=True)
@@ -24,15 +25,17 @@ def name_rank(error: BaseException, rank: int, size: int, call: str | None) -> N
         vars(error).setdefault("__notes__", []).append(f"On rank {rank} of {size}, in {call}().")
 
 
-class GroupResults(Operation[list[T_co]]):
-    """Holds a ref for each rank. Awaiting it gives their values, or the first failure."""
+class _Values(Operation[list[T_co]]):
+    """Gives some refs' values, once its future has the first slot to fail, or None."""
 
-    def __init__(self, refs: Sequence[Ref[T_co]], race: Race) -> None:
-        self._refs = refs
-        super().__init__(f"{refs[0]._slot.call}() and the other ranks", race)
+    _refs: Sequence[Ref[T_co]]
+    _reader: Reader
+
+    def _blame(self, error: Exception, position: int) -> None:
+        """Say in an error which ref it is from."""
 
     def _steps(self) -> Steps[list[T_co]]:
-        refs, reader = self._refs, Reader.of(self._refs[0])
+        refs, reader = self._refs, self._reader
         traced = timeline.on and not self._future.done and timeline.now()
         try:
             yield reader.replies.wait(self._future, refs)
@@ -40,46 +43,83 @@ class GroupResults(Operation[list[T_co]]):
             if traced:
                 timeline.add("wait", str(self._what), traced)
         if self._future.value is not None:
-            return (yield from self._read(reader))
+            return (yield from self._read())
         values: list[Any] = []
         try:
             for ref in refs:
                 packed, sideband = ref._slot.value, None
-                if packed is None or (
-                    packed.stored and not (sideband := reader.copy_now(packed, current_streams()))
+                if (
+                    packed is None
+                    or ref._keys
+                    or ref._resolver is not reader
+                    or (
+                        packed.stored
+                        and not (sideband := reader.copy_now(packed, current_streams()))
+                    )
                 ):
                     break
                 values.append(reader.unpack(packed, sideband))
             else:
                 return values
         except Exception as error:
-            name_rank(error, len(values), len(refs), ref._slot.call)
+            self._blame(error, len(values))
             raise
-        return values + (yield from self._read(reader, len(values)))
+        return values + (yield from self._read(len(values)))
 
-    def _read(self, reader: Reader, first: int = 0) -> Steps[list[T_co]]:
-        """Raise the failure, or read the values from rank `first` on, which may have tensors."""
+    def _read(self, first: int = 0) -> Steps[list[T_co]]:
+        """Raise the failure, or read the values from `first` on, which may have tensors."""
         refs = self._refs
-        ranks, streams = dict(enumerate(refs[first:], first)), current_streams()
+        wanted, streams = dict(enumerate(refs[first:], first)), current_streams()
         if (failed := self._future.value) is not None:
             for ref in refs:
                 ref._slot.mark_seen()  # the others often fail because of that one
-            ranks = {rank: ref for rank, ref in ranks.items() if ref._slot is failed}
-        # Every rank's tensors start to move before the first is waited for.
-        reads = {n: reader.resume(ref, streams) for n, ref in ranks.items() if not ref._slot.plain}
+            wanted = {n: ref for n, ref in wanted.items() if ref._slot is failed}
+        # Every ref's tensors start to move before the first is waited for.
+        reads = {
+            n: Reader.of(ref).resume(ref, streams)
+            for n, ref in wanted.items()
+            if not ref._slot.plain
+        }
         values = []
         try:
-            for rank, ref in ranks.items():
-                steps = reads[rank]._steps() if rank in reads else reader.resolve(ref)
+            for n, ref in wanted.items():
+                steps = reads[n]._steps() if n in reads else ref._resolver.resolve(ref)
                 values.append((yield from steps))
         except Exception as error:
-            name_rank(error, rank, len(refs), ref._slot.call)
+            self._blame(error, n)
             raise
         except BaseException:
-            for rank, read in reads.items():
-                reader.park(refs[rank], read)
+            for n, read in reads.items():
+                Reader.of(refs[n]).park(refs[n], read)
             raise
         return values
+
+
+class Gathered(_Values[T_co]):
+    def __init__(self, refs: Sequence[Ref[T_co]]) -> None:
+        # A ref of an earlier runtime is finished, and that runtime can read nothing more.
+        self._reader = Reader.of(next((ref for ref in refs if not ref._slot.done), refs[-1]))
+        self._refs = refs
+        for ref in refs:
+            Reader.of(ref).table.request(ref)
+        # Only calls take time. A put has its value, and its read has a deadline.
+        race: Future[ResultSlot | None] = until((r._slot for r in refs if r._id[1] > 0), has_failed)
+        super().__init__("al.gather()", race)
+
+    def __del__(self) -> None:
+        if hasattr(self, "_future") and not self._future.done:
+            self._future.offer(None)  # calls off the race
+
+
+class GroupResults(_Values[T_co]):
+    """Holds a ref for each rank. Awaiting it gives their values, or the first failure."""
+
+    def __init__(self, refs: Sequence[Ref[T_co]], race: Race) -> None:
+        self._refs, self._reader = refs, Reader.of(refs[0])
+        super().__init__(f"{refs[0]._slot.call}() and the other ranks", race)
+
+    def _blame(self, error: Exception, position: int) -> None:
+        name_rank(error, position, len(self._refs), self._refs[position]._slot.call)
 
     @overload
     def __getitem__(self, index: int) -> Ref[T_co]: ...

@@ -14,6 +14,7 @@ from actorlite._cli import first_host
 from actorlite._cluster import joining, secret
 from actorlite._cluster.node import launchers
 from actorlite._cluster.node.service import Node
+from actorlite._cluster.termination import Repeats
 from actorlite._core.future import Future
 from actorlite._core.threads import IoThread
 from actorlite._rpc import addresses
@@ -122,10 +123,17 @@ def _serve(
     stop, own = Future[int](), joining.chosen_interface(options.interface)
     timeout = checks.duration("--timeout", options.timeout)
 
+    insist, repeats = Future[None](), Repeats()
+
+    def on_signal(number: int) -> None:
+        if number != signal.SIGTERM or repeats.note():
+            insist.offer(None)
+        stop.offer(number)
+
     def begin(io: IoThread) -> Future[int | None]:
         for number in first_host.ENDINGS:
-            signal.signal(number, lambda got, _: io.call(stop.settle, got))
-        return io.run(serve, Node(io, driver, name, own, stop), timeout)
+            signal.signal(number, lambda got, _: io.call(on_signal, got))
+        return io.run(serve, Node(io, driver, name, own, stop, insist), timeout)
 
     code = _on_io_thread(begin)
     return 128 + stop.value if stop.done else code or 0

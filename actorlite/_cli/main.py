@@ -10,7 +10,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from actorlite._cli import doctor, hosts, stack, status
+from actorlite._cli import debug, doctor, hosts, stack, status
 from actorlite._core.text import printable
 from actorlite._errors import ActorliteError
 from actorlite._rpc.messages import RELEASE
@@ -34,7 +34,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(
         title="commands", required=True, metavar="COMMAND", dest="chosen"
     )
-    for module in (doctor, status, stack):
+    for module in (doctor, status, stack, debug):
         module.add_command(commands)
     hosts.add_commands(commands)
     ours, for_script = hosts.split_at_script(list(sys.argv[1:] if arguments is None else arguments))

@@ -6,9 +6,8 @@ from typing import Any
 from actorlite._api import checks
 from actorlite._calls.process import current
 from actorlite._cli import attaching
-from actorlite._core.text import printable, suggest
+from actorlite._core.text import printable
 from actorlite._rpc.messages import AskStack
-from actorlite._rpc.records import ProcessRecord
 from actorlite._worker import stacks
 
 
@@ -38,7 +37,7 @@ def _stack(options: argparse.Namespace) -> int:
     wanted = checks.label("ACTOR", options.actor) or ""
     with attaching.attached(options) as timeout:
         links = current().links
-        chosen = _matching(attaching.snapshot(0, timeout).processes, wanted)
+        chosen = attaching.matching(attaching.snapshot(0, timeout).processes, wanted)
         peers = [each.peer for each in chosen if each.load is not None]
         asking = links.io.run(links.ask_all, peers, AskStack, timeout)
         asking.block()
@@ -62,20 +61,6 @@ def _stack(options: argparse.Namespace) -> int:
     if missed:
         raise TimeoutError(" ".join(missed))
     return 0
-
-
-def _matching(processes: list[ProcessRecord], wanted: str) -> list[ProcessRecord]:
-    def spellings(each: ProcessRecord) -> list[str]:
-        name = each.name
-        return [name, printable(name), name.rpartition("[")[0], each.cls or "", str(each.pid)]
-
-    found = [each for each in processes if wanted in spellings(each)] or [
-        each for each in processes if wanted.lower() in map(str.lower, spellings(each))
-    ]
-    if not found:
-        names = {printable(each.name) for each in processes}
-        raise LookupError(f"There is no actor {wanted!r}. {suggest(wanted, names)}")
-    return found
 
 
 def _print(who: str, text: str) -> None:

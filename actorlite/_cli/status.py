@@ -145,10 +145,14 @@ def _calls(snapshot: StatusSnapshot) -> str:
             "" if each.group is None else f"{each.group}.{each.bundle}",
             each.restarts or "",
             *(n if n is None else f"{n:,}" for n in (*counts, load and load.calls_outgoing)),
+            size(load.memory_bytes) if load else "",
+            f"{load.oldest_call}(), {age(load.oldest_call_seconds)}"
+            if load and load.oldest_call
+            else "",
         ]
 
     head = ["name", ">pid", "host", "state", "gpu", "bundle", ">restarts"]
-    head += [">queued", ">running", ">ended", ">failed", ">outgoing"]
+    head += [">queued", ">running", ">ended", ">failed", ">outgoing", ">memory", "oldest call"]
     return table("Processes, and their calls", head, map(row, snapshot.processes))
 
 

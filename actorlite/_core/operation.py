@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING, Any, Generic, NoReturn, Protocol, TypeVar
 from actorlite._core import timeline
 from actorlite._core.future import Future
 from actorlite._core.threads import IoThread
+from actorlite._errors import Unsendable
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
@@ -119,7 +120,22 @@ class Awaited(Generic[T]):
         return awaiting(self._steps)
 
 
-class Operation(Generic[T_co]):
+class NoFuture:
+    """Explains why `asyncio.wait` and `concurrent.futures.wait` do not take one of these."""
+
+    __slots__ = ()
+
+    def _refuse(self) -> NoReturn:
+        raise AttributeError(
+            f"{self!r} is not a future. To wait for refs, use al.wait() or al.as_completed(). To "
+            "make a future of one, use asyncio.ensure_future(ref) or ref.future()."
+        )
+
+    if not TYPE_CHECKING:
+        add_done_callback = done = _condition = property(_refuse)
+
+
+class Operation(NoFuture, Generic[T_co]):
     """An operation is work that has already started. Await it on any loop, or call `result()`."""
 
     def __init__(
@@ -138,6 +154,13 @@ class Operation(Generic[T_co]):
 
     def __repr__(self) -> str:
         return f"<{self._what}: {'done' if self._future.done else 'running'}>"
+
+    def __reduce__(self) -> NoReturn:
+        raise Unsendable(
+            "An operation, such as al.get() or al.spawn() returns, cannot be sent. Await it, or "
+            "call .result(), and pass its value. For a ref's value pass the ref itself, or "
+            "ref[key] for one item of it."
+        )
 
     def _steps(self) -> Steps[T_co]:
         """Wait for the work. This runs on the waiter's thread, where users' code belongs."""

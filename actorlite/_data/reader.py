@@ -1,5 +1,6 @@
 """Turns refs into values: it waits for the outcome, has the tensors transferred, and unpickles."""
 
+import concurrent.futures
 import pickle
 import time
 import weakref
@@ -10,6 +11,8 @@ from typing import Any, TypeVar, cast
 from actorlite._core import timeline
 from actorlite._core.future import Future, rely_on_io_thread
 from actorlite._core.operation import Operation, Steps, stopping
+from actorlite._core.threads import ThreadPool
+from actorlite._core.tracebacks import without_frames
 from actorlite._data import direct
 from actorlite._data.destinations import Devices
 from actorlite._data.direct import How
@@ -55,6 +58,7 @@ class Reader:
         self.self_waits = self.table.self_waits
         self.replies = Replies(links, self.table)
         self._parked: dict[_Name, tuple[Read[Any], object]] = {}  # whoever pops one has it
+        self._callbacks = ThreadPool("future")  # for users' code, so not one of the engine's
 
     @staticmethod
     def of(ref: Ref[Any]) -> "Reader":
@@ -93,6 +97,18 @@ class Reader:
         except BaseException:
             self.park(ref, read)
             raise
+
+    def future_of(self, ref: Ref[T]) -> concurrent.futures.Future[T]:
+        def settle() -> None:
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(read.result())
+                except Exception as error:
+                    future.set_exception(without_frames(error))
+
+        future, read = concurrent.futures.Future[T](), self.read(ref)
+        read.landed.subscribe(partial(self._callbacks.submit, settle))
+        return future
 
     def copy_now(self, packed: Packed, streams: Streams, how: How = How.COPY) -> Sideband | None:
         """Read a value's stored tensors on this thread, for `unpack`, if that is quick."""
@@ -165,6 +181,7 @@ class Reader:
 
     def close(self) -> None:
         self._parked.clear()
+        self._callbacks.close()
 
     def _make_read(self, ref: Ref[T], options: ReadOptions) -> "Read[T]":
         self.table.request(ref)

@@ -19,6 +19,8 @@ _OF_LOAD = {  # by the field of `Load`
     "stored_bytes": ("gauge", "Tensor data in the process's store"),
     "reserved_bytes": ("gauge", "Memory in the store's arenas, used or not"),
     "held_bytes": ("gauge", "Memory held by tensors that the process has received"),
+    "memory_bytes": ("gauge", "The process's resident memory"),
+    "oldest_call_seconds": ("gauge", "The age of the actor's oldest unfinished call"),
 }
 _FAMILIES: dict[str, tuple[str, str, tuple[str, ...]]] = {
     "up": ("gauge", "Whether there is a runtime, and its driver has answered", ()),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import concurrent.futures
 import logging
 from collections.abc import Generator, Hashable
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, NoReturn, Protocol, Self, TypeVar
@@ -11,6 +12,8 @@ import msgspec
 from actorlite._core.future import Future
 from actorlite._core.lock import state_lock
 from actorlite._core.operation import (
+    NoFuture,
+    Operation,
     Steps,
     awaiting,
     blocking,
@@ -172,10 +175,12 @@ class Resolver(Protocol):
 
     def resolve(self, ref: Ref[T_co]) -> Steps[T_co]: ...
 
+    def future_of(self, ref: Ref[T_co]) -> concurrent.futures.Future[T_co]: ...
+
     def cancel(self, ref: Ref[Any]) -> Future[Any]: ...
 
 
-class Ref(Generic[T_co]):
+class Ref(NoFuture, Generic[T_co]):
     """Stands for a value, finished or not. Await it for the value, or pass it to a call.
 
     The value is kept while any process holds a ref to it.
@@ -202,6 +207,10 @@ class Ref(Generic[T_co]):
     def result(self, timeout: float | None = None) -> T_co:
         """Block this thread for the value. TimeoutError leaves the call running."""
         return blocking(self._resolver.resolve(self), timeout, self)
+
+    def future(self) -> concurrent.futures.Future[T_co]:
+        """Return a standard future of the value. Cancelling it leaves the call running."""
+        return self._resolver.future_of(self)
 
     if TYPE_CHECKING:
 
@@ -300,7 +309,8 @@ class ByRef(Generic[T_co]):
 
 def check_ref(where: str, ref: object) -> None:
     if not isinstance(ref, Ref):
-        raise TypeError(
-            f"{where} takes a Ref, as a call or al.put() returns, not {type(ref).__name__}."
-            + " For several refs, use asyncio.gather()." * isinstance(ref, list | tuple)
-        )
+        hint = " For several refs, use al.gather(refs)." * isinstance(ref, list | tuple)
+        if isinstance(ref, Operation):
+            hint = " For operations, use asyncio.gather(). A group's results are a list of refs."
+        kind = "an operation" if isinstance(ref, Operation) else type(ref).__name__
+        raise TypeError(f"{where} takes a Ref, as a call or al.put() returns, not {kind}.{hint}")

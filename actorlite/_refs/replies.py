@@ -72,7 +72,7 @@ class _Wait(msgspec.Struct):
     spare: int
 
     def __await__(self) -> Generator[Any, None, None]:
-        if self.self_waits.task is not None:
+        if self.self_waits.task is not None or self.self_waits.threads:
             self.self_waits.check_await(self.refs, self.spare)
         return self.future.__await__() if self.waiter is None else self.waiter.wait(self.future)
 

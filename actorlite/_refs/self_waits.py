@@ -24,12 +24,20 @@ class SelfWaits:
         self.thread: int | None = None  # the one that runs them
         self.task: asyncio.Task[Any] | None = None  # while it runs, no other call can start
         self.opened = False  # __init__ has ended, so an urgent call can
+        # The rest are for an actor that has `threads=`.
+        self.threads: set[int] = set()  # that run its plain methods
+        self.thread_count = 0  # the most that there may be
+        self.is_serial = False  # it has max_concurrency=1
+        self.needs_thread: Callable[[Ref[Any]], bool] = lambda ref: False
+        self._waits: dict[int, tuple[Sequence[Ref[Any]], int]] = {}  # by thread
 
     def is_ours(self, ref: Ref[Any]) -> bool:
         return ref._id in self.calls and not ref._slot.done  # its caller's death also settles it
 
     def check_await(self, refs: Sequence[Ref[Any]], spare: int) -> None:
-        if asyncio.current_task() is self.task:
+        if threading.get_ident() in self.threads:
+            self._check_thread(refs, spare)
+        elif asyncio.current_task() is self.task:
             ours = filter(self.is_ours, refs)
             if sum(not (self.opened and self.calls.get(ref._id)) for ref in ours) > spare:
                 raise RuntimeError(
@@ -46,14 +54,43 @@ class SelfWaits:
         spare: int,
     ) -> bool:
         """Wait by `block`, which takes a time-out, for as long as the wait can still end."""
-        if threading.get_ident() != self.thread:
+        if (me := threading.get_ident()) != self.thread and me not in self.threads:
             return block(timeout)
+        check = self._check_loop if me == self.thread else self._check_thread
         deadline = time.monotonic() + (math.inf if timeout is None else timeout)
-        while sum(map(self.is_ours, refs)) <= spare:
-            left = deadline - time.monotonic()
-            if (done := block(min(left, _RECHECK))) or left <= _RECHECK:
-                return done
-        raise RuntimeError(
-            "result() would wait for ever: the call is to this same actor, which cannot run it "
-            "while it is blocked. Call the method on self, or await the ref in an async method."
-        )
+        try:
+            self._waits[me] = refs, spare
+            while True:
+                check(refs, spare)
+                left = deadline - time.monotonic()
+                if (done := block(min(left, _RECHECK))) or left <= _RECHECK:
+                    return done
+        finally:
+            self._waits.pop(me, None)
+
+    def _check_loop(self, refs: Sequence[Ref[Any]], spare: int) -> None:
+        if sum(map(self.is_ours, refs)) > spare:
+            raise RuntimeError(
+                "result() would wait for ever: the call is to this same actor, which cannot run it "
+                "while it is blocked. Call the method on self, or await the ref in an async method."
+            )
+
+    def _check_thread(self, refs: Sequence[Ref[Any]], spare: int) -> None:
+        """Raise if every thread is waiting for a call that needs one of them."""
+
+        def is_stuck(refs: Sequence[Ref[Any]], spare: int) -> bool:
+            return sum(map(self._cannot_start, filter(self.is_ours, refs))) > spare
+
+        waits = self._waits | {threading.get_ident(): (refs, spare)}
+        waits = {thread: wait for thread, wait in waits.items() if thread in self.threads}
+        count = self.thread_count if self.opened and not self.is_serial else 1
+        if len(waits) >= count and all(is_stuck(*wait) for wait in waits.values()):
+            raise RuntimeError(
+                "This would wait for ever: the call is to this same actor, which has no thread "
+                "free to run it. Call the method on self, or raise threads= and max_concurrency=."
+            )
+
+    def _cannot_start(self, ref: Ref[Any]) -> bool:
+        if self.opened and self.calls.get(ref._id):
+            return False  # it is urgent
+        return not self.opened or self.is_serial or self.needs_thread(ref)

@@ -18,7 +18,7 @@ from actorlite._rpc.records import Gpu as Gpu
 from actorlite._rpc.records import Host as Host
 from actorlite._rpc.records import Load, ObjectRecord, StatusSnapshot
 
-VERSION = 6
+VERSION = 7
 RELEASE = "0.1.0"
 
 RefId = tuple[str, int]  # the owner, and a number unique in it: negative for a put
@@ -442,6 +442,7 @@ class Method(_Part):
     parameters: tuple[str, ...] = ()  # the positional ones, for messages
     streams: bool = False
     urgent: bool = False
+    is_certain: bool = True  # or else only the call will show whether it is callable
 
 
 class Actor(_Part):
@@ -453,6 +454,24 @@ class Actor(_Part):
     restartable: bool
     methods: dict[str, Method]
     classes: list[str]  # the qualified names of its class and the bases
+    has_getattr: bool = False  # so any public name may be a method
+
+
+class LogHandler(_Part):
+    level: int
+    to_stdout: bool = False
+    format: str | None = None
+    date_format: str | None = None
+    style: str = "%"
+
+
+class ScriptSettings(_Part):
+    """Holds what a script sets for its whole process. Loggers go by name, and the root by ""."""
+
+    argv: list[bytes]
+    levels: dict[str, int]
+    handlers: dict[str, LogHandler]
+    disabled: int
 
 
 class ProcessSpec(_Part):
@@ -469,6 +488,8 @@ class ProcessSpec(_Part):
     logs: str
     max_concurrency: int | None
     max_pending: int
+    threads: int | None
+    script: ScriptSettings
     store_limit: int | None
 
 
@@ -595,6 +616,18 @@ class Drain(_Message):
 
     cancel: bool = False
     callers: tuple[str, ...] = ()  # the one that stops it comes first
+    terminated: bool = False  # this is for its own SIGTERM, by which it is to end
+
+
+class Terminated(_Message):
+    """Tells the driver of an actor's or a node's SIGTERM.
+
+    `Ok` means that the script has a handler, and will end it. Otherwise a node leaves, and an actor
+    gets a `Drain`.
+    """
+
+    id: int
+    again: bool
 
 
 class Leaving(_Message):
@@ -724,6 +757,8 @@ class Boot(_Part):
     numa_node: int | None
     max_concurrency: int | None
     max_pending: int
+    threads: int | None
+    script: ScriptSettings
 
 
 # Looking into a runtime
@@ -778,6 +813,19 @@ class AskStack(_Message):
 class Stack(_Message):
     id: int
     text: str
+
+
+class Debug(_Message):
+    """Gives an actor's debugger a line, or with None attaches. The answer is `DebugOutput`."""
+
+    id: int
+    line: str | None
+
+
+class DebugOutput(_Message):
+    id: int
+    text: str  # which ends with the next prompt, unless it is over
+    is_over: bool
 
 
 class Trace(_Message):
@@ -849,9 +897,9 @@ Message = (
     | Announce | Seek | VersionInfo | Subscribe | Part | PartsRead | Quit | Retire | Close
     | Reserve | Reserved | AskHosts | Hosts
     | Spawn | Spawned | Ready | Lookup | Found | Locate | Undo | Stop | AwaitEnd | Ended
-    | Watch | Exited | LastCall | Drain | Leaving
+    | Watch | Exited | LastCall | Drain | Terminated | Leaving
     | AskStatus | StatusReport | Inspect | Inspected | AskHolders | Holders | AskStack | Stack
-    | Trace | Record | Spans | Traced
+    | Debug | DebugOutput | Trace | Record | Spans | Traced
     | Survey | Surveyed | HoldPort | PortHeld | FreePort | Launch | Launched | AwaitExit | Kill
     | Reap | Print | Join | Welcome | Depart | Dismiss
 )  # fmt: skip
@@ -863,5 +911,5 @@ OF_TRANSFERS = frozenset({  # bytes are waiting to move until the I/O thread has
 
 PLAIN_ANSWERS = (  # those that carry no refs
     Ok, Grant, Declined, Staged, StatsReport, Reserved, Hosts, Spawned, Found, Ended, Surveyed,
-    PortHeld, Launched, VersionInfo, StatusReport, Inspected, Holders, Stack,
+    PortHeld, Launched, VersionInfo, StatusReport, Inspected, Holders, Stack, DebugOutput,
 )  # fmt: skip

@@ -50,6 +50,10 @@ class Load(msgspec.Struct):
     reserved_bytes: int
     received_bytes: dict[str, int]
     held_bytes: int  # by the tensors that it has received
+    memory_bytes: int  # resident, with the shared pages that it has touched
+    oldest_call_seconds: float  # since its oldest unfinished call arrived; 0 if it has none
+    oldest_call: str  # that call's method
+    breakpoint: str  # the file and line at which it waits for a debugger
 
 
 class ProcessRecord(msgspec.Struct):
@@ -59,7 +63,7 @@ class ProcessRecord(msgspec.Struct):
     cls: str | None
     host: str
     pid: int | None
-    state: str  # "up", "starting", "restarting", "stopping", or "silent" if it has not answered
+    state: str  # "up", "starting", "paused", "restarting", "stopping", or "silent" with no answer
     restarts: int = 0
     gpus: list[int] = []  # physical indices
     gpu_share: float = 0

@@ -9,13 +9,15 @@ import os
 import signal
 import socket
 import threading
+from functools import partial
 from typing import Any
 
 import msgspec
 import uvloop
 
+from actorlite._calls import script_settings
 from actorlite._calls.handles import Handle
-from actorlite._calls.methods import methods_of
+from actorlite._calls.methods import has_getattr, methods_of
 from actorlite._calls.process import Process
 from actorlite._core import forks
 from actorlite._core.threads import IoThread
@@ -24,8 +26,11 @@ from actorlite._rpc.messages import Actor, Boot, Cause, Ready
 from actorlite._serialize.by_value import child_processes, main_module
 from actorlite._worker import own_device, stacks
 from actorlite._worker.context import set_context
+from actorlite._worker.debugger import Debugger
 from actorlite._worker.introspection import Inspector
 from actorlite._worker.mailbox import Mailbox
+from actorlite._worker.runner import Runner
+from actorlite._worker.signals import SignalHandler
 
 _LINGER = 1.0  # seconds for peers to read our last answers and hang up
 
@@ -43,6 +48,7 @@ def main(encoded_boot: bytes, listener_fd: int, lifeline: int) -> None:
     inspector = Inspector(process.objects)
     _die_with_agent(process, lifeline)
     main_module.adopt(child_processes.prepare)
+    script_settings.apply(boot.script)
     stacks.allow_dumps(boot.peer)
     ending = Cause(f"{name} (pid {os.getpid()}) has failed", "\nSee its output.")
     try:
@@ -57,13 +63,16 @@ def main(encoded_boot: bytes, listener_fd: int, lifeline: int) -> None:
 
 def _run(runner: asyncio.Runner, process: Process, inspector: Inspector, boot: Boot) -> Cause:
     async def begin() -> tuple[Mailbox, asyncio.Task[None]]:
-        mailbox = Mailbox(process, boot.assignment.name, boot.max_concurrency, boot.max_pending)
+        mailbox = Mailbox(process, boot)
+        inspector.debugger = Debugger(process.links, boot.assignment.name)
+        mailbox.on_stop = inspector.debugger.release
         mailbox.main_task = asyncio.create_task(
             _serve(process, boot, mailbox), name="that opens the actor, and waits for its end"
         )
         inspector.mailbox = mailbox
         return mailbox, mailbox.main_task
 
+    signals = SignalHandler(process.links, runner.get_loop())
     mailbox, main_task = runner.run(begin())
     try:
         while not main_task.done():
@@ -78,7 +87,9 @@ def _run(runner: asyncio.Runner, process: Process, inspector: Inspector, boot: B
                     raise RuntimeError("The actor's own main task was cancelled.") from None
         if mailbox.runner.abandoned:
             return SHUT_DOWN
-        return Cause(f"{boot.assignment.name} (pid {os.getpid()}) was stopped by al.stop()")
+        signals.is_fatal = mailbox.is_terminated
+        how = "was ended by SIGTERM" if signals.is_fatal else "was stopped by al.stop()"
+        return Cause(f"{boot.assignment.name} (pid {os.getpid()}) {how}")
     finally:
         mailbox.runner.abandoned = True  # callers hear why the process ended, not "cancelled"
 
@@ -122,19 +133,23 @@ async def _serve(process: Process, boot: Boot, mailbox: Mailbox) -> None:
             (cls, *args), kwargs = job.take_arguments(process.objects)
             relayed = False
             actor.methods.update(methods_of(cls))
+            actor.has_getattr = has_getattr(cls)
             actor.classes.extend(base.__qualname__ for base in cls.__mro__)
             if inspect.iscoroutinefunction(cls.__init__):
                 plain_new = cls.__new__ is object.__new__
                 instance = cls.__new__(cls) if plain_new else cls.__new__(cls, *args, **kwargs)
                 await instance.__init__(*args, **kwargs)
+            elif runner.has_threads:
+                instance = await runner.run_plain(partial(cls, *args, **kwargs))
             else:
                 instance = cls(*args, **kwargs)
             del args, kwargs
             if hasattr(cls, "__aenter__") and hasattr(cls, "__aexit__"):
                 await stack.enter_async_context(instance)
             elif hasattr(cls, "__enter__") and hasattr(cls, "__exit__"):
-                stack.enter_context(instance)
+                await stack.enter_async_context(_PlainContext(runner, instance))
             actor.methods.update(methods_of(type(instance), instance))
+            actor.has_getattr = has_getattr(type(instance))
         except BaseException as error:
             if runner.abandoned:
                 raise
@@ -150,6 +165,20 @@ async def _serve(process: Process, boot: Boot, mailbox: Mailbox) -> None:
             mailbox.open()
         await mailbox.drained.wait()
     runner.instance = None  # so that its finalizers run, and its files are flushed
+
+
+class _PlainContext:
+    """Enters and leaves an actor's `with` block wherever its plain methods run."""
+
+    def __init__(self, runner: Runner, instance: Any) -> None:
+        self._run = runner.run_plain
+        self._instance = instance
+
+    async def __aenter__(self) -> None:
+        await self._run(partial(type(self._instance).__enter__, self._instance))
+
+    async def __aexit__(self, *error: Any) -> Any:
+        return await self._run(partial(type(self._instance).__exit__, self._instance, *error))
 
 
 async def _leave(process: Process, inspector: Inspector, cause: Cause) -> None:

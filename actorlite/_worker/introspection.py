@@ -1,6 +1,7 @@
 """Answers questions about this process: its load, objects and stacks."""
 
 import heapq
+import mmap
 import os
 import time
 from collections.abc import Callable
@@ -15,6 +16,7 @@ from actorlite._rpc.link import Link
 from actorlite._rpc.messages import Message
 from actorlite._rpc.records import Load, ObjectRecord
 from actorlite._worker import stacks
+from actorlite._worker.debugger import Debugger
 from actorlite._worker.job import Job
 from actorlite._worker.mailbox import Mailbox
 from actorlite._worker.recorder import Recorder
@@ -25,6 +27,7 @@ class Inspector:
 
     def __init__(self, objects: Objects) -> None:
         self.mailbox: Mailbox | None = None
+        self.debugger: Debugger | None = None
         self._objects = objects
         self._links = links = objects.links
         self.recorder = Recorder(links, objects.name, self._jobs)
@@ -61,6 +64,10 @@ class Inspector:
             reserved_bytes=objects.pool.reserved,
             received_bytes=objects.engine.received(),
             held_bytes=objects.engine.held_bytes,
+            memory_bytes=_resident_bytes(),
+            oldest_call_seconds=round(time.monotonic() - jobs[0].arrived, 3) if jobs else 0,
+            oldest_call=jobs[0].call.name if jobs else "",
+            breakpoint=self.debugger.where if self.debugger else "",
         )
 
     def _largest(self, count: int) -> list[ObjectRecord]:
@@ -90,6 +97,14 @@ class Inspector:
         parts += stacks.of_threads()
         parts += [] if mailbox is None else stacks.of_tasks(mailbox.loop, mailbox.jobs)
         return messages.Stack(ask.id, "\n".join(map(clean_text, parts)))
+
+
+def _resident_bytes() -> int:
+    try:
+        with open("/proc/self/statm", "rb", buffering=0) as file:
+            return int(file.read().split()[1]) * mmap.PAGESIZE
+    except OSError:  # a process that is out of descriptors is one that people want to look at
+        return 0
 
 
 def _answer(make: Callable[[Any], Message], link: Link, ask: Any) -> None:

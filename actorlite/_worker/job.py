@@ -34,6 +34,7 @@ class Job(msgspec.Struct, eq=False):
     call: Call
     id: RefId
     nbytes: int
+    arrived: float  # by the monotonic clock
     packed: Packed | None  # until the arguments have been unpickled
     admitted: Future[None] | None = None
     reads: dict[int | str | None, Read[Any]] | None = None  # None is all of (args, kwargs)
@@ -111,16 +112,9 @@ class Job(msgspec.Struct, eq=False):
             await asyncio.sleep(0)  # or a lane would copy for all of its calls before any had run
             return
         try:
-            keys = self._keys(objects)
+            reads = {read.landed: read for read in self._start_reads(objects)}
         except SerializationError:  # `take_arguments` will meet it too, and fail the call with it
             return
-        refs: dict[int | str | None, Any] = {p: self.packed.refs[i] for p, i in self.call.awaited}
-        refs |= {place: ItemRef(refs[place], its_keys) for place, its_keys in keys.items()}
-        if self.packed.stored is not None:
-            refs[None] = objects.ref_to(self.packed)
-        wanted = [(ref, self._choice(place).view) for place, ref in refs.items()]
-        self.reads = dict(zip(refs, objects.reader.read_all(wanted), strict=True))
-        reads = {read.landed: read for read in self.reads.values()}
         if len(reads) == 1:
             await next(iter(reads))
         elif reads:
@@ -129,6 +123,23 @@ class Job(msgspec.Struct, eq=False):
             r.landed.done and r.failed for r in reads.values()
         ):
             await self.admitted
+
+    def read_arguments_here(self, objects: Objects) -> None:
+        """Do the same on a thread that may block, save that `take_arguments` ends the wait."""
+        if not (self.is_ready() or self.copy_now(objects)):
+            reads = self._start_reads(objects)
+            if self.admitted is not None and not any(r.landed.done and r.failed for r in reads):
+                self.admitted.block()
+
+    def _start_reads(self, objects: Objects) -> list[Read[Any]]:
+        assert self.packed is not None
+        refs: dict[int | str | None, Any] = {p: self.packed.refs[i] for p, i in self.call.awaited}
+        refs |= {place: ItemRef(refs[place], keys) for place, keys in self._keys(objects).items()}
+        if self.packed.stored is not None:
+            refs[None] = objects.ref_to(self.packed)
+        wanted = [(ref, self._choice(place).view) for place, ref in refs.items()]
+        self.reads = dict(zip(refs, objects.reader.read_all(wanted), strict=True))
+        return list(self.reads.values())
 
     def _await_calls(self, objects: Objects) -> Steps[None]:
         """Wait for the calls among its arguments, until one has failed or has tensors to read."""

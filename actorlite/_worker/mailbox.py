@@ -9,7 +9,8 @@ An urgent call takes no lane and no slot.
 import asyncio
 import contextlib
 from collections import OrderedDict, deque
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
+from time import monotonic
 from typing import Any
 
 from actorlite._calls import routing
@@ -24,7 +25,7 @@ from actorlite._refs.ref import Packed
 from actorlite._rpc import messages
 from actorlite._rpc.buffers import ReceiveBuffer
 from actorlite._rpc.link import Link
-from actorlite._rpc.messages import Call, Drain, Failure, Ping, RefId, Refused, Target
+from actorlite._rpc.messages import Boot, Call, Drain, Failure, Ping, RefId, Refused, Target
 from actorlite._worker.job import Job
 from actorlite._worker.runner import Runner
 
@@ -42,12 +43,14 @@ _READ_BY_THE_LOOP: tuple[type, ...] = (
 class Mailbox:
     """Queues calls on the actor's loop. Only `_close` and the `_on_` handlers run elsewhere."""
 
-    def __init__(self, process: Process, name: str, max_concurrency: int | None, max_pending: int):
+    def __init__(self, process: Process, boot: Boot) -> None:
+        name, max_concurrency = boot.assignment.name, boot.max_concurrency
         self.loop = asyncio.get_running_loop()
         self.init: asyncio.Future[Job] = self.loop.create_future()
         self.main_task: asyncio.Task[None] | None = None  # runs __init__, and waits for `drained`
         self.drained = asyncio.Event()  # told to stop, and no call is left
-        self.runner = Runner(process, name, max_concurrency == 1, self._spawn, self._count_finished)
+        self.on_stop: Callable[[], None] = lambda: None  # called on the I/O thread
+        self.is_terminated = False  # it was told to stop only for its own SIGTERM
         self.ended = 0  # calls, so far
         self._objects = process.objects
         self._name = name
@@ -59,13 +62,21 @@ class Mailbox:
         self._unanswered = process.objects.self_waits.calls
         self._jobs: dict[RefId, Job] = {}  # whoever reads a call adds it; the loop removes it
         self._arrived = deque[Job]()  # in order, whichever thread has read them
-        self._max_pending = max_pending
+        self._max_pending = boot.max_pending
         self._nbytes = 0  # of their arguments
         self._stopping = False  # this and the next two are written by the I/O thread
         self._refusing = False
         self._stoppers: set[str] = set()
         self._draining = False
         self._taking = False  # the loop is acting on a message, and then looks at `_arrived`
+        parts = process, name, max_concurrency == 1, self._spawn, self._count_finished
+        if boot.threads is None:
+            self.runner = Runner(*parts)
+        else:
+            from actorlite._worker.threaded_runner import ThreadedRunner  # as few actors need it
+
+            self.runner = ThreadedRunner(boot.threads, self._jobs, *parts)
+        self._runs_at_once = self._slots is None and boot.threads is None
         self._links = links = process.links
         links.handlers.update({Call: self._on_call, Drain: self._on_drain})
         links.handlers.update({messages.Cancel: self._on_cancel, messages.Credit: self._on_credit})
@@ -115,14 +126,14 @@ class Mailbox:
         """Make a job for a call, or refuse it, on the thread that has read it."""
         id, arguments = (link.peer, call.id), call.arguments
         if type(arguments) is bytes and not call.loans:
-            job = Job(link, call, id, len(arguments), Packed(arguments))
+            job = Job(link, call, id, len(arguments), monotonic(), Packed(arguments))
         else:
             packed, admitted = self._objects.table.accept(link.peer, arguments)
             if call.loans:
                 self._objects.forwarder.borrow(link, call, packed)
             for index in call.promised:
                 self._objects.table.expect_promise(packed.refs[index], link)
-            job = Job(link, call, id, len(packed.pickle), packed, admitted)
+            job = Job(link, call, id, len(packed.pickle), monotonic(), packed, admitted)
         if self._stopping and (self._refusing or link.peer in self._stoppers):
             text = f"{self._name} has been stopped, and refused {call.name}(). Spawn a new actor."
             self._refuse(job, ActorDiedError(text), stopping=True)
@@ -182,6 +193,8 @@ class Mailbox:
     def _on_drain(self, link: Link, drain: Drain) -> None:
         if drain.cancel:
             self.runner.abandoned = True  # set from here, so that no queued call starts
+        self.is_terminated = drain.terminated
+        self.on_stop()
         self._links.io.start(self._close(drain))
 
     async def _close(self, drain: Drain) -> None:
@@ -204,7 +217,7 @@ class Mailbox:
             call = job.call
             if call.loans and self._linger(job):
                 return
-            is_next = runner.is_free and not self._lanes and self._slots is None
+            is_next = runner.is_free and not self._lanes and self._runs_at_once
             is_bare = type(call.arguments) is bytes and not call.loans
             if not (is_next and (is_bare or job.copy_now(self._objects)) and runner.run_now(job)):
                 self._queue(job)
@@ -279,7 +292,10 @@ class Mailbox:
             # No slot is taken while a ref is unfinished, and no tensor is read without a slot.
             await job.await_refs(self._objects)
             job.has_slot = await self._slots.acquire()
-        await job.read_arguments(self._objects)
+        if self.runner.has_threads and not self.runner.is_async(job):
+            await job.await_refs(self._objects)  # its thread will read them
+        else:
+            await job.read_arguments(self._objects)
 
     def _cancel(self, job: Job) -> None:
         lane = self._lanes.get(job.link.peer)

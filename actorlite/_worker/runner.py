@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine
 from time import monotonic
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
-from typing import Any, NoReturn
+from typing import Any, TypeVar
 
 from actorlite._calls.process import Process
 from actorlite._data.objects import pickle_scalars
@@ -19,8 +19,12 @@ from actorlite._refs.ref import Packed
 from actorlite._rpc.link import Link
 from actorlite._rpc.messages import Failure, Result, Target
 from actorlite._serialize import exceptions
+from actorlite._worker import mistakes
 from actorlite._worker.job import Job
-from actorlite._worker.stream_sender import TURN, StreamSender
+from actorlite._worker.stream_sender import TURN, RunStep, StreamSender
+
+T = TypeVar("T")
+_Outcome = tuple[Packed | None, Failure | None] | None  # None for a call that was cancelled
 
 _GENERATORS = frozenset({GeneratorType, AsyncGeneratorType})
 _METHOD = Target.METHOD  # an enum's attributes are slow to look up
@@ -30,6 +34,8 @@ log = logging.getLogger("actorlite")
 
 class Runner:
     """Runs calls on the actor's loop: plain methods at once, and async ones as tasks."""
+
+    has_threads = False
 
     def __init__(
         self,
@@ -73,12 +79,23 @@ class Runner:
         call = job.call
         if call.streams or call.target is not _METHOD:
             return call.streams or call.target is Target.ASYNC_FUNCTION
-        known = self._async_methods.get(call.name)
+        return self._is_async_method(call.name)
+
+    def _is_async_method(self, name: str) -> bool:
+        known = self._async_methods.get(name)
         if known is None:
-            member = inspect.getattr_static(self.instance, call.name, None)
+            member = inspect.getattr_static(self.instance, name, None)
             known = inspect.iscoroutinefunction(getattr(member, "__func__", member))
-            self._async_methods[call.name] = known
+            self._async_methods[name] = known
         return known
+
+    async def run_plain(self, work: Callable[[], T]) -> T:
+        """Run some of the user's code that is no call, wherever plain methods run."""
+        return work()
+
+    def _step_runner(self, job: Job) -> RunStep | None:
+        """Return what is to run the steps of a plain generator, if the loop is not."""
+        return None
 
     def run_now(self, job: Job) -> bool:
         """Run a quick plain method's job at once. Call it outside any task, and if `is_free`."""
@@ -159,7 +176,9 @@ class Runner:
                 begun = bound[0](*bound[1], **bound[2])
                 del bound  # the method alone decides how long its arguments live
                 if job.call.streams:
-                    begun = StreamSender(self._objects, job, self._where(job)).run(begun)
+                    begun = StreamSender(self._objects, job, self._where(job)).run(
+                        begun, self._step_runner(job)
+                    )
             elif job.cancelled and job.task is not None:
                 job.task.cancel()
                 job.task = None  # so that it is cancelled only once
@@ -187,36 +206,40 @@ class Runner:
         if call.name not in self._quick:
             self._poller.unmute()
         try:
-            args, kwargs = job.take_arguments(self._objects)
-            if call.target is _METHOD:
-                return getattr(self.instance, call.name), args, kwargs
-            return args[0], (self.instance, *args[1:]), kwargs
+            return self._take_call(job)
         except BaseException as error:
             self.fail(job, error, relayed=True)
             return None
 
+    def _take_call(self, job: Job) -> tuple[Callable[..., Any], Any, dict[str, Any]]:
+        args, kwargs = job.take_arguments(self._objects)
+        if job.call.target is not _METHOD:
+            return args[0], (self.instance, *args[1:]), kwargs
+        if not callable(method := getattr(self.instance, job.call.name)):
+            raise mistakes.not_a_method(self._name, job.call.name, method)
+        return method, args, kwargs
+
     def succeed(self, job: Job, result: list[Any]) -> None:
         """Answer with the value in `result`. It is in a list so that packing it can drop it."""
         if self._objects.table.forked:
-            _end_fork(SystemExit())
+            self._leave_if_forked(SystemExit())
         if job.cancelled:
             self._on_finished(job)
             return
         try:
             data = pickle_scalars(result, result[0])
-            packed = Packed(data) if data else self._pack(job, result)
+            packed = Packed(data) if data else self._pack(job, result, len(self._unanswered) == 1)
         except BaseException as error:
             self.fail(job, error)
         else:
             self._answer(job, packed, None)
 
-    def _pack(self, job: Job, result: list[Any]) -> Packed:
+    def _pack(self, job: Job, result: list[Any], is_alone: bool) -> Packed:
         if type(result[0]) in _GENERATORS:
             raise SerializationError(
                 f"{self._where(job)} returned a generator. To stream its items, make the "
                 "method a generator itself, with `yield from`, or `async for` and `yield`."
             )
-        is_alone = len(self._unanswered) == 1
         packed = self._objects.pack_result(
             result,
             lambda: (f"return from {self._where(job)}", [("result", each) for each in result]),
@@ -227,22 +250,30 @@ class Runner:
         return packed
 
     def fail(self, job: Job, error: BaseException, relayed: bool = False) -> None:
-        if self._objects.table.forked:
-            _end_fork(error)
+        self._conclude(job, self._pack_failure(job, error, relayed))
+
+    def _pack_failure(self, job: Job, error: BaseException, relayed: bool) -> _Outcome:
+        self._leave_if_forked(error)
         packed = None
         if job.cancelled:
             if not isinstance(error, asyncio.CancelledError):
                 text = exceptions.describe(error, self._where(job), relayed).traceback
                 log.error("A call failed after it had been cancelled. %s", text)
-            self._on_finished(job)
-            return
-        self.failures += 1
+            return None
+        mistakes.explain(error)
         if exceptions.can_travel(error):
             try:
                 packed = self._objects.pack(error, lambda: ("send an exception", []))
             except BaseException:
                 packed = None  # it arrives as a RemoteError
-        self._answer(job, packed, exceptions.describe(error, self._where(job), relayed))
+        return packed, exceptions.describe(error, self._where(job), relayed)
+
+    def _conclude(self, job: Job, outcome: _Outcome) -> None:
+        if outcome is None:
+            self._on_finished(job)
+        else:
+            self.failures += outcome[1] is not None
+            self._answer(job, *outcome)
 
     def _answer(self, job: Job, packed: Packed | None, failure: Failure | None) -> None:
         self._on_finished(job)  # first: whoever has the answer may count on the room that it left
@@ -269,10 +300,10 @@ class Runner:
     def _where(self, job: Job) -> str:
         return f"{self._name}.{job.call.name}()"
 
-
-def _end_fork(error: BaseException) -> NoReturn:
-    """End a forked child that has run off the end of a method, so that it serves no call."""
-    if isinstance(error, SystemExit) and isinstance(error.code or 0, int):
-        os._exit(int(error.code or 0))
-    traceback.print_exception(error)
-    os._exit(1)
+    def _leave_if_forked(self, error: BaseException) -> None:
+        """End a forked child that has run off the end of a method, so that it serves no call."""
+        if self._objects.table.forked:
+            if isinstance(error, SystemExit) and isinstance(error.code or 0, int):
+                os._exit(int(error.code or 0))
+            traceback.print_exception(error)
+            os._exit(1)

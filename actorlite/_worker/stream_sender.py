@@ -2,7 +2,8 @@
 
 import asyncio
 from collections import deque
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from functools import partial
 from time import monotonic
 from typing import Any
 
@@ -15,6 +16,8 @@ from actorlite._worker.job import Job
 TURN = 0.001  # seconds that calls may hold the loop in a row, before its other work gets a turn
 
 _END = object()
+
+RunStep = Callable[[Callable[[], Any]], Awaitable[Any]]  # on another thread
 
 
 class StreamSender:
@@ -36,7 +39,7 @@ class StreamSender:
         if not self._signal.done:
             self._signal.settle(None)
 
-    async def run(self, source: Any) -> None:
+    async def run(self, source: Any, run_step: RunStep | None) -> None:
         """Send every item. However this ends, the generator's `finally` has run by then."""
         if isinstance(source, AsyncIterator):
             try:
@@ -50,18 +53,23 @@ class StreamSender:
                 if hasattr(source, "aclose"):
                     await source.aclose()
         elif isinstance(source, Iterator):
+            step = partial(self._advance, source)
             try:
-                while (box := [next(source, _END)])[0] is not _END:
-                    self._send(box)
+                while step() if run_step is None else await run_step(step):
                     await self._pause()
             finally:
-                if hasattr(source, "close"):
-                    source.close()
+                if close := getattr(source, "close", None):
+                    close() if run_step is None else await run_step(close)
         else:
             raise TypeError(
                 f"{self._where} is a generator, but a decorator has made it return a "
                 f"{type(source).__name__}. Call it from another method."
             )
+
+    def _advance(self, source: Iterator[Any]) -> bool:
+        if has_item := (box := [next(source, _END)])[0] is not _END:
+            self._send(box)
+        return has_item
 
     def _send(self, box: list[Any]) -> None:
         """Send the one item in `box`, and take it out."""

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import actorlite as al
+from actorlite._core.operation import NoFuture
 from support import ROOT, run_script
 
 HERE = Path(__file__).parent
@@ -22,6 +23,8 @@ def signature(function):
 def members(title, cls):
     for name in sorted(name for name in dir(cls) if not name.startswith("_")):
         member = getattr(cls, name)
+        if member is getattr(NoFuture, name, None):
+            continue  # it only raises an error
         if not inspect.isfunction(member):
             yield f"{title}.{name}"
         elif member.__module__.startswith("actorlite"):

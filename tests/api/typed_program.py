@@ -42,6 +42,10 @@ async def right() -> None:
         assert_type(await al.get(stored, view=True), dict[str, float])
         assert_type(al.get(stored).result(), dict[str, float])
         assert_type((await al.wait([stored]))[0], list[al.Ref[dict[str, float]]])
+        assert_type(await al.gather([stored]), list[dict[str, float]])
+        assert_type(stored.future().result(), dict[str, float])
+        async for finished in al.as_completed([stored]):
+            assert_type(finished, al.Ref[dict[str, float]])
 
         learner = assert_type(await al.spawn(Learner, 0.5, name="a"), al.Handle[Learner])
         assert_type(await al.options(cpus=0).spawn(Learner, al.put(0.5)), al.Handle[Learner])

@@ -9,6 +9,7 @@ import sys
 import textwrap
 from pathlib import Path
 
+import pexpect
 import psutil
 import pytest
 
@@ -368,3 +369,75 @@ async def test_calls_to_a_restartable_actor_over_a_lost_link_fail_in_time(cluste
         """)
     )
     assert all(map(ends, nodes))
+
+
+async def test_sigterm_to_every_process_of_a_job_lets_the_script_drain_on_every_host(cluster):
+    made = cluster(2)
+    tasks = launch(
+        made,
+        """
+        import signal, threading
+
+        class Closing(Worker):
+            def __enter__(self): pass
+            def __exit__(self, *error): print("closed")
+            def slow(self):
+                time.sleep(1)
+                return "finished"
+
+        told = threading.Event()
+        signal.signal(signal.SIGTERM, lambda *_: told.set())
+        with al.start():
+            actors = al.Group([al.options(host=h).spawn(Closing).result() for h in ("h0", "h1")])
+            running = actors.slow()
+            print("ready", flush=True)
+            while not told.wait(0.1):
+                pass
+            print(*running.result(), *actors.echo("saved").result())
+            al.stop(actors).result()
+        """,
+    )
+    assert tasks[0].stdout.readline() == "ready\n"
+    for root in [inside(task) for task in tasks]:
+        for process in [root, *root.children(recursive=True)]:
+            process.terminate()
+    said = ends(tasks[0])
+    assert "finished finished saved saved" in said and said.count("closed") == 2
+    assert "Traceback" not in ends(tasks[1], 128 + signal.SIGTERM)
+    await made.is_empty()
+
+
+async def test_a_breakpoint_on_one_host_is_reached_from_another_with_no_new_port(cluster):
+    made = cluster(3)
+    nodes = made.nodes()
+    driver = made.drive(
+        """
+        def look(self):
+            secret = 41
+            breakpoint()
+            return secret
+
+        def ports(self):
+            return subprocess.check_output(["ss", "-Hltn"])
+
+        with al.start(listen="10.9.0.1:7000", hosts=3):
+            actor, neighbour = on("h1"), on("h1")
+            before, ref = al.call(neighbour, ports).result(), al.call(actor, look)
+            while not os.path.exists(os.path.expanduser("~/attached")):
+                time.sleep(0.01)
+            print(al.call(neighbour, ports).result() == before, flush=True)
+            print(ref.result())
+        """
+    )
+    hint = next(line for line in driver.stdout if "Attach with" in line)
+    command = [*made.hosts[2].prefix(), sys.executable, "-m", *hint.split("with: ")[1].split()]
+    with pexpect.spawn(command[0], command[1:], encoding="utf-8") as child:
+        child.expect_exact("(Pdb) ")
+        (made.folder / "attached").touch()
+        assert driver.stdout.readline() == "True\n"
+        child.sendline("secret += 1")
+        child.sendline("c")
+        child.expect(pexpect.EOF)
+    assert ends(driver) == "42\n"
+    for node in nodes:
+        ends(node)

@@ -1,11 +1,16 @@
 import io
+import itertools
+import re
 import sys
 import threading
 
+import pexpect
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import actorlite as al
-from actorlite._cluster.node import printing
+from actorlite._cluster.node import output, printing
 from cast import Worker
 from support import eventually, run_script
 
@@ -89,3 +94,66 @@ def test_a_flood_with_no_line_break_does_not_exhaust_the_driver(tmp_path):
         print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0], file=report)
     """
     assert int(run_script(tmp_path, source)) < 100_000  # KiB
+
+
+def screen(text):
+    """Return the lines that a terminal would be left with."""
+    lines, row, column = [""], 0, 0
+    for part in re.findall(r"\x1b\[\??\d*\w|[^\x1b]", text):
+        if part == "\n":
+            row, column = row + 1, 0
+            lines += [""] * (row == len(lines))
+        elif part == "\r":
+            column = 0
+        elif part == "\x1b[A":
+            row -= 1
+        elif part == "\x1b[K":
+            lines[row] = lines[row][:column]
+        elif len(part) == 1:
+            lines[row] = lines[row][:column].ljust(column) + part + lines[row][column + 1 :]
+            column += 1
+    return [re.sub(r" pid=\d+|\|.*\|| \[.*", "", line).rstrip() for line in lines if line.strip()]
+
+
+def test_a_progress_bar_is_redrawn_in_place_on_a_terminal(tmp_path):
+    (tmp_path / "script.py").write_text("""if True:
+        import tqdm, actorlite as al
+
+        class Trainer:
+            def begin(self):
+                self.bar = tqdm.tqdm(total=20, desc="epochs", mininterval=0)
+                self.bar.update(7)
+
+            def finish(self):
+                for _ in range(13):
+                    list(tqdm.trange(5, desc="inner", leave=False, mininterval=0))
+                    self.bar.update()
+                self.bar.close()
+
+        with al.start():
+            trainer, other = al.spawn(Trainer).result(), al.options(name="B").spawn(Trainer).result()
+            trainer.begin()
+            input()
+            al.call(other, lambda _: print("a line")), al.stop(other).result()
+            trainer.finish().result()
+    """)
+    options = {"cwd": tmp_path, "encoding": "utf-8", "echo": False}
+    with pexpect.spawn(sys.executable, ["script.py"], **options) as child:
+        child.logfile_read = io.StringIO()
+        child.expect("7/20")  # with nothing written after it
+        child.sendline()
+        child.expect(pexpect.EOF)
+    assert screen(child.logfile_read.getvalue()) == [
+        "(Trainer) epochs:  35% 7/20",
+        "(B) a line",
+        "(Trainer) epochs: 100% 20/20",
+    ]
+
+
+@given(st.lists(st.sampled_from(["a", "é", "\r", "\n", "\r\n"])), st.data())
+def test_however_output_is_cut_each_line_shows_its_text_after_one_prefix(parts, data):
+    raw, prefixer = "".join(parts).encode(), output.Prefixer("> ")
+    cuts = [0, *sorted(data.draw(st.lists(st.integers(0, len(raw))))), len(raw)]
+    text = "".join(prefixer.feed(raw[start:stop]) for start, stop in itertools.pairwise(cuts))
+    shown = [line for line in screen(text + prefixer.feed(b"", is_last=True)) if line != ">"]
+    assert shown == [f"> {line}" for line in screen(raw.decode())]

@@ -7,6 +7,7 @@ import re
 import signal
 import subprocess
 import sys
+import time
 
 import numpy as np
 import pytest
@@ -296,3 +297,27 @@ def test_doctor_tries_each_pair_of_gpus_and_finds_the_one_that_spoils_bytes(eigh
 def test_doctor_tries_the_routes_for_gpu_memory():
     out = run("doctor")[1]
     assert re.search(r"cuda_ipc +GPU .* GB/s.*\n +nixl +GPU .* GB/s", out), out
+
+
+async def test_status_shows_memory_and_the_oldest_call_and_finds_a_runtime_by_pid(runtime):
+    def load(pid):
+        found = json.loads(run("status", "--json", "--pid", str(pid))[1])
+        return next(each["load"] for each in found["processes"] if each["name"] == "Worker")
+
+    actor = await al.spawn(Worker)
+    idle = load(os.getpid())
+    await al.call(actor, lambda self: self.keep(b"x" * (100 << 20)))
+    began, calls = time.monotonic(), [actor.after("gate"), actor.hang()]
+    busy = load(await actor.pid())
+    assert (idle["oldest_call"], idle["oldest_call_seconds"]) == ("", 0)
+    assert (
+        busy["oldest_call"] == "after"
+        and 0 < busy["oldest_call_seconds"] < time.monotonic() - began
+    )
+    assert 95 << 20 < busy["memory_bytes"] - idle["memory_bytes"] < 110 << 20
+    assert re.search(
+        r"Worker .* 1\d\d MiB +after\(\), \d+ s", run("status", f"--pid={os.getpid()}")[1]
+    )
+    code, _, err = run("stack", "Worker", "--pid", "1")
+    assert code == 1 and "Process 1 is not the driver" in err
+    await al.cancel(calls)

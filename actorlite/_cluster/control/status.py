@@ -43,7 +43,9 @@ class StatusCollector:
         for process in processes:
             if answer := answers.get(process.peer):
                 process.pid, process.load = answer.pid, answer.load
-                if process.state == "up" and not answer.ready:
+                if answer.load.breakpoint:
+                    process.state = "paused"
+                elif process.state == "up" and not answer.ready:
                     process.state = "starting"
             elif process.state == "up":
                 process.state = "silent"

@@ -1,5 +1,7 @@
 """Answers the requests that start, find and stop actors and placement groups."""
 
+import logging
+import signal
 from collections.abc import Callable
 
 import anyio
@@ -20,6 +22,9 @@ from actorlite._rpc.messages import Call, Cause, Message
 # Of `host_timeout`: how long a process may live on once its link to the driver has closed, and how
 # long calls are held for a process that only their sender has lost.
 _LOST_BY_DRIVER, _LOST_BY_CALLER = 0.5, 0.8
+_SIGTERM_GRACE = 10.0  # seconds
+
+log = logging.getLogger("actorlite")
 
 
 class Supervisor:
@@ -35,12 +40,14 @@ class Supervisor:
         self._records = self._actors.records
         self._host_timeout = host_timeout
         self._keep = keep
+        self._has_handler = False  # for SIGTERM, at any time so far, as one may remove itself
         handlers: dict[type, Callable[..., object]] = {
             messages.Spawn: self._on_spawn,
             messages.Reserve: self._on_reserve,
             messages.Undo: self._on_undo,
             messages.Ready: self._on_ready,
             messages.Stop: self._on_stop,
+            messages.Terminated: self._on_terminated,
             messages.AskHosts: self.tasks.answering(self._list_hosts),
             messages.Lookup: self.tasks.answering(self._look_up),
             messages.Locate: self.tasks.answering(self._locate),
@@ -50,6 +57,7 @@ class Supervisor:
         links.on_lost.append(self._on_lost)
 
     def _on_spawn(self, link: Link, spawn: messages.Spawn) -> None:
+        self._look_for_handler()
         inits, spawn.inits = [self._keep(link, call) for call in spawn.inits], []
         self.workloads.start(Gang(self._actors, link, spawn, inits))
 
@@ -83,14 +91,39 @@ class Supervisor:
             self.tasks.start(self._drain, record, link)
         link.confirm(stop.id, settled(None) if record is None else record.gone)
 
-    async def _drain(self, record: ActorRecord, link: Link) -> None:
+    def _look_for_handler(self) -> bool:
+        self._has_handler |= callable(signal.getsignal(signal.SIGTERM))
+        return self._has_handler
+
+    def _on_terminated(self, link: Link, message: messages.Terminated) -> None:
+        record = self._records.get(link.peer)
+        process = record and record.process
+        if self._look_for_handler() and not message.again:
+            who = process.who if process else "A node"
+            log.info("%s has had SIGTERM, and is left for the script's handler to end.", who)
+            link.send(messages.Ok(message.id))
+            return
+        link.refuse(message.id, LookupError("The script will not end it."))
+        if record is not None and process and record.state.stop_reason is None:
+            self.tasks.start(self._terminate, record, process)
+
+    async def _terminate(self, record: ActorRecord, process: Incarnation) -> None:
+        """Let a process finish its calls. Its end counts as a crash, so it may be restarted."""
+        await self._drain(record, self.links.to(self.links.me), terminated=True)
+        with anyio.move_on_after(_SIGTERM_GRACE):
+            await process.exit
+        if not process.exit.done:
+            text = f"was killed, as it had not ended {_SIGTERM_GRACE:g} s after SIGTERM"
+            record.fault(process, Cause(text, exit_code=-signal.SIGKILL))
+
+    async def _drain(self, record: ActorRecord, link: Link, terminated: bool = False) -> None:
         stopper = link.peer
         if record.assignment.restartable:  # it holds calls until it has our answer to its `Locate`
             await link.ask(messages.Ping(self.links.next_id()), BestEffortRequest())
         if record.process is not None:
             peer = record.process.peer
             others = {self.links.me, peer, *self.processes.watchers[peer]} - {stopper}
-            self.links.to(peer).send(messages.Drain(callers=(stopper, *others)))
+            self.links.to(peer).send(messages.Drain(False, (stopper, *others), terminated))
 
     def _on_lost(self, peer: str) -> None:
         record = self._records.get(peer)

@@ -153,7 +153,7 @@ class NodeAgent:
             peer = peer_name(runtime_of(links.me), launch.number, listener.getsockname())
 
             def start() -> Child:
-                limits = spec.max_concurrency, spec.max_pending
+                chosen = spec.max_concurrency, spec.max_pending, spec.threads, spec.script
                 boot = Boot(
                     peer,
                     links.driver,
@@ -162,7 +162,7 @@ class NodeAgent:
                     assignment,
                     device,
                     binding.node,
-                    *limits,
+                    *chosen,
                 )
                 marker = f"{self._marker}{launch.number}"
                 return Child(spec, boot, env | spec.env, listener, marker)

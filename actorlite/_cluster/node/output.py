@@ -1,6 +1,11 @@
-"""Forwards a worker's output a line at a time with a prefix, or has it written to a file."""
+"""Forwards a worker's output with a prefix on each line, or has it written to a file.
+
+A line is held back until it is whole, so that actors' lines do not mix. The exception is one with a
+carriage return in it, which is a progress bar and has to show as it changes.
+"""
 
 import asyncio
+import codecs
 import io
 import os
 import re
@@ -15,14 +20,15 @@ _TAIL_WIDTH = 300
 
 class Sink(Protocol):
     def print(self, stream: str, text: str) -> None:
-        """Take whole lines, without blocking."""
+        """Take whole lines or a progress bar, without blocking."""
 
     async def flush(self) -> None:
         """Wait, briefly, until they have been written."""
 
 
 def _last_lines(data: bytes) -> list[str]:
-    lines = [line.decode(errors="replace")[:_TAIL_WIDTH] for line in data.splitlines()]
+    shown = (line.rstrip(b"\r").rpartition(b"\r")[2] for line in data.split(b"\n"))
+    lines = [line.decode(errors="replace")[:_TAIL_WIDTH] for line in shown]
     return [line for line in lines if line.strip()][-_TAIL_LINES:]
 
 
@@ -44,15 +50,46 @@ class LogFile:
         self.file.close()
 
 
+class Prefixer:
+    """Puts a prefix at the start of each line of one stream, and after each carriage return."""
+
+    def __init__(self, prefix: str) -> None:
+        self._prefix = prefix
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        # A bar is erased by writing spaces over it, and then its prefix must go too.
+        self._erasing = re.compile(rf"\r{re.escape(prefix)}(?=( |\x1b\[A)+(\r|\Z))")
+        self._held = ""
+        self._last = "\n"  # the last character that was passed on
+
+    def feed(self, data: bytes, is_last: bool = False) -> str:
+        text, self._held = self._held + self._decoder.decode(data, is_last), ""
+        end = text.rfind("\n") + 1
+        is_bar = "\r" in text[end:] or (not end and self._last != "\n")
+        if is_last or len(text) - end > _LONGEST_LINE:
+            text += "\n" * ((text[-1:] or self._last) != "\n")
+        elif not is_bar:
+            text, self._held = text[:end], text[end:]
+        if not text:
+            return ""
+        prefix, before, self._last = self._prefix, self._last, text[-1]
+        start = {"\n": prefix, "\r": "\r" + prefix}.get(before, "")
+        if text[0] == "\r" or (before, text[0]) == ("\r", "\n"):
+            start = ""
+        # Whole strings at a time, since a flood can be millions of lines.
+        text = text.replace("\r\n", "\n")
+        text = text[:-1].replace("\n", "\n" + prefix).replace("\r", "\r" + prefix) + text[-1]
+        text = start + text.replace(prefix + "\r", "\r")
+        return self._erasing.sub("\r" + " " * len(prefix), text) if "\r" in text else text
+
+
 class Output:
     """Reads a worker's stdout and stderr on the I/O thread, whether or not anyone wants them."""
 
     def __init__(self, sink: Sink | None, prefix: str, pipes: dict[str, io.FileIO]) -> None:
         # A tail for each stream, so that a crash's stack dump does not push out the last prints.
         self._tails = dict.fromkeys(pipes, b"")
-        self._partial = dict.fromkeys(pipes, b"")
+        self._prefixers = {stream: Prefixer(prefix) for stream in pipes}
         self._sink = sink
-        self._prefix = prefix
         self._pipes = pipes
         self._loop = asyncio.get_running_loop()
         for stream, pipe in pipes.items():
@@ -91,15 +128,5 @@ class Output:
         pipe.close()
 
     def _forward(self, stream: str, data: bytes, everything: bool) -> None:
-        if self._sink is None:
-            return
-        data = self._partial[stream] + data
-        # A carriage return ends a line too, or a progress bar would show only when it was done.
-        end = max(data.rfind(b"\n"), data.rfind(b"\r", 0, -1)) + 1
-        if everything or len(data) - end > _LONGEST_LINE:
-            end = len(data)
-        self._partial[stream] = data[end:]
-        if end:  # whole strings at a time, since a flood can be millions of lines
-            text = data[:end].decode(errors="replace").replace("\r\n", "\n").replace("\r", "\n")
-            text = text.removesuffix("\n").replace("\n", f"\n{self._prefix}")
-            self._sink.print(stream, f"{self._prefix}{text}\n")
+        if self._sink is not None and (text := self._prefixers[stream].feed(data, everything)):
+            self._sink.print(stream, text)

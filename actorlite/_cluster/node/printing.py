@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import re
 import sys
 import threading
 from typing import Any
@@ -13,6 +14,8 @@ from actorlite._rpc.messages import Print
 
 BACKLOG = 16 << 20  # characters; past this, output is dropped and counted
 _COST_OF_A_WRITE = 400  # as if in characters, so that many short lines are bounded too
+_REDRAWN = re.compile(r"\r([^\r\n]+)")
+_CLEARED_AND_UNWRAPPED = "\r\x1b[K\x1b[?7l\\1\x1b[?7h"  # one that wrapped would scroll at each step
 
 
 class _Bounded:
@@ -57,12 +60,30 @@ class Printer(_Bounded):
     def __init__(self) -> None:
         super().__init__()
         self._thread = ThreadPool("print", most=1)
+        self._open: str | None = None  # the stream whose last line is a bar; for that thread only
 
     def close(self) -> None:
         self._thread.close(timeout=1)
 
     def _pass_on(self, stream: str, text: str) -> Future[Any]:
-        return self._thread.run(_write, stream, text)
+        return self._thread.run(self._write, stream, text)
+
+    def _write(self, stream: str, text: str) -> None:
+        file = sys.stdout if stream == "stdout" else sys.stderr  # notebooks and tests replace them
+        with contextlib.suppress(OSError, ValueError, AttributeError):  # closed, or None
+            is_open = not text.endswith("\n")
+            is_terminal = hasattr(file, "isatty") and file.isatty()
+            if self._open is not None and (self._open == stream or is_terminal):
+                text = "\n" * text.startswith("(") + text  # a new line must not run on from a bar
+                self._open = None
+            self._open = stream if is_open else self._open
+            if is_terminal:
+                text = _REDRAWN.sub(_CLEARED_AND_UNWRAPPED, text)
+            try:
+                file.write(text)
+            except UnicodeEncodeError:
+                file.write(text.encode("ascii", "backslashreplace").decode())
+            file.flush()
 
 
 class Forwarder(_Bounded):
@@ -74,13 +95,3 @@ class Forwarder(_Bounded):
 
     def _pass_on(self, stream: str, text: str) -> Future[Any]:
         return self._links.to(self._links.driver).ask(Print(self._links.next_id(), stream, text))
-
-
-def _write(stream: str, text: str) -> None:
-    file = sys.stdout if stream == "stdout" else sys.stderr  # notebooks and tests replace them
-    with contextlib.suppress(OSError, ValueError, AttributeError):  # closed, or None
-        try:
-            file.write(text)
-        except UnicodeEncodeError:
-            file.write(text.encode("ascii", "backslashreplace").decode())
-        file.flush()

@@ -42,6 +42,7 @@ from actorlite._worker.boot import main
 gc.freeze(), gc.enable()
 del gc, sys, marshal, _socket, stdin, file, first, last
 globals().pop("main")(globals().pop("boot"), *globals().pop("fds"))"""
+_WAIT_AND_RUN = 'trap "" TERM; read _ || exec "$@"'  # a launcher's SIGTERM reaches the shell too
 _PACKAGE_ROOTS = [
     os.path.abspath(os.path.join(__file__, "../../../..")),
     os.path.abspath(os.path.join(actorlite_transports.__file__, "../..")),
@@ -205,7 +206,7 @@ class OrphanReaper:
         self._process = None
         with reading, contextlib.suppress(OSError):  # an image may have no shell
             self._process = subprocess.Popen(
-                ["/bin/sh", "-c", 'read _ || exec "$@"', "actorlite-orphan-reaper", *script],
+                ["/bin/sh", "-c", _WAIT_AND_RUN, "actorlite-orphan-reaper", *script],
                 stdin=reading,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import signal
 from typing import NamedTuple
 
 from actorlite._cluster import joining
@@ -12,7 +13,7 @@ from actorlite._core.future import Future, wait_first
 from actorlite._core.threads import IoThread
 from actorlite._rpc import watchdog
 from actorlite._rpc.dispatch import LinkTable
-from actorlite._rpc.messages import Dismiss
+from actorlite._rpc.messages import Dismiss, Terminated
 from actorlite_transports.memory.limits import usable_cpus
 
 log = logging.getLogger("actorlite")
@@ -30,6 +31,7 @@ class Node(NamedTuple):
     name: str | None
     own_address: str | None  # of the interface that the user has chosen
     stop: Future[int]  # settled with the number of a signal
+    insist: Future[None]  # by any signal but a first SIGTERM
 
     async def serve(self, timeout: float, patient: bool = False) -> int | None:
         """Serve one runtime. Returns the script's exit code instead, if there will be no more."""
@@ -74,7 +76,15 @@ class Node(NamedTuple):
         log.info("Joined as %r. Serving.", welcome.name)
         try:
             await wait_first(dismissed, lost, self.stop)
-            cut_off = lost.done and not dismissed.done
+            if self.stop.done and self.stop.value == signal.SIGTERM:
+                stay = link.ask(Terminated(links.next_id(), again=False))
+                await wait_first(dismissed, lost, self.insist, stay)
+                if stay.done and stay.error is None:
+                    log.info(
+                        "The script handles SIGTERM. Serving until its end, or another signal."
+                    )
+                    await wait_first(dismissed, lost, self.insist)
+            cut_off = lost.done and not dismissed.done and not self.stop.done
         finally:
             with contextlib.suppress(Exception):
                 await links.close()  # first, so that the driver starts nothing more here

@@ -28,6 +28,10 @@ def _stat(pid: int) -> tuple[bool, int, int, int]:
     return running, int(fields[1]), int(fields[3]), int(fields[19])
 
 
+def parent_of(pid: int) -> int:
+    return _stat(pid)[1]
+
+
 def start_time(pid: int) -> int:
     try:
         return _stat(pid)[3]
