@@ -40,7 +40,7 @@ PAGES = [
 def test_the_programs_in_the_docs_run(tmp_path, page):
     for source in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
         if "import pytest" in source:
-            arguments = '[__file__, "--asyncio-mode=auto", "-p", "no:cacheprovider"]'
+            arguments = ["script.py", "-c", str(ROOT / "pyproject.toml"), "-pno:cacheprovider"]
             source += f'if __name__ == "__main__": raise SystemExit(pytest.main({arguments}))'
         run_script(tmp_path, source)
 
