@@ -76,6 +76,8 @@ class AsCompleted(Generic[T]):
     def _take(self) -> Ref[T] | None:
         while self._arrivals.positions:
             if entry := self._left.pop(self._arrivals.positions.popleft(), None):
+                if not self._left:
+                    self._arrivals.ring()  # for any other consumer
                 return entry[0]
         return None
 
@@ -88,7 +90,7 @@ class AsCompleted(Generic[T]):
             signal, is_due = arrivals.signal, time.monotonic() >= self._deadline
             if is_due:
                 self._reader.links.waiter.read_now()
-            if ref := self._take():
+            if (ref := self._take()) or not self._left:
                 return ref
             if is_due:
                 raise TimeoutError(

@@ -54,9 +54,9 @@ def methods_of(cls: type, instance: object = None) -> dict[str, Method]:
 def has_getattr(cls: type) -> bool:
     """Return whether instances may have methods that `methods_of` cannot find."""
     return any(
-        base.__module__ != _TORCH_MODULE and isinstance(vars(base).get(name), types.FunctionType)
+        "__getattr__" in vars(base) or inspect.isfunction(vars(base).get("__getattribute__"))
         for base in cls.__mro__
-        for name in ("__getattr__", "__getattribute__")
+        if base.__module__ != _TORCH_MODULE
     )
 
 

@@ -22,9 +22,9 @@ def capture() -> ScriptSettings:
             handlers[name] = _describe(real)
     return ScriptSettings(
         argv=[str(word).encode(errors="surrogatepass") for word in sys.argv],
-        levels={name: each.level for name, each in plain.items() if each.level or not name},
+        levels={name: int(each.level) for name, each in plain.items() if each.level or not name},
         handlers=handlers,
-        disabled=logging.root.manager.disable,
+        disabled=int(logging.root.manager.disable),
     )
 
 
@@ -39,7 +39,10 @@ def apply(settings: ScriptSettings) -> None:
 def _describe(handlers: list[logging.Handler]) -> LogHandler:
     """Describe the handler that writes to the terminal, or else the one that takes the most."""
     handler = min(handlers, key=lambda each: (isinstance(each, logging.FileHandler), each.level))
-    formatter, head = handler.formatter, (handler.level, vars(handler).get("stream") is sys.stdout)
+    formatter, head = (
+        handler.formatter,
+        (int(handler.level), vars(handler).get("stream") is sys.stdout),
+    )
     if type(formatter) is not logging.Formatter or not (formatter._fmt or "").isprintable():
         return LogHandler(*head)
     style = _STYLES.get(type(formatter._style), "%")

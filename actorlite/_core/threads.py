@@ -142,7 +142,9 @@ class ThreadPool:
     with no call in it, so Ctrl-C leaves a job either queued or not.
     """
 
-    def __init__(self, name: str, most: int = 16) -> None:
+    def __init__(self, name: str, most: int = 16, for_users: bool = False) -> None:
+        """Threads `for_users` last until `close`. They are no daemons, as that is inherited."""
+        self._for_users = for_users
         self._name = name
         self._most = most
         self._threads: set[threading.Thread] = set()
@@ -212,7 +214,8 @@ class ThreadPool:
     def _grow(self) -> None:
         """Start a thread, without the lock, which a finalizer might need before it is up."""
         ticket, name = [True], f"actorlite-{self._name}"
-        thread = threading.Thread(target=self._work, args=[ticket], name=name, daemon=True)
+        thread = threading.Thread(target=self._work, args=[ticket], name=name)
+        thread.daemon = not self._for_users
         thread.start()
         self._enrol(thread, ticket)
 
@@ -233,7 +236,9 @@ class ThreadPool:
             return
         while True:
             try:
-                if (item := self._jobs.get(timeout=_IDLE_SECONDS)) is None:
+                if (
+                    item := self._jobs.get(timeout=None if self._for_users else _IDLE_SECONDS)
+                ) is None:
                     self._jobs.put(None)  # for the next worker
                     return
             except queue.Empty:

@@ -72,7 +72,9 @@ class _Wait(msgspec.Struct):
     spare: int
 
     def __await__(self) -> Generator[Any, None, None]:
-        if self.self_waits.task is not None or self.self_waits.threads:
+        if self.self_waits.threads and self.self_waits.needs_watching(self.refs):
+            return self.self_waits.watch(self.future, self.refs, self.spare).__await__()
+        if self.self_waits.task is not None:
             self.self_waits.check_await(self.refs, self.spare)
         return self.future.__await__() if self.waiter is None else self.waiter.wait(self.future)
 

@@ -1,12 +1,14 @@
 """Turns an actor's wait for a call that it would have to run itself into an error."""
 
 import asyncio
+import contextlib
 import math
 import threading
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from actorlite._core.future import Future
 from actorlite._refs.ref import Ref
 from actorlite._rpc.messages import RefId
 
@@ -35,9 +37,7 @@ class SelfWaits:
         return ref._id in self.calls and not ref._slot.done  # its caller's death also settles it
 
     def check_await(self, refs: Sequence[Ref[Any]], spare: int) -> None:
-        if threading.get_ident() in self.threads:
-            self._check_thread(refs, spare)
-        elif asyncio.current_task() is self.task:
+        if asyncio.current_task() is self.task:
             ours = filter(self.is_ours, refs)
             if sum(not (self.opened and self.calls.get(ref._id)) for ref in ours) > spare:
                 raise RuntimeError(
@@ -45,6 +45,21 @@ class SelfWaits:
                     "other call during __init__ or with max_concurrency=1. Call the method on self "
                     "instead."
                 )
+
+    def needs_watching(self, refs: Sequence[Ref[Any]]) -> bool:
+        return threading.get_ident() in self.threads and any(map(self.is_ours, refs))
+
+    async def watch(self, future: Future[Any], refs: Sequence[Ref[Any]], spare: int) -> None:
+        """Do as `block` does, on a loop that a plain method is running on its thread."""
+        try:
+            while not future.done:
+                self._waits[threading.get_ident()] = refs, spare
+                self._check_thread(refs, spare)
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(_RECHECK):
+                        await future
+        finally:
+            self._waits.pop(threading.get_ident(), None)
 
     def block(
         self,
@@ -81,10 +96,10 @@ class SelfWaits:
         def is_stuck(refs: Sequence[Ref[Any]], spare: int) -> bool:
             return sum(map(self._cannot_start, filter(self.is_ours, refs))) > spare
 
-        waits = self._waits | {threading.get_ident(): (refs, spare)}
-        waits = {thread: wait for thread, wait in waits.items() if thread in self.threads}
+        waits = [self._waits.get(thread) for thread in list(self.threads)]
+        stuck = sum(wait is not None and is_stuck(*wait) for wait in waits)
         count = self.thread_count if self.opened and not self.is_serial else 1
-        if len(waits) >= count and all(is_stuck(*wait) for wait in waits.values()):
+        if stuck >= count and is_stuck(refs, spare):
             raise RuntimeError(
                 "This would wait for ever: the call is to this same actor, which has no thread "
                 "free to run it. Call the method on self, or raise threads= and max_concurrency=."

@@ -616,7 +616,7 @@ class Drain(_Message):
 
     cancel: bool = False
     callers: tuple[str, ...] = ()  # the one that stops it comes first
-    terminated: bool = False  # this is for its own SIGTERM, by which it is to end
+    terminated: bool = False  # this is for its own SIGTERM
 
 
 class Terminated(_Message):

@@ -6,9 +6,8 @@ import types
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from cloudpickle import cloudpickle
-
 from actorlite._errors import SerializationError
+from actorlite._serialize.by_value import functions
 from actorlite._serialize.pickling import Pickler
 
 _DEEPEST = 20
@@ -64,7 +63,7 @@ def _parts_of(path: str, value: Any) -> Iterator[tuple[str, object]]:
             code = value.__code__
             for name, cell in zip(code.co_freevars, value.__closure__ or (), strict=True):
                 yield f"{name} (used by {path})", cell.cell_contents
-            for name in cloudpickle._extract_code_globals(code):
+            for name in functions.names_in(code).globals:
                 if name in value.__globals__:
                     yield f"{name} (used by {path})", value.__globals__[name]
             yield f"a default of {path}", (value.__defaults__, value.__kwdefaults__)

@@ -40,6 +40,7 @@ _LOOKED_AT = 256  # bytes
 _PREAMBLE = pickle.PROTO + b"\x05" + pickle.NEXT_BUFFER + pickle.MEMOIZE + pickle.POP
 _LARGEST_REUSED = 64 << 10  # a pickler keeps asking for as much memory as it has ever needed
 _NO_TENSORS: Mapping[int, Any] = {}
+_CODE = frozenset({type, types.FunctionType, types.CodeType})
 _Reduced = tuple[Any, ...]
 
 
@@ -132,14 +133,14 @@ class Pickler(CodePickler):
     def __init__(self) -> None:
         self.chunks = _Chunks()
         self.inline = True
-        super().__init__(self.chunks, 5)
+        super().__init__(self.chunks)
         self.reset()
 
     def reset(self) -> None:
         """Forget the last value, and keep nothing of it alive."""
         del self.chunks[:]
         self.memo = _MEMO  # which copies it
-        self.globals_ref = {}
+        self.shared = {}
         self.refs: list[Ref[Any]] = []
         self.buffers: list[Buffer] = []
         self.inline_bytes = 0
@@ -150,7 +151,9 @@ class Pickler(CodePickler):
         """Take out refs and tensors. The C pickler calls this for all but plain built-ins."""
         kind = type(obj)
         if kind is types.FunctionType and obj in _REBUILDERS:
-            return NotImplemented  # by name, without asking cloudpickle
+            return NotImplemented  # by name, without the check that it can be imported
+        if kind in _CODE:
+            return super().reducer_override(obj)
         if kind is Ref or kind is ByRef or kind is ItemRef:
             ref = obj.ref if kind is ByRef else obj
             self.refs.append(ref._whole)

@@ -72,7 +72,7 @@ def _run(runner: asyncio.Runner, process: Process, inspector: Inspector, boot: B
         inspector.mailbox = mailbox
         return mailbox, mailbox.main_task
 
-    signals = SignalHandler(process.links, runner.get_loop())
+    SignalHandler(process.links, runner.get_loop())
     mailbox, main_task = runner.run(begin())
     try:
         while not main_task.done():
@@ -87,11 +87,11 @@ def _run(runner: asyncio.Runner, process: Process, inspector: Inspector, boot: B
                     raise RuntimeError("The actor's own main task was cancelled.") from None
         if mailbox.runner.abandoned:
             return SHUT_DOWN
-        signals.is_fatal = mailbox.is_terminated
-        how = "was ended by SIGTERM" if signals.is_fatal else "was stopped by al.stop()"
+        how = "was ended by SIGTERM" if mailbox.is_terminated else "was stopped by al.stop()"
         return Cause(f"{boot.assignment.name} (pid {os.getpid()}) {how}")
     finally:
         mailbox.runner.abandoned = True  # callers hear why the process ended, not "cancelled"
+        mailbox.runner.close()
 
 
 def _die_with_agent(process: Process, fd: int) -> None:
@@ -124,6 +124,7 @@ async def _serve(process: Process, boot: Boot, mailbox: Mailbox) -> None:
     process.actor = actor.peer
     process.open()
 
+    instance: Any = None
     job = await mailbox.init
     await job.read_arguments(process.objects)
     # One task enters and leaves the actor's context, as task groups and cancel scopes require.
@@ -164,7 +165,8 @@ async def _serve(process: Process, boot: Boot, mailbox: Mailbox) -> None:
             runner.succeed(job, [handle])
             mailbox.open()
         await mailbox.drained.wait()
-    runner.instance = None  # so that its finalizers run, and its files are flushed
+    del instance  # so that its finalizers run, and its files are flushed
+    await runner.run_plain(partial(setattr, runner, "instance", None))
 
 
 class _PlainContext:

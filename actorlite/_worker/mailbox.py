@@ -136,6 +136,11 @@ class Mailbox:
             job = Job(link, call, id, len(packed.pickle), monotonic(), packed, admitted)
         if self._stopping and (self._refusing or link.peer in self._stoppers):
             text = f"{self._name} has been stopped, and refused {call.name}(). Spawn a new actor."
+            if self.is_terminated:
+                text = (
+                    f"{self._name} is ending after SIGTERM, and refused {call.name}(). Call again "
+                    "if it has max_restarts=, or else spawn a new actor."
+                )
             self._refuse(job, ActorDiedError(text), stopping=True)
         elif (
             len(self._jobs) < self._max_pending and self._nbytes < routing.MOST_BYTES

@@ -14,6 +14,10 @@ _CALLERS = frozenset(
 )
 
 
+def _module_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
 def _has_ended(frame: FrameType) -> bool:
     """Tell a frame's last return from its suspension at an `await` or a `yield`."""
     return dis.opname[frame.f_code.co_code[frame.f_lasti]] not in ("YIELD_VALUE", "RESUME")
@@ -34,24 +38,21 @@ class RemotePdb(pdb.Pdb):
         self._is_stepping = True
 
     def trace_dispatch(self, frame: FrameType, event: str, arg: Any) -> Any:
-        module = str(frame.f_globals.get("__name__"))
         # The I/O thread relays the prompt, and could not while a stopped thread had the lock.
-        if not (module.startswith(_OURS) or holds_state_lock()):
-            if (
-                event == "return"
-                and frame is self.stopframe
-                and self._is_stepping
-                and _has_ended(frame)
-            ):
-                self.set_step()  # in a coroutine, pdb would wait to see its caller resume
-            try:
-                return super().trace_dispatch(frame, event, arg)
-            except bdb.BdbQuit:
-                raise bdb.BdbQuit("The debugger was told to quit.") from None
-        if event == "line" and module in _CALLERS and self._is_stepping and self.stop_here(frame):
+        if _module_of(frame).startswith(_OURS) or holds_state_lock():
+            return None if event == "call" else self.trace_dispatch
+        is_stepped = self.stop_here(frame) or frame is self.returnframe
+        ends = event == "return" and self._is_stepping and is_stepped and _has_ended(frame)
+        if ends:
+            self.set_step()  # in a coroutine, pdb would wait to see its caller resume
+        try:
+            tracer = super().trace_dispatch(frame, event, arg)
+        except bdb.BdbQuit:
+            raise bdb.BdbQuit("The debugger was told to quit.") from None
+        if ends and self._is_stepping and frame.f_back and _module_of(frame.f_back) in _CALLERS:
             self.set_continue()  # the method has returned
             self._go_on()
-        return None if event == "call" else self.trace_dispatch
+        return tracer
 
     def interaction(self, frame: FrameType | None, traceback: Any) -> None:
         assert frame is not None

@@ -79,19 +79,19 @@ class Runner:
         call = job.call
         if call.streams or call.target is not _METHOD:
             return call.streams or call.target is Target.ASYNC_FUNCTION
-        return self._is_async_method(call.name)
-
-    def _is_async_method(self, name: str) -> bool:
-        known = self._async_methods.get(name)
+        known = self._async_methods.get(call.name)
         if known is None:
-            member = inspect.getattr_static(self.instance, name, None)
+            member = inspect.getattr_static(self.instance, call.name, None)
             known = inspect.iscoroutinefunction(getattr(member, "__func__", member))
-            self._async_methods[name] = known
+            self._async_methods[call.name] = known
         return known
 
     async def run_plain(self, work: Callable[[], T]) -> T:
         """Run some of the user's code that is no call, wherever plain methods run."""
         return work()
+
+    def close(self) -> None:
+        """Let any threads end, once they have run what they have."""
 
     def _step_runner(self, job: Job) -> RunStep | None:
         """Return what is to run the steps of a plain generator, if the loop is not."""
@@ -256,7 +256,7 @@ class Runner:
         self._leave_if_forked(error)
         packed = None
         if job.cancelled:
-            if not isinstance(error, asyncio.CancelledError):
+            if not (relayed or isinstance(error, asyncio.CancelledError)):
                 text = exceptions.describe(error, self._where(job), relayed).traceback
                 log.error("A call failed after it had been cancelled. %s", text)
             return None

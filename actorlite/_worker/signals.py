@@ -5,7 +5,6 @@ which knows whether the script has a handler and will want to go on using its ac
 """
 
 import asyncio
-import atexit
 import contextlib
 import os
 import signal
@@ -22,14 +21,11 @@ class SignalHandler:
     """Is made on the main thread, before the user's code can register any hook of its own."""
 
     def __init__(self, links: LinkTable, loop: asyncio.AbstractEventLoop) -> None:
-        self.is_fatal = False  # the process is to end by SIGTERM, once its exit hooks have run
         self._links = links
         self._loop = loop
         self._repeats = Repeats()
         self._masks: dict[int, Iterable[int]] = {}  # of the threads that are forking
         signal.signal(signal.SIGTERM, self._on_sigterm)
-        signal.siginterrupt(signal.SIGTERM, False)  # native code may not expect EINTR
-        atexit.register(self._at_exit)
         os.register_at_fork(
             before=self._block, after_in_parent=self._unblock, after_in_child=self._in_child
         )
@@ -40,11 +36,6 @@ class SignalHandler:
     def _report(self, again: bool) -> None:
         links = self._links
         links.to(links.driver).ask(Terminated(links.next_id(), again), BestEffortRequest())
-
-    def _at_exit(self) -> None:
-        if self.is_fatal:
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
-            signal.raise_signal(signal.SIGTERM)
 
     def _actors_own(self) -> list[int]:
         """Return the signals that we or the actor's loop handle, and that a child could not."""
@@ -61,7 +52,6 @@ class SignalHandler:
 
     def _in_child(self) -> None:
         """Stop writing the child's signals to the loop's socket, which the parent reads."""
-        self.is_fatal = False
         with contextlib.suppress(ValueError):
             signal.set_wakeup_fd(-1)
             for number in self._actors_own():

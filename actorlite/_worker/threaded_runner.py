@@ -9,11 +9,12 @@ import asyncio
 import contextvars
 import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from types import CoroutineType
 from typing import Any, TypeVar
 
+from actorlite._core.future import post
+from actorlite._core.threads import ThreadPool
 from actorlite._refs.ref import Ref
 from actorlite._rpc.messages import RefId
 from actorlite._worker.job import Job
@@ -22,6 +23,8 @@ from actorlite._worker.stream_sender import RunStep
 from actorlite_transports.memory import cuda
 
 T = TypeVar("T")
+
+_MOST_URGENT = 64  # plain calls at once, each on a further thread
 
 
 class ThreadedRunner(Runner):
@@ -32,19 +35,23 @@ class ThreadedRunner(Runner):
         waits = self._objects.self_waits
         self._jobs = jobs
         self._running: set[RefId] = set()
-        self._pool = ThreadPoolExecutor(
-            count, "method", lambda: waits.threads.add(threading.get_ident())
-        )
-        self._urgent_pool = ThreadPoolExecutor(1, "urgent-method")
+        self._pool = ThreadPool("method", count, for_users=True)
+        self._urgent_pool = ThreadPool("urgent-method", _MOST_URGENT, for_users=True)
+        self._own_context = contextvars.copy_context()  # of __init__, __enter__ and __exit__
         waits.thread_count, waits.needs_thread = count, self._needs_thread
         waits.is_serial = self.serial
 
     async def run_plain(self, work: Callable[[], T]) -> T:
-        context = contextvars.copy_context()
-        value = await _on_thread(self._pool, context, work)
-        for variable, its_value in context.items():
+        for variable, its_value in contextvars.copy_context().items():
+            self._own_context.run(variable.set, its_value)
+        value = await self._on_thread(False, self._own_context, work)
+        for variable, its_value in self._own_context.items():
             variable.set(its_value)
         return value
+
+    def close(self) -> None:
+        self._pool.close(timeout=0)
+        self._urgent_pool.close(timeout=0)
 
     def _begin(self) -> None:
         while starts := self._urgent or self._starts:
@@ -54,17 +61,14 @@ class ThreadedRunner(Runner):
                 self._spawn(self._run_on_thread(job))
 
     def _step_runner(self, job: Job) -> RunStep:
-        return partial(_on_thread, self._pool_for(job), contextvars.copy_context())
-
-    def _pool_for(self, job: Job) -> ThreadPoolExecutor:
-        return self._urgent_pool if job.call.urgent else self._pool
+        return partial(self._on_thread, job.call.urgent, contextvars.copy_context())
 
     async def _run_on_thread(self, job: Job) -> None:
         job.task, context = asyncio.current_task(), self._context.copy()
         try:
             if job.cancelled:
                 raise asyncio.CancelledError
-            finish = await _on_thread(self._pool_for(job), context, partial(self._work, job))
+            finish = await self._on_thread(job.call.urgent, context, partial(self._work, job))
         except BaseException as error:
             self.fail(job, error)
         else:
@@ -95,31 +99,38 @@ class ThreadedRunner(Runner):
 
     def _needs_thread(self, ref: Ref[Any]) -> bool:
         """Return whether a call to this actor has a thread now, or is waiting for one."""
-        if (job := self._jobs.get(ref._id)) is None:  # it is still on its way
-            return not self._is_async_method((ref._slot.call or "").rpartition(".")[2])
+        if (job := self._jobs.get(ref._id)) is None:
+            return False  # it is still on its way, and the waiter will look again
         return job.id in self._running or not (job.running or self.is_async(job))
 
+    async def _on_thread(
+        self, urgent: bool, context: contextvars.Context, work: Callable[[], T]
+    ) -> T:
+        """Run some work. If the wait is cancelled after it has begun, that is raised at its end."""
 
-async def _on_thread(
-    pool: ThreadPoolExecutor, context: contextvars.Context, work: Callable[[], T]
-) -> T:
-    """Run some work. If the wait is cancelled once it has begun, that is raised only at its end."""
+        def run() -> None:
+            if ticket.acquire(blocking=False):
+                if not urgent:
+                    self._objects.self_waits.threads.add(threading.get_ident())
+                try:
+                    cuda.select_home()
+                    values.append(context.run(work))
+                except BaseException as error:
+                    errors.append(error)
+                post(self._loop, asyncio.Event.set, ended)
 
-    def run() -> None:
-        cuda.select_home()
-        box.append(context.run(work))
-
-    box: list[T] = []  # so that nothing else refers to the value afterwards
-    loop, ended, future = asyncio.get_running_loop(), asyncio.Event(), pool.submit(run)
-    future.add_done_callback(lambda _: loop.call_soon_threadsafe(ended.set))
-    is_cancelled = False
-    while not ended.is_set():
-        try:
-            await ended.wait()
-        except asyncio.CancelledError:
-            is_cancelled = True
-            future.cancel()
-    if is_cancelled:
-        raise asyncio.CancelledError
-    future.result()
-    return box.pop()
+        values, errors = list[T](), list[BaseException]()  # emptied, so that they keep nothing
+        ticket, ended, is_cancelled = threading.Lock(), asyncio.Event(), False
+        (self._urgent_pool if urgent else self._pool).enqueue(run)
+        while not ended.is_set():
+            try:
+                await ended.wait()
+            except asyncio.CancelledError:
+                if ticket.acquire(blocking=False):  # so it will never begin
+                    raise
+                is_cancelled = True
+        if is_cancelled:
+            errors[:] = [asyncio.CancelledError()]
+        if errors:
+            raise errors.pop()
+        return values.pop()

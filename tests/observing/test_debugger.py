@@ -38,6 +38,12 @@ def buggy():
             value += 1
             return value
 
+        def items(self):
+            breakpoint()
+            value = 5
+            yield value
+            value += 1
+
         def ping(self):
             return "pong"
 
@@ -86,18 +92,22 @@ async def test_a_breakpoint_says_how_to_attach_and_gives_a_real_prompt(capsys):
     assert (await ref, await actor.ping()) == (63, "pong")
 
 
-async def test_stepping_crosses_an_await_and_ends_with_the_method():
-    actor = await al.spawn(buggy())
-    ref = actor.fetch(await al.spawn(Worker))
+@pytest.mark.parametrize(("method", "threads"), [("fetch", None), ("items", 1), ("scale", None)])
+async def test_stepping_crosses_awaits_and_yields_and_ends_with_the_method(method, threads):
+    actor = await al.options(threads=threads).spawn(buggy())
+    arguments = {"fetch": [await al.spawn(Worker)], "items": [], "scale": [3]}
+    outcome = getattr(actor, method)(*arguments[method])
     await paused()
     with terminal("buggy") as child:
         child.expect(PROMPT)
-        assert "before the call" in child.before
-        shown = ""
+        assert ("before the call" in child.before) == (method == "fetch")
+        shown = child.before
         while child.sendline("next") and child.expect([PROMPT, pexpect.EOF]) == 0:
             shown += child.before
-    assert "-> value += 1" in shown and "actorlite/" not in shown
-    assert (await ref, await actor.ping()) == (6, "pong")
+    assert re.search(r"-> value [+*]= ", shown)
+    assert set(re.findall(r"(\w+\.py)\(\d+\)", shown)) == {"test_debugger.py"}
+    assert list(outcome) == [5] if method == "items" else await outcome == 6
+    assert await actor.ping() == "pong"
 
 
 async def test_a_debugger_that_leaves_loses_nothing_and_only_one_is_attached():

@@ -3,6 +3,7 @@
 import pickle
 import sys
 import textwrap
+import threading
 import types
 from pathlib import Path
 
@@ -131,7 +132,7 @@ async def test_what_cannot_travel_by_value_is_named_and_is_to_move_to_a_module(r
 
 
 POOLS = """
-    import concurrent.futures, dataclasses, multiprocessing, threading
+    import concurrent.futures, dataclasses, functools, multiprocessing, threading
 
     @dataclasses.dataclass
     class Score:
@@ -147,6 +148,10 @@ POOLS = """
     def late(n):
         return -n
 
+    @functools.wraps(late)
+    def later(n):
+        return late(n) - 10
+
     class Grader:
         def grade(self, method):
             context = multiprocessing.get_context(method)
@@ -156,6 +161,7 @@ POOLS = """
                 return scores[0], scores[1].result()
 
         def apply(self, function):
+            multiprocessing.get_context("fork").Pool(1).terminate()  # a newer pool, which has it
             return self.pool.map(function, [1])
 
         def lock_up(self):
@@ -171,7 +177,14 @@ async def test_a_pool_of_processes_in_an_actor_runs_the_scripts_functions(runtim
     grader, Score = await al.spawn(script.Grader), script.Score
     assert await grader.grade(method) == ([Score(10), Score(20)], Score(3))
     assert await grader.apply(script.late) == [-1]  # which came after the pool had started
+    assert await grader.apply(script.later) == [-11]  # which has the same name
     if method == "fork":
+        with pytest.raises(al.SerializationError, match=r"late is part of the script.*module"):
+            await al.call(
+                grader,
+                lambda self, f: f.__globals__.update(late=threading.Lock()) or self.apply(f),
+                script.later,
+            )
         assert await grader.lock_up() == [Score(10)]
     else:
         with pytest.raises(al.SerializationError, match=r"score is part of the script.*module"):

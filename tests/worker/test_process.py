@@ -6,6 +6,7 @@ import os
 import re
 import signal
 import sys
+import threading
 import time
 
 import pytest
@@ -27,6 +28,7 @@ def test_an_actor_logs_what_the_script_would_and_can_still_set_its_own_logging_u
     source = """
         import logging, actorlite as al
         logging.basicConfig(level=logging.INFO, format="{levelname} {name}: {message}", style="{")
+        logging.disable(True)
         logging.getLogger("noisy").setLevel(logging.ERROR)
         logging.getLogger("train.detail").setLevel(logging.DEBUG)
 
@@ -151,10 +153,13 @@ async def test_otherwise_sigterm_ends_an_actor_after_its_calls_and_counts_as_a_c
     assert ended.exit_code == -signal.SIGTERM and "SIGTERM" in ended.reason
 
 
-async def test_an_actor_that_outlasts_its_sigterm_is_killed(runtime, monkeypatch):
+async def test_an_actor_that_outlasts_its_sigterm_is_killed(runtime, monkeypatch, tmp_path):
+    started = tmp_path / "started"
     monkeypatch.setattr("actorlite._cluster.control.supervisor._SIGTERM_GRACE", 0.2)
     actor = await al.spawn(Worker)
-    running = actor.hang()
-    os.kill(await actor.pid(), signal.SIGTERM)
+    pid = await actor.pid()
+    running = al.call(actor, lambda _: (started.touch(), threading.Event().wait()))
+    await eventually(started.exists)
+    os.kill(pid, signal.SIGTERM)
     with pytest.raises(al.ActorDiedError, match="after SIGTERM"):
         await running

@@ -2,8 +2,11 @@
 
 import asyncio
 import contextvars
+import gc
+import multiprocessing
 import sqlite3
 import threading
+import weakref
 
 import pytest
 
@@ -39,8 +42,13 @@ async def test_with_one_thread_all_plain_code_runs_on_it_and_may_run_a_loop(tmp_
 
         def __enter__(self):
             self.database.execute("create table notes (text)")
+            self.token = contextvars.ContextVar("entered").set(True)
 
         def __exit__(self, *error):
+            self.token.var.reset(self.token)
+            self.note("left")
+
+        def __del__(self):
             self.database.commit()
 
         def note(self, text):
@@ -66,7 +74,7 @@ async def test_with_one_thread_all_plain_code_runs_on_it_and_may_run_a_loop(tmp_
     database = sqlite3.connect(tmp_path / "notes")
     notes = [text for (text,) in database.execute("select text from notes")]
     database.close()
-    assert notes[:52] == [*range(51), "step"] and notes[-1] == "closed"
+    assert notes[:52] == [*range(51), "step"] and notes[-2:] == ["closed", "left"]
 
 
 async def test_n_plain_calls_run_at_once_while_async_and_urgent_ones_go_on():
@@ -134,12 +142,41 @@ async def test_a_thread_can_wait_for_its_own_actor_only_while_another_could_answ
         async def later(self, value):
             return value
 
+        def by_function(self):
+            async def function(_):
+                return 5
+
+            return al.call(al.context().handle, function).result()
+
+        @al.urgent
+        def hurry(self, depth):
+            return depth and 1 + al.context().handle.hurry(depth - 1).result()
+
     one, two = (al.options(threads=n).spawn(Recursive) for n in (1, 2))
     one, two = await one, await two
     assert (await two.descend(1), await one.by_loop("later")) == (1, 0)
+    assert (await one.by_function(), await one.hurry(2)) == (5, 2)
     for ref in (one.descend(1), two.descend(2), one.by_loop("descend")):
         with pytest.raises(RuntimeError, match="for ever"):
             await ref
+
+
+async def test_a_thread_can_fork_and_a_failed_generator_keeps_nothing():
+    def fork(_):
+        child = multiprocessing.get_context("fork").Process(target=int)
+        child.start(), child.join()
+        return child.exitcode
+
+    def fail(self, value):
+        gc.disable()
+        self.keep(weakref.ref(value))
+        yield 1 / 0
+
+    actor = await al.options(threads=1).spawn(Worker)
+    assert await al.call(actor, fork) == 0
+    with pytest.raises(ZeroDivisionError):
+        list(al.call(actor, fail, Worker().array()))
+    assert await al.call(actor, lambda self: self.kept[0]() is None)
 
 
 @pytest.mark.gpu

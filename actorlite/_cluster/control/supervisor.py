@@ -109,6 +109,7 @@ class Supervisor:
 
     async def _terminate(self, record: ActorRecord, process: Incarnation) -> None:
         """Let a process finish its calls. Its end counts as a crash, so it may be restarted."""
+        record.state.fault(Cause("was ended by SIGTERM", exit_code=-signal.SIGTERM))
         await self._drain(record, self.links.to(self.links.me), terminated=True)
         with anyio.move_on_after(_SIGTERM_GRACE):
             await process.exit

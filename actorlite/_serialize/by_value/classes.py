@@ -7,24 +7,24 @@ with other globals.
 
 import abc
 import enum
+import operator
+import sys
 import types
 import weakref
 from typing import Any
 
 from cloudpickle import cloudpickle
 
-from actorlite._serialize.by_value import main_module, sentinels, skeletons
-from actorlite._serialize.by_value.main_module import Names
+from actorlite._serialize.by_value import annotations, main_module, sentinels, skeletons
+from actorlite._serialize.by_value.annotations import Names, NewPickler
 from actorlite._serialize.by_value.skeletons import Skeleton
 
-# A method's globals may hold an instance of its own class, which is then rebuilt before the class
-# is whole. So what that needs is set first.
 _FOR_INSTANCES = frozenset(
     {"__new__", "__setstate__", "__hash__", "__eq__", "__dataclass_fields__"}
 )
 _IN_THE_SKELETON = frozenset({
     "__dict__", "__weakref__", "__slots__", "__module__", "__orig_bases__", "__slotnames__",
-    "_abc_impl", "__annotate_func__", "__annotations_cache__",
+    "__class__", "_abc_impl", "__annotate_func__", "__annotations_cache__",
 })  # fmt: skip
 _SLOTS = types.MemberDescriptorType, types.GetSetDescriptorType
 
@@ -42,25 +42,23 @@ class _Step:
         return self._call[0], self._call[1:]
 
 
-def reduce_class(cls: type) -> tuple[Any, ...]:
-    stages: list[dict[str, Any]] = [{}, {}, {}, {}]
-    data = []
-    for name, value in _attributes(cls).items():
-        is_method = hasattr(type(value), "__get__")
-        if name in _FOR_INSTANCES or skeletons.is_constant(value):
-            stages[0][name] = value
-        else:
-            stages[1 if name.startswith("__") else 2 if is_method else 3][name] = value
-        if not (is_method or name.startswith("_") or name in getattr(cls, "_member_map_", ())):
-            data.append(name)
+def reduce_class(cls: type, pickler: NewPickler) -> tuple[Any, ...]:
+    generic = vars(cls).get("__pydantic_generic_metadata__")
+    if generic and generic["origin"]:  # pydantic has its own record of each `Model[int]`
+        return operator.getitem, (generic["origin"], generic["args"])
+    attributes = _attributes(cls)
+    public = [name for name in attributes if not name.startswith("_")]
+    data = [name for name in public if not hasattr(type(attributes[name]), "__get__")]
+    data = [name for name in data if name not in vars(cls).get("_member_map_", ())]
+    for value in attributes.values():
         if type(value) is object:
             sentinels.track(value)
-    steps = [_Step(_set_attributes, cls, stage, data) for stage in stages if stage]
+    steps = [_Step(_set_attributes, cls, each, data) for each in _stages(cls, attributes) if each]
     if issubclass(cls, enum.Enum):
         steps[1:1] = [_Step(_fill_member, each, vars(each)) for each in skeletons.members(cls)]
     virtual = abc._get_dump(cls)[0] if isinstance(cls, abc.ABCMeta) else ()  # type: ignore[attr-defined]
-    names = main_module.names_in(skeletons.annotations_of(cls))
-    state = steps, data, [each() for each in virtual], names
+    names = annotations.names_in(annotations.of(cls), vars(sys.modules["__main__"]), pickler)
+    state = steps, public, data, [each() for each in virtual], names
     # cloudpickle's ids, so that a class is the same one if the user pickles it with that too.
     arguments = cloudpickle._get_or_create_tracker_id(cls), *skeletons.describe(cls)
     return _find_or_build, arguments, state, None, None, _finish
@@ -80,12 +78,36 @@ def _attributes(cls: type) -> dict[str, Any]:
         for name, value in list(vars(cls).items())
         if name not in _IN_THE_SKELETON
         and not name.startswith(("__struct_", "__msgspec_"))
-        and not (type(value) in _SLOTS and value.__objclass__ is cls)
+        and not (type(value) in _SLOTS and value.__objclass__ is cls and value.__name__ == name)
         and type(value).__name__ != "CField"  # ctypes makes them from `_fields_`
     }
-    if annotations := skeletons.annotations_of(cls):
-        own["__annotations__"] = annotations
-    return own
+    return own | ({"__annotations__": given} if (given := annotations.of(cls)) else {})
+
+
+def _stages(cls: type, attributes: dict[str, Any]) -> list[dict[str, Any]]:
+    """Divide the attributes into groups, each of which is set before the next is rebuilt.
+
+    A method's globals, or an attribute, may hold an instance of the class itself. That is rebuilt
+    before the class is whole, so what it needs comes first. A singleton's `__new__` comes last.
+    """
+    first, special, methods, last = (dict[str, Any]() for _ in range(4))
+    data = []
+    for name, value in attributes.items():
+        if name == "__new__" and not _takes_arguments(cls):
+            last[name] = value
+        elif name in _FOR_INSTANCES or skeletons.is_constant(value):
+            first[name] = value
+        elif name.startswith("__"):
+            special[name] = value
+        elif hasattr(type(value), "__get__"):
+            methods[name] = value
+        else:
+            data.append({name: value})
+    return [first, special, methods, *data, last]
+
+
+def _takes_arguments(cls: type) -> bool:
+    return hasattr(cls, "__getnewargs__") or hasattr(cls, "__getnewargs_ex__")
 
 
 # What the unpickler calls.
@@ -108,17 +130,20 @@ def _set_attributes(cls: type, attributes: dict[str, Any], data: list[str]) -> N
         assign(cls, name, value)
 
 
-def _finish(cls: Any, state: tuple[object, list[str], list[type | None], Names]) -> None:
-    _, data, virtual, names = state
+def _finish(cls: Any, state: tuple[object, list[str], list[str], list[type | None], Names]) -> None:
+    _, public, data, virtual, names = state
+    delete, assign = (skeletons.native(type(cls), each) for each in ("__delattr__", "__setattr__"))
     if cls in _unfinished:
+        for name, value in [(name, vars(cls)[name]) for name in public if name in vars(cls)]:
+            delete(cls, name), assign(cls, name, value)  # to put them back in their order
         for subclass in filter(None, virtual):
             abc.ABCMeta.register(cls, subclass)
         main_module.bind(cls)
-        main_module.bind_names(names)
+        annotations.define(names, main_module.namespace or {})
     elif cls not in _data_names:
         return
     for name in _data_names.get(cls, set()).difference(data) & vars(cls).keys():
-        skeletons.native(type(cls), "__delattr__")(cls, name)
+        delete(cls, name)
     _data_names[cls] = set(data)
     _unfinished.discard(cls)
 

@@ -1,5 +1,6 @@
-"""Chooses what travels by value. cloudpickle sends functions, and this fills the gaps in that."""
+"""Chooses what travels by value. cloudpickle supplies the rest, such as modules and properties."""
 
+import copyreg
 import enum
 import functools
 import importlib
@@ -13,7 +14,7 @@ from typing import Any
 from cloudpickle import cloudpickle
 from cloudpickle.cloudpickle import _should_pickle_by_reference as is_importable
 
-from actorlite._serialize.by_value import classes, main_module, sentinels
+from actorlite._serialize.by_value import classes, functions, main_module, sentinels
 from actorlite._serialize.by_value.skeletons import IMMUTABLE_TYPE
 
 LRU_CACHE = type(functools.cache(len))
@@ -21,38 +22,33 @@ LRU_CACHE = type(functools.cache(len))
 _SINGLE_DISPATCH = functools.singledispatch(len).__code__  # type: ignore[attr-defined]
 _TYPE_ALIAS = getattr(typing, "TypeAliasType", None)
 _NAMED_TYPES = frozenset({typing.NewType, typing.ParamSpec, typing.TypeVarTuple, _TYPE_ALIAS})
-_Fill = tuple[Callable[[Any, Any], object], Any]  # cloudpickle's state setter, and the state
-
-
-class Globals:
-    """Stands for the namespace of a module in the reader's process."""
-
-    def __init__(self, module: str) -> None:
-        self._module = module
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _namespace_of, (self._module,)
 
 
 class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
-    globals_ref: dict[int, Any]  # cloudpickle's. It is empty until a function has gone by value.
+    def __init__(self, file: Any, for_child: bool = False) -> None:
+        super().__init__(file, 5)
+        self.for_child = for_child  # of multiprocessing
+        self.shared: dict[int, Any] = {}  # it is empty until a function has gone by value
 
     def reducer_override(self, obj: Any) -> Any:
         kind = type(obj)
         if issubclass(kind, type):
             if obj.__flags__ & IMMUTABLE_TYPE:  # so it is not written in Python
                 return super().reducer_override(obj)
-            return NotImplemented if is_importable(obj) else classes.reduce_class(obj)
+            return NotImplemented if is_importable(obj) else classes.reduce_class(obj, CodePickler)
         if kind is types.FunctionType:
             return NotImplemented if is_importable(obj) else self._reduce_function(obj)
         if reduce := _REDUCERS.get(kind):
             return reduce(obj)
         if kind is object or kind in sentinels.KINDS:
-            return sentinels.reduce(obj, search=bool(self.globals_ref))
+            return sentinels.reduce(obj, search=bool(self.shared))
         if issubclass(kind, enum.Enum):
             return NotImplemented if is_importable(kind) else classes.reduce_member(obj)
         if issubclass(kind, property) and kind is not property:  # as abstract and cached ones are
-            return _property, (kind, obj.fget, obj.fset, obj.fdel), getattr(obj, "__dict__", None)
+            return _property, (kind, obj.fget, obj.fset, obj.fdel), object.__getstate__(obj)
+        if kind.__module__ == "__main__" and kind not in copyreg.dispatch_table:
+            reduced = obj.__reduce_ex__(5)
+            return sentinels.reduce_global(obj, reduced) if isinstance(reduced, str) else reduced
         is_odd_module = kind is not types.ModuleType and issubclass(kind, types.ModuleType)
         if (
             is_odd_module and sys.modules.get(name := obj.__name__) is obj
@@ -64,14 +60,7 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
         if function.__code__ is _SINGLE_DISPATCH:
             arguments, registry = (function.__wrapped__,), dict(function.registry)
             return functools.singledispatch, arguments, registry, None, None, _register
-        make, (code, namespace, *rest), state, _, _, fill = super().reducer_override(function)
-        home = function.__globals__.get("__name__")
-        is_wrapper = function.__module__ == "__main__" and home != "__main__"
-        module = sys.modules.get(home) if is_wrapper else None
-        if module and vars(module) is function.__globals__ and is_importable(module):
-            # A library's decorator has made it, and must go on using that library's own globals.
-            namespace, state[1]["__globals__"] = Globals(home), {}
-        return make, (code, namespace, *rest), (fill, state), None, None, _fill_function
+        return functions.reduce(function, self.shared, self.for_child, CodePickler)
 
 
 def _is_local(obj: Any) -> bool:
@@ -81,7 +70,8 @@ def _is_local(obj: Any) -> bool:
 def _reduce_cache(cached: Any) -> Any:
     if not _is_local(cached):
         return NotImplemented
-    return _cached, (cached.__wrapped__, cached.cache_parameters())
+    own = {name: value for name, value in vars(cached).items() if name != "cache_parameters"}
+    return _cached, (cached.__wrapped__, cached.cache_parameters()), own
 
 
 def _reduce_named_type(named: Any) -> Any:
@@ -113,15 +103,6 @@ _REDUCERS: dict[Any, Callable[[Any], Any]] = {
 # What the unpickler calls.
 
 
-def _namespace_of(module: str) -> dict[str, Any]:
-    return vars(importlib.import_module(module))
-
-
-def _fill_function(function: types.FunctionType, fill: _Fill) -> None:
-    fill[0](function, fill[1])
-    main_module.bind(function)
-
-
 def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
     main_module.bind(cached := functools.lru_cache(**parameters)(function))
     return cached
@@ -130,6 +111,8 @@ def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
 def _register(dispatcher: Any, registry: dict[type, Any]) -> None:
     for kind, implementation in registry.items():
         dispatcher.register(kind, implementation)
+    if isinstance(dispatcher, types.FunctionType):
+        main_module.bind(dispatcher)
 
 
 def _property(kind: type[property], *accessors: Any) -> property:

@@ -4,7 +4,7 @@ A class statement runs *hooks*: the metaclass, and the bases' `__init_subclass__
 given the statement's body again, since the methods in it may refer to the class. So:
 
 1. The hooks of the script and of `abc`, `enum` and `typing` are not run again. What they did is in
-   the attributes and the globals that travel.
+   the attributes and the globals that travel. They do run if a library's are mixed with them.
 2. A library's hooks are run, since they may keep a registry or a C layout in this process. They get
    the class's constants and keywords. If they refuse that, the class is made without them.
 3. What cannot be added to a class later is in its skeleton: slots, a Struct's fields, and an enum's
@@ -24,11 +24,14 @@ from typing import Any, NamedTuple
 import msgspec
 from cloudpickle.cloudpickle import _should_pickle_by_reference as is_importable
 
+from actorlite._serialize.by_value import annotations
+
 IMMUTABLE_TYPE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
 
 _NO_EFFECTS = frozenset({"builtins", "abc", "enum", "typing", "typing_extensions"})
 _CONSTANTS = frozenset({type(None), bool, int, float, str, bytes})
-_FROM_THE_START = "__module__", "__slots__", "__orig_bases__", "__dict__"
+_FILLED_LATER = list, dict, set  # by __init__, and not by __new__
+_FROM_THE_START = "__module__", "__slots__", "__orig_bases__", "__dict__", "__class__"
 
 _keywords = weakref.WeakKeyDictionary[type, dict[str, Any]]()
 
@@ -204,17 +207,8 @@ def _struct_fields(cls: Any) -> dict[str, dict[str, Any]]:
 
 
 def _own_fields(cls: type[msgspec.Struct]) -> list[str]:
-    own = annotations_of(cls)
+    own = annotations.of(cls)
     return [name for name in cls.__struct_fields__ if name in own]
-
-
-def annotations_of(cls: type) -> dict[str, Any]:
-    if sys.version_info >= (3, 14):
-        import annotationlib
-
-        return annotationlib.get_annotations(cls, format=annotationlib.Format.FORWARDREF)
-    own = vars(cls).get("__annotations__")
-    return own if isinstance(own, dict) else {}
 
 
 def _post_init(struct: Any) -> None:
@@ -230,6 +224,8 @@ def _mixin(member: enum.Enum) -> tuple[Any, ...]:
     base: Any = native(type(member), "__new__").__self__
     if base is object:
         return base, ()
+    if base in _FILLED_LATER:
+        return base, (base(member),)
     if hasattr(base, "__getnewargs__"):
         return base, base.__getnewargs__(member)
     return base, base.__reduce__(member)[1]
@@ -237,5 +233,7 @@ def _mixin(member: enum.Enum) -> tuple[Any, ...]:
 
 def _make_member(cls: type, name: str, base: Any, arguments: tuple[Any, ...]) -> Any:
     member = base.__new__(cls, *arguments)
+    if base in _FILLED_LATER:
+        base.__init__(member, *arguments)
     vars(member)["_name_"] = name  # which is its hash
     return member
