@@ -15,9 +15,11 @@ import shlex
 import sys
 import threading
 import time
+from types import FrameType
 from typing import Any
 
 from actorlite._core.future import this_thread
+from actorlite._core.imports import when_imported
 from actorlite._core.text import clean_text, printable
 from actorlite._rpc.dispatch import LinkTable
 from actorlite._rpc.link import BestEffortRequest, Link
@@ -47,6 +49,7 @@ class Debugger:
         self._greeting = ""  # the output up to this stop's first prompt, for a later client
         links.handlers[Debug] = self._on_debug
         sys.breakpointhook = self._on_breakpoint
+        when_imported("pdb", lambda pdb: setattr(pdb, "set_trace", self._set_trace))
 
     def release(self) -> None:
         self._is_released = True
@@ -57,13 +60,19 @@ class Debugger:
         if chosen not in ("", "pdb.set_trace"):
             kwargs |= {} if header is None else {"header": header}
             return None if chosen == "0" else sys.__breakpointhook__(*args, **kwargs)
+        self._trace(sys._getframe(1), header)
+        return None
+
+    def _set_trace(self, *, header: str | None = None) -> None:
+        self._trace(sys._getframe(1), header)
+
+    def _trace(self, frame: FrameType, header: str | None) -> None:
         if os.getpid() != self._pid or not this_thread.may_block:
             print("breakpoint() is skipped in a forked child or a finalizer.", file=sys.stderr)
         elif not self._is_released:
             from actorlite._worker.remote_pdb import RemotePdb  # pdb is slow to import
 
-            RemotePdb(self, header).set_trace(sys._getframe(1))
-        return None
+            RemotePdb(self, header).set_trace(frame)
 
     def _on_debug(self, link: Link, debug: Debug) -> None:
         if self._client is not None and self._client is not link and not self._client.closing:

@@ -12,15 +12,13 @@ _NESTED_LOOP = frozenset({
 
 def explain(error: BaseException) -> None:
     """Add advice to the message of such an error."""
-    if type(error) is RuntimeError and len(error.args) == 1 and type(text := error.args[0]) is str:
-        if text in _NESTED_LOOP:
-            error.args = (
-                f"{text.rstrip('.')}. An actor's methods run in its event loop. Await the work in "
-                "an `async def` method, or spawn with al.options(threads=1), which runs plain "
-                "methods and __init__ outside the loop.",
-            )
-    elif type(error).__module__ == "bdb" and not error.args:
-        error.args = ("An actor has no terminal for pdb. Use breakpoint(), and `actorlite debug`.",)
+    text = error.args[0] if type(error) is RuntimeError and len(error.args) == 1 else None
+    if type(text) is str and text in _NESTED_LOOP:
+        error.args = (
+            f"{text.rstrip('.')}. An actor's methods run in its event loop. Await the work in an "
+            "`async def` method, or spawn with al.options(threads=1), which runs plain methods and "
+            "__init__ outside the loop.",
+        )
 
 
 def not_a_method(actor: str, name: str, value: object) -> TypeError:

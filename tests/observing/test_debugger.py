@@ -166,12 +166,13 @@ async def test_an_actor_at_a_breakpoint_can_be_stopped_or_killed(capsys):
         await lost
 
 
-async def test_pythonbreakpoint_is_respected_and_plain_pdb_names_the_way(capsys):
+async def test_pythonbreakpoint_is_respected_and_set_trace_is_a_breakpoint_too(capsys):
     for setting in (" 0\n", "builtins.print"):
         actor = await al.options(env={"PYTHONBREAKPOINT": setting}).spawn(buggy())
         assert await actor.scale(1) == 2
     await al.call(actor, lambda _: breakpoint("to the hook"))
-    with pytest.raises(Exception, match=r"breakpoint\(\), and `actorlite debug`"):
-        await al.call(actor, lambda _: [__import__("pdb").set_trace()])
+    ref = al.call(actor, lambda _: [__import__("pdb").set_trace()])
+    await paused()
     await al.stop(actor)
+    assert await ref == [None]
     assert "to the hook" in capsys.readouterr().out

@@ -153,6 +153,12 @@ POOLS = """
         return late(n) - 10
 
     class Grader:
+        def __enter__(self):
+            pass
+
+        def __exit__(self, *error):
+            self.pool.terminate()
+
         def grade(self, method):
             context = multiprocessing.get_context(method)
             self.pool = context.Pool(1, set_up, [10])
@@ -189,3 +195,4 @@ async def test_a_pool_of_processes_in_an_actor_runs_the_scripts_functions(runtim
     else:
         with pytest.raises(al.SerializationError, match=r"score is part of the script.*module"):
             await grader.lock_up()
+    await al.stop(grader)
