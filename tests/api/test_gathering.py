@@ -121,5 +121,9 @@ async def test_the_usual_mistakes_name_the_right_call():
     for argument in (al.get(ref, select=["a"]), [al.stats()]):
         with pytest.raises(TypeError, match=r"Await it.*ref\[key\]"):
             actor.echo(argument)
-    with pytest.raises(RuntimeError, match=r"al\.options\(threads=1\)"):
-        await al.call(actor, lambda _: asyncio.run(asyncio.sleep(0)))
+    for run in (
+        lambda _: asyncio.run(asyncio.Future()),
+        lambda _: asyncio.new_event_loop().run_forever(),
+    ):
+        with pytest.raises(RuntimeError, match=r"al\.options\(threads=1\)"):
+            await al.call(actor, run)

@@ -38,7 +38,9 @@ def names_in(annotations: dict[str, Any], script: dict[str, Any], pickler: NewPi
             if issubclass(kind, types.ModuleType):
                 names[1][name] = value.__name__, ""
             elif issubclass(kind, type) and value.__module__ != "__main__":
-                names[1][name] = value.__module__, value.__name__
+                home, attribute = value.__module__, value.__name__
+                if getattr(sys.modules.get(home), attribute, None) is value:
+                    names[1][name] = home, attribute
             elif not (issubclass(kind, (type, *_ALIASES)) or kind.__module__ == "typing"):
                 continue
             elif id(value) in _trying or _is_light(_ById(value), pickler):

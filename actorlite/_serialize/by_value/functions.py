@@ -85,9 +85,8 @@ def reduce(
     for position, cell in enumerate(closure):
         with contextlib.suppress(ValueError):  # it is empty
             contents[position] = cell.cell_contents
-    attributes = {name: getattr(function, name) for name in _ATTRIBUTES} | {
-        "__annotations__": annotated
-    }
+    attributes = {name: getattr(function, name) for name in _ATTRIBUTES}
+    attributes["__annotations__"] = annotated
     submodules = _submodules([*used.values(), *contents.values()], names_in(code).attributes)
     state = used, names, contents, attributes, vars(function), submodules
     return _make, (code, namespace, cells), state, None, None, _fill

@@ -46,10 +46,9 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
             return NotImplemented if is_importable(kind) else classes.reduce_member(obj)
         if issubclass(kind, property) and kind is not property:  # as abstract and cached ones are
             return _property, (kind, obj.fget, obj.fset, obj.fdel), object.__getstate__(obj)
+        # Some modules, such as torch.backends.cudnn, have a class of their own.
         is_odd_module = kind is not types.ModuleType and issubclass(kind, types.ModuleType)
-        if (
-            is_odd_module and sys.modules.get(name := obj.__name__) is obj
-        ):  # as torch.backends.cudnn
+        if is_odd_module and sys.modules.get(name := obj.__name__) is obj:
             return importlib.import_module, (name,)
         if kind.__module__ == "__main__" and kind not in copyreg.dispatch_table:
             reduced = obj.__reduce_ex__(5)
