@@ -55,10 +55,11 @@ class Unsendable(TypeError):
 class MethodRaised(Exception):
     """Stands for an exception of the user's that is still pickled. Each reader rebuilds its own."""
 
-    def __init__(self, kind: str, traceback: str) -> None:
+    def __init__(self, kind: str, traceback: str, relayed: bool) -> None:
         super().__init__(traceback)
         self.kind = kind
         self.traceback = traceback
+        self.relayed = relayed  # it came from reading the arguments, and the method never ran
 
 
 class RouteRefused(Exception):

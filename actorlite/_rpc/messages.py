@@ -44,11 +44,12 @@ class Failure(_Part):
     kind: str
     message: str
     traceback: str = ""  # set when the user's code raised it
+    relayed: bool = False  # see `MethodRaised`
 
     @classmethod
     def of(cls, error: BaseException) -> "Failure":
         if isinstance(error, _errors.MethodRaised):
-            return cls(error.kind, "", error.traceback)
+            return cls(error.kind, "", error.traceback, error.relayed)
         kind = ConnectionError if isinstance(error, ConnectionError) else type(error)
         if kind in (*_errors.BY_NAME.values(), *_BUILT_IN.values()):
             text = error.args[0] if len(error.args) == 1 else error  # str() would quote a key
@@ -57,7 +58,7 @@ class Failure(_Part):
 
     def error(self) -> Exception:
         if self.traceback:
-            return _errors.MethodRaised(self.kind, self.traceback)
+            return _errors.MethodRaised(self.kind, self.traceback, self.relayed)
         kind: type[Exception] = _BUILT_IN.get(self.kind) or _errors.BY_NAME[self.kind]
         return kind(self.message)
 

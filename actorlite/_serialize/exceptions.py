@@ -24,7 +24,7 @@ def describe(error: BaseException, where: str, relayed: bool) -> Failure:
     else:
         ours = _TRACEBACK.__get__(error)  # the frame that called the user's code
         text = f"In {where}:\n{_format(error, ours and ours.tb_next).rstrip()}"
-    return Failure(type(error).__name__, "", clean_text(text))
+    return Failure(type(error).__name__, "", clean_text(text), relayed)
 
 
 def _format(error: BaseException, stack: TracebackType | None) -> str:

@@ -81,6 +81,24 @@ async def test_a_late_node_with_the_secret_in_a_file_joins_and_leaves_on_sigterm
     assert not (tmp_path / ".actorlite").exists()
 
 
+async def test_an_actor_that_is_always_restarted_comes_back_with_its_host(caplog):
+    async with al.start(listen="127.0.0.1:0", host_timeout=3) as runtime:
+        join = "actorlite", "node", "--join", runtime.address, "--name", "away"
+        with command(*join):
+            await has_hosts(2)
+            always, stopped, once = [
+                await al.options(host="away", max_restarts=n).spawn(Worker) for n in (-1, -1, 1)
+            ]
+        assert "cannot be restarted" in (await al.watch(once)).reason
+        await eventually(lambda: caplog.text.count("waits for a host") == 2)
+        await al.stop(stopped)
+        with pytest.raises(al.ActorDiedError, match=r"waits for a host to join.*'away'"):
+            await always.echo(1)
+        with command(*join):
+            await has_hosts(2)
+            assert await always.about("host", "restarts") == ["away", 1]
+
+
 async def test_another_secret_is_refused_by_name(caplog):
     async with al.start(listen="127.0.0.1:0") as runtime:
         code, said = outcome("node", "--join", runtime.address, ACTORLITE_TOKEN="a guess")

@@ -223,6 +223,16 @@ async def test_looking_oneself_up_during_init_is_an_error_and_no_hang():
         await al.options(name="me").spawn(Curious)
 
 
+async def test_an_init_that_itself_finds_an_object_lost_is_tried_again():
+    class Puller(Worker):
+        def __init__(self):
+            if al.context().restarts == 1:
+                raise al.ObjectLostError("The trainer is down.")
+
+    await crash(actor := await al.options(max_restarts=-1).spawn(Puller))
+    assert await actor.about("restarts") == [2]
+
+
 async def test_an_actor_whose_arguments_are_lost_is_not_restarted_for_ever():
     def get(_):
         shared = al.options(name="one", max_restarts=-1)

@@ -92,7 +92,8 @@ class ActorRecord:
         self.state = ActorState(assignment.name, gang.spawn.max_restarts)
         self.incarnation: Incarnation | None = None  # the latest
         self.actor: Actor | None = None  # once it has said that it is ready
-        self.changed = Future[None]()  # replaced each time that it is ready, stopped or gone
+        self.shortage: str | None = None  # why it is waiting for a host to join
+        self.changed = Future[None]()  # replaced when it is ready, short of a host, stopped or gone
         self.gone = Future[None]()
         self._table = table
         self._links = table.links
@@ -213,13 +214,32 @@ class ActorRecord:
             self._release()
             if self.gang.spawn.spec.mask_gpus == "group":
                 raise PlacementError("with mask_gpus='group', a rank cannot leave its lost host.")
-            (self.share,) = await self.gang.place(1, moving=True)
+            self.share = await self._new_share()
             self.assignment = self.gang.reassign(self.assignment, self.share)
+
+    async def _new_share(self) -> Share:
+        """Place it again. One that is always restarted waits for a host on which it could fit."""
+        spawn = self.gang.spawn
+        while True:
+            next_host = self._table.scheduler.next_host
+            try:
+                return (await self.gang.place(1, moving=True))[0]
+            except PlacementError as error:
+                is_always = spawn.max_restarts == math.inf and spawn.where.group is None
+                if not is_always or isinstance(error, TimeoutError):
+                    raise
+                self.shortage = str(error)
+            log.warning("%s waits for a host to join. %s", self.assignment.name, self.shortage)
+            self._signal()
+            await next_host
+            self.shortage = None
 
     def _check_init(self, process: Incarnation, error: BaseException | None) -> None:
         if isinstance(error, MethodRaised):
             cause = Cause("failed in __init__ after a restart", f"\n{error.traceback}")
-            final = error.kind == "ObjectLostError"  # its arguments will not come back
+            final = (
+                error.relayed and error.kind == "ObjectLostError"
+            )  # its arguments will not come back
             self.fault(process, cause, final)
 
     def _kill(self) -> None:

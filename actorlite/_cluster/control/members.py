@@ -9,7 +9,7 @@ import anyio
 from actorlite._cluster import exit_report, joining
 from actorlite._cluster.control.supervisor import Supervisor
 from actorlite._cluster.node.output import Sink
-from actorlite._core.future import Future, has_failed, until
+from actorlite._core.future import has_failed, until
 from actorlite._core.text import printable
 from actorlite._rpc import handshake, messages
 from actorlite._rpc.frames import ProtocolError, frame
@@ -32,7 +32,6 @@ class Members:
         self._sink = sink
         self._nodes: dict[str, str] = {}  # the name of each one's host
         self.clients: dict[str, str] = {}  # likewise
-        self._joined = Future[None]()  # replaced for each node
         self._dismissed = False
         links.on_join = self._on_join
         links.on_lost.append(self._on_lost)
@@ -44,7 +43,7 @@ class Members:
         try:
             with anyio.fail_after(timeout):
                 while len(hosts) < count:
-                    await self._joined
+                    await self._supervisor.scheduler.next_host
         except TimeoutError:
             address = endpoint_of(self._links.me)
             raise TimeoutError(
@@ -93,8 +92,6 @@ class Members:
             self._nodes[peer] = name
             supervisor.scheduler.add_host(name, link, join.cpus)
             supervisor.tasks.start(self._keep_pinging, link)
-            joined, self._joined = self._joined, Future()
-            joined.settle(None)
 
     async def _keep_pinging(self, link: Link) -> None:
         """Give up on a node that is stopped, as by Ctrl-Z, although its host is not silent.

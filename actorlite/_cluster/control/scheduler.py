@@ -31,6 +31,7 @@ class Scheduler:
 
     def __init__(self, links: LinkTable) -> None:
         self.agents: dict[str, Link] = {}  # by the name of their host
+        self.next_host = Future[None]()  # settled, and replaced, when one is added
         self._links = links
         self._surveys: dict[str, Request[Surveyed]] = {}
         self._thread = ThreadPool("planner", most=1)
@@ -42,6 +43,8 @@ class Scheduler:
         self._tell(self._planner.add_host, name, cpus)
         if self._surveys:  # someone has wanted GPUs, and may be waiting for these
             self._start_surveys()
+        added, self.next_host = self.next_host, Future()
+        added.settle(None)
 
     def remove_host(self, name: str) -> None:
         del self.agents[name]

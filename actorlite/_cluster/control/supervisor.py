@@ -154,7 +154,13 @@ class Supervisor:
 
     async def _locate(self, link: Link, locate: messages.Locate) -> Message:
         while (record := self._records.get(locate.actor)) is not None:
-            if (process := record.process) is None or not record.state.takes_calls:
+            if record.shortage is not None:
+                with anyio.move_on_after(self._host_timeout) as limit:
+                    await record.changed
+                if limit.cancelled_caught and record.shortage and not record.gone.done:
+                    name = record.assignment.name
+                    raise ActorDiedError(f"{name} waits for a host to join. {record.shortage}")
+            elif (process := record.process) is None or not record.state.takes_calls:
                 await record.changed
             elif process.peer != locate.lost:
                 return messages.Spawned(locate.id, [process.peer])
