@@ -201,7 +201,7 @@ def test_misuse_is_refused_at_the_call():
         (lambda: al.wait([ref], count=2), ValueError, "count=2 of 1"),
         (lambda: al.wait([ref], timeout="1"), TypeError, "number of seconds"),
         (lambda: ref.result(float("nan")), ValueError, "NaN"),
-        (lambda: al.get([ref]), TypeError, "asyncio.gather"),
+        (lambda: al.get([ref]), TypeError, "al.gather"),
         (lambda: al.get(ref, device="gpu"), ValueError, "'cpu', 'cuda'"),
         (lambda: al.get(ref, device="cuda:99"), ValueError, "this process sees"),
         (lambda: al.by_ref(1), TypeError, "takes a Ref"),
