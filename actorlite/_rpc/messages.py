@@ -756,6 +756,7 @@ class Boot(_Part):
     assignment: Assignment
     device: str
     numa_node: int | None
+    has_spare_cpus: bool  # its host has so many that one may spin for each GPU actor
     max_concurrency: int | None
     max_pending: int
     threads: int | None

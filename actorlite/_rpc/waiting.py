@@ -26,6 +26,7 @@ from actorlite._rpc.poller import MUTE_SECONDS, Poller
 
 SPIN_SECONDS = 300e-6
 EXTRA_SECONDS = 700e-6
+PATIENT_SECONDS = 10e-3  # in place of those, for a loop that is told to `stay_awake`
 
 _SLICE = 50e-6  # about as long as the loop's other callbacks
 _BUSY_TURN = 100e-6  # a loop that takes this long for a turn has better things to do than spin
@@ -41,10 +42,11 @@ class SpinCredit:
     occasional wait spins, to find out whether that has changed.
     """
 
-    __slots__ = ("_credit", "_skipped", "_preempted")
+    __slots__ = ("extra_seconds", "_credit", "_skipped", "_preempted")
 
     def __init__(self) -> None:
         self._credit, self._skipped, self._preempted = _MISS, 0, 0
+        self.extra_seconds = EXTRA_SECONDS
 
     def allows(self) -> bool:
         if self._credit:
@@ -55,7 +57,7 @@ class SpinCredit:
     def extends(self, deadline: float) -> bool:
         """Let a spin outlast its deadline, unless the thread has lately had to give up its core."""
         before, self._preempted = self._preempted, resource.getrusage(_THREAD).ru_nivcsw
-        return before == self._preempted and monotonic() < deadline + EXTRA_SECONDS
+        return before == self._preempted and monotonic() < deadline + self.extra_seconds
 
     def record(self, hit: bool) -> None:
         if not hit:
@@ -79,6 +81,15 @@ class LoopReader:
         self._idle_credit = SpinCredit()
         self._spinning = False  # one task or callback at a time
         self._idle_until = 0.0  # while an idle actor spins
+        self._is_idle: Callable[[], bool] | None = None  # see `stay_awake`
+
+    def stay_awake(self, is_idle: Callable[[], bool]) -> None:
+        """Have an idle actor spin for much longer, and through messages that bring it no work.
+
+        A stage of a GPU pipeline has its turn every few milliseconds. If its core sleeps between,
+        the call starts late and then runs with cold caches, while the GPU waits.
+        """
+        self._is_idle, self._idle_credit.extra_seconds = is_idle, PATIENT_SECONDS
 
     def attach(self) -> None:
         self._context.copy().run(self._loop.add_reader, self._epoll.fileno(), self._on_readable)
@@ -181,8 +192,10 @@ class LoopReader:
         assert self.after_read is not None
         until, self._idle_until, now = self._idle_until, 0.0, monotonic()
         self.after_read()
-        if until:  # only now, as that would delay the call
-            self._idle_credit.record(now < until + EXTRA_SECONDS)
+        if self._is_idle is not None and not self._idle_until and self._is_idle():
+            self._idle_until = until
+        elif until:  # only now, as that would delay the call
+            self._idle_credit.record(now < until + self._idle_credit.extra_seconds)
 
 
 class Waiter:

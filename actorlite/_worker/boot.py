@@ -121,6 +121,8 @@ async def _serve(process: Process, boot: Boot, mailbox: Mailbox) -> None:
     index = int(boot.device.partition(":")[2] or 0)
     if assignment.gpus and (index or (assignment.rank and assignment.rank.local_rank)):
         own_device.prefer(index)
+    if assignment.gpus and boot.has_spare_cpus:
+        runner.stay_awake()
     process.actor = actor.peer
     process.open()
 

@@ -125,10 +125,14 @@ class Job(msgspec.Struct, eq=False):
             await self.admitted
 
     def read_arguments_here(self, objects: Objects) -> None:
-        """Do the same on a thread that may block, save that `take_arguments` ends the wait."""
+        """Do the same on a thread that may block.
+
+        The reads must end before `take_arguments`, as a loan's `Handover` is kept only until then.
+        """
         if not (self.is_ready() or self.copy_now(objects)):
-            reads = self._start_reads(objects)
-            if self.admitted is not None and not any(r.landed.done and r.failed for r in reads):
+            reads = {read.landed: read for read in self._start_reads(objects)}
+            (race := until(reads, lambda landed: reads[landed].failed)).block()
+            if self.admitted is not None and race.value is None:
                 self.admitted.block()
 
     def _start_reads(self, objects: Objects) -> list[Read[Any]]:

@@ -67,6 +67,7 @@ class Runner:
         self._urgent = deque[Job]()
         self._unbegun = 0  # tasks that have not taken their first step
         self._held = 0.0  # by plain methods, since the loop last had a turn
+        self._stays_awake = False
         self._last_name = ""
         self._answered: set[Link] = set()  # links that may still be merging our answers
 
@@ -74,6 +75,11 @@ class Runner:
         """Begin to run calls, each from the context variables that __init__ has left."""
         self.instance, self._context = instance, contextvars.copy_context()
         self.is_free = True
+
+    def stay_awake(self) -> None:
+        """Expect the next call after a slow one too, and for longer."""
+        self._stays_awake = True
+        self._reader.stay_awake(lambda: not self._unanswered)
 
     def is_async(self, job: Job) -> bool:
         call = job.call
@@ -139,8 +145,8 @@ class Runner:
             self._quick_and_plain.discard(job.call.name)
         else:
             self._quick.add(job.call.name)
-            if not self._unanswered:
-                self._reader.expect_call()
+        if not self._unanswered and (seconds <= TURN or self._stays_awake):
+            self._reader.expect_call()
         return seconds
 
     def _resume(self) -> None:

@@ -485,3 +485,18 @@ async def test_short_lived_runtimes_on_one_loop_leave_no_descriptor():
             await call_often(actor, awaited, count=10)
             await call_often(actor, blocked_on, count=10)
     await eventually(lambda: descriptors() <= before)  # with the last handle still held
+
+
+@pytest.mark.gpu
+async def test_a_gpu_actor_that_has_spun_between_calls_falls_asleep_after_the_last(runtime):
+    async def is_asleep():
+        before = process.cpu_times()
+        await asyncio.sleep(0.2)
+        return process.cpu_times() == before
+
+    actor = await al.options(gpus=1).spawn(Worker)
+    process = psutil.Process(await actor.pid())
+    for n in range(200):
+        await asyncio.sleep(0.003)
+        assert await al.call(actor, lambda _, value: time.sleep(0.002) or value, al.put(n)) == n
+    await eventually(is_asleep)

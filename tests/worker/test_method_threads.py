@@ -11,6 +11,7 @@ import weakref
 import pytest
 
 import actorlite as al
+from actorlite._data.engine import TransferEngine
 from cast import LARGE, Worker
 from support import has_noted, stores
 
@@ -113,6 +114,16 @@ async def test_a_result_is_as_it_was_when_its_method_returned():
     values = await al.gather([al.call(actor, bump, one) for _ in range(20)])
     assert [(each.min(), each.max()) for each in values] == [(n, n) for n in range(1, 21)]
     await stores(actor, 0)
+
+
+async def test_a_dropped_ref_lasts_until_a_thread_has_read_it():
+    def delay_transfers(_):  # past the end of a loan, as the first use of a GPU does
+        start = TransferEngine.start
+        TransferEngine.start = lambda *args: threading.Timer(0.3, start, args).start()
+
+    source, actor = await al.spawn(Worker), await al.options(threads=1).spawn(Worker)
+    await source.array(), await al.call(actor, delay_transfers)
+    assert await actor.total(source.array(2)) == 2 * LARGE
 
 
 async def test_errors_from_a_thread_arrive_as_they_do_from_the_loop():

@@ -24,8 +24,10 @@ from actorlite._rpc.dispatch import LinkTable
 from actorlite._rpc.link import Link
 from actorlite._rpc.messages import Boot, Cause, Launch, Launched, Settings
 from actorlite._rpc.peers import address_of, id_of, peer_name, runtime_of
+from actorlite_transports.memory.limits import usable_cpus
 
 _NO_GPUS = gpus.Topology([], {}, None, "")
+_CPUS_FOR_EACH = 2  # GPU actor, on a host that is full of actors like this one
 
 
 class NodeAgent:
@@ -141,6 +143,9 @@ class NodeAgent:
         threads = math.ceil(assignment.cpus) or (
             assignment.gpu_share and assignment.gpu_share * binding.cpus_per_gpu
         )
+        has_spare_cpus = bool(assignment.gpus) and usable_cpus() >= _CPUS_FOR_EACH * (
+            len(self._topology.gpus) / assignment.gpu_share
+        )
         mask = self._topology.mask_for(visible)
         at_home = links.me == links.driver
         inherited = (at_home and spec.inherited_env) or os.environb
@@ -162,6 +167,7 @@ class NodeAgent:
                     assignment,
                     device,
                     binding.node,
+                    has_spare_cpus,
                     *chosen,
                 )
                 marker = f"{self._marker}{launch.number}"
