@@ -96,5 +96,9 @@ class Worker:
         return sum(float(tensor.sum()) for tensor in (*tensors, *more.values()))
 
 
+def read_array(_, ref, route):
+    return set(al.get(ref, transport=route).result()[::1000].tolist())
+
+
 async def workers(count, **options):
     return await asyncio.gather(*(al.options(**options).spawn(Worker) for _ in range(count)))

@@ -8,6 +8,7 @@ import os
 import signal
 import textwrap
 import threading
+import time
 
 import psutil
 import pytest

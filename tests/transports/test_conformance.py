@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 import actorlite as al
 from actorlite._data import copier
-from cast import LARGE, Worker, workers
+from cast import LARGE, Worker, read_array, workers
 from support import stores
 
 ON_HOST = ["local", "shm", "tcp", "nixl", "nixl over tcp"]
@@ -80,9 +80,8 @@ async def test_any_value_arrives_bit_for_bit_in_every_way_of_reading(route):
 
 async def test_concurrent_reads_of_reused_memory_each_get_their_own_values(route):
     def publish(self, fill, size):
-        return al.put(
-            {"a": self.tensor(fill, size), "b": self.tensor(-fill, 9)}, copy=fill % 2 == 0
-        )
+        make = self.tensor if al.context().gpus else self.array
+        return al.put({"a": make(fill, size), "b": make(-fill, 9)}, copy=fill % 2 == 0)
 
     async def read(_, ref, name):
         value = await al.get(ref, transport=name)
@@ -117,10 +116,6 @@ async def test_a_changed_live_tensor_gives_an_error_and_not_torn_values(route):
     await al.call(producer, lambda self: self.live[5:6].add_(1).item())
     with pytest.raises(al.TransferError, match=r"float32 tensor of shape \(262144,\) was changed"):
         await al.call(reader, read, ref, route.name)
-
-
-def read_array(_, ref, name):
-    return set(np.unique(al.get(ref, transport=name).result()[::1000]))
 
 
 @pytest.mark.parametrize("copy", [True, False])
