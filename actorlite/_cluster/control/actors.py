@@ -237,10 +237,8 @@ class ActorRecord:
     def _check_init(self, process: Incarnation, error: BaseException | None) -> None:
         if isinstance(error, MethodRaised):
             cause = Cause("failed in __init__ after a restart", f"\n{error.traceback}")
-            final = (
-                error.relayed and error.kind == "ObjectLostError"
-            )  # its arguments will not come back
-            self.fault(process, cause, final)
+            has_lost_arguments = error.relayed and error.kind == "ObjectLostError"
+            self.fault(process, cause, final=has_lost_arguments)
 
     def _kill(self) -> None:
         assert self.process is not None
