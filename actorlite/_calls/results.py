@@ -62,7 +62,8 @@ class _Values(Operation[list[T_co]]):
             else:
                 return values
         except Exception as error:
-            self._blame(error, len(values))
+            if len(values) < len(refs):  # or else a signal handler has raised it
+                self._blame(error, len(values))
             raise
         return values + (yield from self._read(len(values)))
 
@@ -80,7 +81,7 @@ class _Values(Operation[list[T_co]]):
             for n, ref in wanted.items()
             if not ref._slot.plain
         }
-        values = []
+        values, n = [], first
         try:
             for n, ref in wanted.items():
                 steps = reads[n]._steps() if n in reads else ref._resolver.resolve(ref)
