@@ -1,20 +1,19 @@
 """Sends one call to every rank of a group, or each call to the rank that is least busy."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import count, repeat
+from itertools import count
 from typing import Any, Generic, NoReturn, TypeVar, overload
 
 import msgspec
 
 from actorlite._calls import submit
+from actorlite._calls.group_calls import GroupCall
 from actorlite._calls.handles import Handle, actor_of, calling_process, signature_of
 from actorlite._calls.process import Process
-from actorlite._calls.results import GroupResults
 from actorlite._calls.submit import Arguments, Signature
-from actorlite._core.lock import state_lock
 from actorlite._data.objects import Objects, pickle_scalars
 from actorlite._errors import Unsendable
-from actorlite._refs.ref import Packed, Race, Ref
+from actorlite._refs.ref import Packed, Ref
 from actorlite._rpc.messages import Actor, Choice
 
 A_co = TypeVar("A_co", covariant=True)
@@ -109,10 +108,10 @@ class Group(Generic[A_co]):
 
 def _method_of_all(actors: list[Actor], name: str) -> Callable[..., Any]:
     signatures = [signature_of(actor, name) for actor in actors]
-    check_alike(signatures)
+    call = GroupCall(actors, signatures)
 
     def method(*args: Any, **kwargs: Any) -> Any:
-        return call_all(actors, signatures, args, kwargs)
+        return call_all(call, args, kwargs)
 
     return method
 
@@ -177,25 +176,11 @@ def members(target: object, verb: str = "call") -> list[Actor]:
     return [actor_of(verb, handle) for handle in (group if isinstance(group, Group) else [group])]
 
 
-def call_all(
-    actors: Sequence[Actor],
-    signatures: Sequence[Signature],
-    args: Sequence[Any],
-    kwargs: dict[str, Any],
-) -> Any:
+def call_all(call: GroupCall, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Call every rank, and return `GroupResults`, or for a generator a list of streams."""
-    process, first = calling_process(signatures[0]), signatures[0]
-    arguments = pack_for_ranks(process.objects, first, len(actors), args, kwargs)
-    race = Race(len(actors))
-    # Two threads' calls must reach every rank in the same order, or their collectives would cross.
-    with state_lock:
-        sent = list(map(submit.send, repeat(process), actors, signatures, arguments, repeat(race)))
-    return sent if first.streams else GroupResults(sent, race)
-
-
-def check_alike(signatures: Sequence[Signature]) -> None:
-    if len({signature.streams for signature in signatures}) > 1:
-        raise TypeError(f"{signatures[0].name}() is a generator on only some of these ranks.")
+    process = calling_process(call.signature)
+    size = len(call.actors)
+    return call.send(process, pack_for_ranks(process.objects, call.signature, size, args, kwargs))
 
 
 def pack_for_ranks(

@@ -28,6 +28,8 @@ class Settings(TypedDict, total=False):
     max_concurrency: int | None
     max_pending: int
     threads: int | None
+    stream_ahead: int
+    lockstep: bool | None
     store_limit: int | None
     placement: PlacementGroup | Bundle | Sequence[Bundle] | None
     placement_timeout: float | None
@@ -64,6 +66,12 @@ def _mask(name: str, value: object) -> bool | str:
     return bool(value)
 
 
+def _lockstep(name: str, value: object) -> bool | None:
+    if value not in (None, True, False):
+        raise TypeError(f"{name} must be True, False or None, not {value!r}.")
+    return None if value is None else bool(value)
+
+
 _CHECKS: dict[str, Callable[[str, object], object]] = {
     "gpus": checks.gpus,
     "cpus": checks.amount,
@@ -71,6 +79,8 @@ _CHECKS: dict[str, Callable[[str, object], object]] = {
     "max_concurrency": functools.partial(checks.limit, least=1),
     "max_pending": functools.partial(checks.whole, least=1),
     "threads": functools.partial(checks.limit, least=1),
+    "stream_ahead": functools.partial(checks.whole, least=1),
+    "lockstep": _lockstep,
     "store_limit": checks.limit,
     "placement": _placement,
     "placement_timeout": checks.seconds,
@@ -159,6 +169,9 @@ def options(**given: Unpack[Settings]) -> Options:
     max_concurrency: how many calls may be running at once.
     max_pending: how many may be waiting or running; a further one gets QueueFullError.
     threads: run plain methods on this many threads, which have no running event loop.
+    stream_ahead: how many items a generator may run ahead of its reader.
+    lockstep: whether a group's ranks run its calls in one order. None: once they have a
+        torch.distributed process group.
     store_limit: the most bytes that the actor stores.
     placement: a placement group, a bundle or a list of bundles. None leaves the spawner's group.
     placement_timeout: seconds to wait for room.

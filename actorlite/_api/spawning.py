@@ -24,6 +24,7 @@ from actorlite._rpc.messages import Actor, Found, ProcessSpec, Spawn, Target, Wh
 from actorlite._worker.context import own_placement_group
 
 MAX_PENDING = 500_000
+STREAM_AHEAD = 64
 
 _Outcome = Actor | dict[int, Read[Handle[Any]]]  # by rank: all of them, or the first to fail
 
@@ -64,6 +65,7 @@ def spawn(
         name=given.get("name"),
         shared=shared,
         max_restarts=math.inf if restarts < 0 else restarts,
+        lockstep=given.get("lockstep") if (size or 1) > 1 else False,
         inits=[
             submit.to_message(objects, 0, signature, each, links.driver)
             for each in (distinct if restarts else ())
@@ -120,6 +122,7 @@ def _process_spec(given: Mapping[str, Any], in_driver: bool) -> ProcessSpec:
         max_concurrency=given.get("max_concurrency"),
         max_pending=given.get("max_pending", MAX_PENDING),
         threads=given.get("threads"),
+        stream_ahead=given.get("stream_ahead", STREAM_AHEAD),
         script=script_settings.capture(),
         store_limit=given.get("store_limit"),
     )

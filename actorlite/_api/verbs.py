@@ -7,6 +7,7 @@ import msgspec
 
 from actorlite._api import checks, groups
 from actorlite._api.groups import Balanced, Group
+from actorlite._calls.group_calls import GroupCall
 from actorlite._calls.handles import Handle, Method, signature_for
 from actorlite._calls.process import Process, current
 from actorlite._calls.results import GroupResults
@@ -55,8 +56,7 @@ def call(actor: Actors, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) ->
         raise TypeError(f"{fn.__qualname__} is a method of only some of these ranks.")
     args = args if by_name.pop() else (fn, *args)
     if isinstance(actor, Group):
-        groups.check_alike(signatures)
-        return groups.call_all(actors, signatures, args, kwargs)
+        return groups.call_all(GroupCall(actors, signatures), args, kwargs)
     return Method(actors[0], signatures[0])(*args, **kwargs)
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from actorlite._core.future import Future, settled
 from actorlite._core.lock import state_lock
@@ -11,8 +11,8 @@ from actorlite._errors import (
 )
 from actorlite._refs.ref import ResultSlot
 from actorlite._rpc.dispatch import LinkTable
-from actorlite._rpc.link import Link, Request
-from actorlite._rpc.messages import Actor, AwaitEnd, Cause, Ended, Locate
+from actorlite._rpc.link import BestEffortRequest, Link, Request
+from actorlite._rpc.messages import Actor, AwaitEnd, Cause, Ended, Locate, LocateRanks
 
 # What one process may have waiting on one actor, even if that actor has stopped reading.
 MOST_CALLS = 1_000_000
@@ -31,22 +31,41 @@ def check_room(calls: int, nbytes: int) -> BaseException | None:
     )
 
 
+class _Held(NamedTuple):
+    request: Request[Any]
+    job: _Job
+    nbytes: int
+    instead: _Job | None  # is done in the job's place, if that is given up
+
+
 class ActorRoute:
     """Leads to one restartable actor. It is safe on any thread, as `state_lock` guards it all."""
 
     def __init__(self, links: LinkTable, actor: str) -> None:
+        self.actor = actor
         self.link: Link | None = None
         self.end: Cause | None = None  # it has ended for good
-        self.held: dict[int, tuple[Request[Any], _Job, int]] = {}
+        self.held: dict[int, _Held] = {}
+        self.awaits_group = False  # it holds every job until its `GroupRoute` has an answer
         self._held_bytes = 0
         self._links = links
-        self._actor = actor
         self._locating = False
 
-    def submit(self, number: int, request: Request[Any], job: _Job, nbytes: int = 0) -> None:
+    @property
+    def is_up(self) -> bool:
+        return self.link is not None and not (self.link.lost or self.held or self.awaits_group)
+
+    def submit(
+        self,
+        number: int,
+        request: Request[Any],
+        job: _Job,
+        nbytes: int = 0,
+        instead: _Job | None = None,
+    ) -> None:
         """Do `job`, which makes the request, now or when the actor is up. Jobs keep their order."""
         with state_lock:
-            if self.link is not None and not self.link.lost and not self.held:
+            if self.link is not None and self.is_up:
                 job(self.link)
                 return
             refusal = check_room(len(self.held), self._held_bytes)
@@ -54,13 +73,15 @@ class ActorRoute:
                 if isinstance(request, ResultSlot):
                     request.carrier = self
                 try:
-                    self.held[number] = request, job, nbytes
+                    self.held[number] = _Held(request, job, nbytes, instead)
                     self._held_bytes += nbytes
                     self.locate()
                 except BaseException:
                     self._links.io.call(self.locate)
                     raise
                 return
+            if self.end is None:
+                self._hold_instead(number, instead)
         if self.end is not None:
             request.lose(self.end)
         elif refusal is not None:
@@ -69,14 +90,14 @@ class ActorRoute:
     def locate(self) -> None:
         links = self._links
         with state_lock:
-            if not self._locating and self.end is None:
+            if not (self._locating or self.awaits_group) and self.end is None:
                 lost = self.link.peer if self.link is not None else None
                 answer, unsent = Request[Any](), [None]
                 answer.subscribe(partial(self._on_located, answer))
                 try:
                     self._locating = True
                     links.to(links.driver).ask(
-                        Locate(links.next_id(), self._actor, lost), answer, unsent
+                        Locate(links.next_id(), self.actor, lost), answer, unsent
                     )
                 except BaseException:
                     self._locating = self._locating and not unsent
@@ -86,26 +107,98 @@ class ActorRoute:
         with state_lock:
             if number not in self.held:
                 return settled(None) if self.link is None else self.link.cancel(number)
-            request, _, nbytes = self.held.pop(number)
+            request, _, nbytes, instead = self.held[number]
             self._held_bytes -= nbytes
-        request.cancel()
+            self._hold_instead(number, instead)
+        if not request.done:
+            request.cancel(settled(None))
         return settled(None)
+
+    def lead_to(self, peer: str) -> None:
+        """Send the jobs that are held, and those to come, to this process."""
+        held, self.held, self._held_bytes = self.held, {}, 0
+        self.link = self._links.to(peer)
+        for each in held.values():
+            each.job(self.link)
+
+    def _hold_instead(self, number: int, job: _Job | None) -> None:
+        if job is None:
+            self.held.pop(number, None)
+        else:
+            self.held[number] = _Held(BestEffortRequest(), job, 0, job)
+            self.held[number].request.settle(None)
 
     def _on_located(self, answer: Request[Any]) -> None:
         with state_lock:
-            held, self.held, self._held_bytes, self._locating = self.held, {}, 0, False
-            if answer.error is None and not isinstance(answer.value, Ended):
-                self.link = self._links.to(answer.value.peers[0])
-                for _, job, _ in held.values():
-                    job(self.link)
+            self._locating = False
+            if self.awaits_group:
                 return
+            if answer.error is None and not isinstance(answer.value, Ended):
+                self.lead_to(answer.value.peers[0])
+                return
+            held, self.held, self._held_bytes = self.held, {}, 0
             if answer.error is None:
                 cause = self.end = answer.value.cause
             else:
                 unreachable = Cause(str(answer.error).rstrip("."))
                 cause = self._links.to(self._links.driver).cause or unreachable
-        for request, _, _ in held.values():
-            request.lose(cause)
+                for number, each in held.items():
+                    self._hold_instead(number, each.instead)
+        for each in held.values():
+            if not each.request.done:
+                each.request.lose(cause)
+
+
+class GroupRoute:
+    """Keeps a call from being split between the old and the new processes of a restarted group.
+
+    A caller can hear of one rank's death before the others have been killed. So once one route is
+    in doubt, all hold their calls until the driver has said where the whole group is.
+    """
+
+    def __init__(self, links: LinkTable) -> None:
+        self._links = links
+        self._peers: dict[int, str] = {}  # by rank, as the driver has last said
+        self._waiting: dict[int, ActorRoute] = {}
+
+    def check(self, routes: dict[int, ActorRoute]) -> None:
+        """Prepare these ranks' routes for one call. The caller holds `state_lock`."""
+        for rank, route in routes.items():
+            is_known = route.link is not None and route.link.peer == self._peers.get(rank)
+            if route.end is None and not (is_known and route.is_up):
+                break
+        else:
+            return
+        if not self._waiting:
+            self._links.io.call(self._locate)
+        self._waiting |= routes
+        for route in routes.values():
+            route.awaits_group = True
+
+    def _locate(self) -> None:
+        links, answer = self._links, Request[Any]()
+        with state_lock:
+            actors, lost = [route.actor for route in self._waiting.values()], self._lost()
+        answer.subscribe(partial(self._on_located, answer, lost))
+        links.to(links.driver).ask(LocateRanks(links.next_id(), actors, lost), answer)
+
+    def _lost(self) -> list[str]:
+        links = (route.link for route in self._waiting.values())
+        return [link.peer for link in links if link is not None and link.lost]
+
+    def _on_located(self, answer: Request[Any], lost: list[str]) -> None:
+        with state_lock:
+            self._peers = {} if answer.error else answer.value.peers
+            if not set(self._peers.values()).isdisjoint(set(self._lost()) - set(lost)):
+                self._links.io.call(self._locate)  # a rank has died since we asked
+                return
+            waiting, self._waiting = self._waiting, {}
+            for rank, route in waiting.items():
+                route.awaits_group = False
+                if rank in self._peers:
+                    route.lead_to(self._peers[rank])
+                else:
+                    route.locate()
 
 
 class _End(Request[Ended]):
@@ -121,12 +214,16 @@ class Router:
     def __init__(self, links: LinkTable) -> None:
         self._links = links
         self._routes: dict[str, ActorRoute] = {}
+        self._groups: dict[str, GroupRoute] = {}
         self._ends: dict[str, Request[Ended]] = {}
 
     def route(self, actor: str) -> ActorRoute:
         return self._routes.get(actor) or self._routes.setdefault(
             actor, ActorRoute(self._links, actor)
         )
+
+    def group_route(self, group: str) -> GroupRoute:
+        return self._groups.get(group) or self._groups.setdefault(group, GroupRoute(self._links))
 
     def ask(self, actor: Actor, message: Any) -> Request[Any]:
         """Send a request to an actor, after the calls made so far."""
@@ -147,7 +244,7 @@ class Router:
             return 2 * link.closing, len(link.requests)
         route = self.route(actor.peer)
         if route.link is not None and not route.link.lost:
-            return 2 * route.link.closing, len(route.link.requests)
+            return 2 * route.link.closing, len(route.link.requests) + len(route.held)
         route.locate()
         return (2 if route.end else int(route.link is not None)), len(route.held)
 

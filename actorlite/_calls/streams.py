@@ -2,6 +2,7 @@
 
 import threading
 from collections import deque
+from collections.abc import Callable
 from typing import Any, Generic, NoReturn, Self, TypeVar
 
 from actorlite._core.future import Future, settled
@@ -25,20 +26,17 @@ from actorlite._rpc.messages import Credit, Item
 
 T_co = TypeVar("T_co", covariant=True)
 
-WINDOW = 64  # items that a generator may be ahead of its reader,
-WINDOW_BYTES = 64 << 20  # and bytes of tensors, past which it makes no further item
-
-
 _END = object()
 
 
 class StreamBuffer(ResultSlot):
     """Holds the items that have come. Its own outcome is the generator's end."""
 
-    __slots__ = ("items", "signal", "link")
+    __slots__ = ("items", "signal", "link", "credit_every")
 
-    def __init__(self, call: str) -> None:
+    def __init__(self, call: str, ahead: int) -> None:
         super().__init__(call)
+        self.credit_every = max(ahead // 2, 1)  # items
         self.items = deque[tuple[Packed, Future[None] | None]]()  # and see `RefTable.accept`
         self.signal: Future[None] = settled(None)  # the reader replaces it before it waits
         self.link: Link | None = None
@@ -80,7 +78,16 @@ class Stream(Generic[T_co]):
     by dropping the stream.
     """
 
-    __slots__ = ("_objects", "_ref", "_buffer", "_taken", "_closed", "_cut", "__weakref__")
+    __slots__ = (
+        "_objects",
+        "_ref",
+        "_buffer",
+        "_taken",
+        "_closed",
+        "_cut",
+        "_on_drop",
+        "__weakref__",
+    )
 
     def __init__(self, objects: Objects, ref: Ref[Any]) -> None:
         self._objects = objects
@@ -90,6 +97,7 @@ class Stream(Generic[T_co]):
         self._taken = 0  # since the last credit
         self._closed: Future[Any] | None = None
         self._cut = ""  # why it was cut short, so that its end does not pass for the generator's
+        self._on_drop: Callable[[], None] | None = None  # is called in place of cancelling it
 
     def __aiter__(self) -> Self:
         return self
@@ -133,7 +141,9 @@ class Stream(Generic[T_co]):
         self._close()
 
     def __del__(self) -> None:
-        if self._closed is None and not self._buffer.done:
+        if self._on_drop is not None:
+            self._on_drop()
+        elif self._closed is None and not self._buffer.done:
             objects = self._objects
             objects.links.io.call(objects.table.cancel, self._ref._id, self._buffer)
 
@@ -161,7 +171,7 @@ class Stream(Generic[T_co]):
                 return (yield from self._end())
             packed = buffer.items.popleft()[0]
             if packed.stored is None:
-                return self._pay(objects.reader.unpack(packed), WINDOW // 2)
+                return self._pay(objects.reader.unpack(packed), buffer.credit_every)
             return self._pay((yield from objects.reader.resolve(objects.ref_to(packed))), 1)
         except BaseException as error:
             self._close(cut=f"as reading it raised {type(error).__name__}")

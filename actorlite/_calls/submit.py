@@ -17,7 +17,7 @@ from actorlite._errors import SerializationError
 from actorlite._refs.counting import Journal
 from actorlite._refs.ref import ByView, ItemRef, Packed, Race, Ref, ResultSlot
 from actorlite._rpc.link import Link
-from actorlite._rpc.messages import Actor, Call, Choice, Loan, Target
+from actorlite._rpc.messages import Abandon, Actor, Call, Choice, Loan, Target, Ticket
 
 AWAITED = frozenset({Ref, ItemRef, ByView})  # the arguments that an actor replaces by their values
 
@@ -105,6 +105,7 @@ def send(
     signature: Signature,
     arguments: Arguments | bytes,
     race: Race | None = None,
+    ticket: Ticket | None = None,
 ) -> Any:
     """Send a call, and return a Ref, or a Stream for a generator."""
     links = process.links
@@ -117,9 +118,11 @@ def send(
         and len(link.requests) < routing.MOST_CALLS
     ):  # as most calls are: nothing to count, hold back, record or refuse
         slot = ResultSlot(signature.label, True, link, race)
-        link.call(Call(number, signature.name, arguments), slot, [None])
+        call = Call(number, signature.name, arguments)
+        call.ticket = ticket
+        link.call(call, slot, [None])
         return Ref(process.objects.reader, (links.me, number), slot)
-    return _send_any(process, actor, number, signature, arguments, race)
+    return _send_any(process, actor, number, signature, arguments, race, ticket)
 
 
 def _send_any(
@@ -129,20 +132,28 @@ def _send_any(
     signature: Signature,
     arguments: Arguments | bytes,
     race: Race | None,
+    ticket: Ticket | None,
 ) -> Any:
     links, objects = process.links, process.objects
     label = signature.label
-    slot = StreamBuffer(label) if signature.streams else ResultSlot(label, race=race)
+    slot = StreamBuffer(label, actor.stream_ahead) if signature.streams else ResultSlot(label)
+    slot.race = race
     ref: Ref[Any] = Ref(objects.reader, (links.me, number), slot)
     # A stream exists before its call does, so that an interrupt drops it and closes the generator.
     outcome: object = Stream(objects, ref) if signature.streams else ref
     if actor.restartable:
-        job = partial(transmit, objects, number, slot, signature, arguments)
+        job = partial(transmit, objects, number, slot, signature, arguments, ticket)
+        instead = None if ticket is None else partial(abandon, ticket)
         nbytes = len(arguments if isinstance(arguments, bytes) else arguments.packed.pickle)
-        process.router.route(actor.peer).submit(number, slot, job, nbytes)
+        process.router.route(actor.peer).submit(number, slot, job, nbytes, instead)
     else:
-        transmit(objects, number, slot, signature, arguments, links.to(actor.peer))
+        transmit(objects, number, slot, signature, arguments, ticket, links.to(actor.peer))
     return outcome
+
+
+def abandon(ticket: Ticket, link: Link) -> None:
+    """Tell a rank that it may never get a call, which the other ranks would wait for it to run."""
+    link.send(Abandon(ticket))
 
 
 def transmit(
@@ -151,6 +162,7 @@ def transmit(
     slot: ResultSlot,
     signature: Signature,
     arguments: Arguments | bytes,
+    ticket: Ticket | None,
     link: Link,
 ) -> None:
     slot.carrier = link
@@ -160,17 +172,19 @@ def transmit(
         refusal := routing.check_room(len(link.requests), link.send_buffer.backlog)
     ):
         slot.fail(refusal)
+        if ticket is not None:
+            abandon(ticket, link)
         return
     if link.peer == objects.links.me:
         objects.self_waits.calls[link.peer, number] = signature.urgent
     unsent: Journal = [None]
     try:
         if isinstance(arguments, Arguments) and arguments.awaited:
-            _call_with_refs(objects, number, slot, signature, arguments, link, unsent)
+            _call_with_refs(objects, number, slot, signature, arguments, ticket, link, unsent)
         else:
-            link.call(
-                to_message(objects, number, signature, arguments, link.peer, unsent), slot, unsent
-            )
+            call = to_message(objects, number, signature, arguments, link.peer, unsent)
+            call.ticket = ticket
+            link.call(call, slot, unsent)
     except BaseException:
         objects.table.take_back(link.peer, unsent)
         raise
@@ -184,6 +198,7 @@ def _call_with_refs(
     slot: ResultSlot,
     signature: Signature,
     arguments: Arguments,
+    ticket: Ticket | None,
     link: Link,
     unsent: Journal,
 ) -> None:
@@ -204,7 +219,7 @@ def _call_with_refs(
         if not (is_promised and ref._slot.plain):
             rely_on_io_thread()  # to relay it, or to answer the actor
     call = to_message(objects, number, signature, arguments, link.peer, unsent, loans)
-    call.promised = tuple(promised)
+    call.promised, call.ticket = tuple(promised), ticket
 
     def follow_up() -> None:
         for index, loan in loans.items():
@@ -254,7 +269,7 @@ def send_init(
     links, slot = objects.links, ResultSlot(signature.label)
     slot.mark_seen()  # its failure is the spawn's, and is not logged
     number = links.next_id()
-    transmit(objects, number, slot, signature, arguments, links.to(peer))
+    transmit(objects, number, slot, signature, arguments, None, links.to(peer))
     return Ref(objects.reader, (links.me, number), slot)
 
 

@@ -59,11 +59,12 @@ class Race(Future["ResultSlot | None"]):
     Its slots count it down, so that a reply has no callback to run.
     """
 
-    __slots__ = ("left",)
+    __slots__ = ("left", "needs_all_votes")
 
     def __init__(self, slots: int) -> None:
         self.done, self.callbacks, self.left = False, {}, slots
         self.value = self.error = None
+        self.needs_all_votes = True  # see `Ticket`
 
 
 class ResultSlot(Request[Packed | None]):
@@ -147,7 +148,8 @@ class ResultSlot(Request[Packed | None]):
             text = f"{cause.event} before {self.call}() returned.{cause.details}"
             self.fail(ActorDiedError(text))
 
-    def cancel(self) -> None:
+    def cancel(self, ended: Future[Any]) -> None:
+        self.stopping = ended
         text = f"{self.call}() was cancelled before it returned. Call it again if it is needed."
         self.fail(CallCancelledError(text))
 

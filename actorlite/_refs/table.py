@@ -195,8 +195,7 @@ class RefTable:
         if slot is None or slot.done or number < 0 or self.forked:
             return (slot and slot.stopping) or settled(None)
         if slot.carrier is not None:
-            slot.stopping = slot.carrier.cancel(number)
-            return slot.stopping
+            return slot.carrier.cancel(number)
         return links.to(owner).ask(Recall(links.next_id(), number), BestEffortRequest())
 
     def answer(

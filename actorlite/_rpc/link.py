@@ -23,8 +23,8 @@ class Request(Future[T]):
         """Fail the request, because the peer will never answer."""
         self.fail(ActorDiedError(f"{cause.event}.{cause.details}"))
 
-    def cancel(self) -> None:
-        """End the request, because its answer is no longer wanted."""
+    def cancel(self, ended: Future[Any]) -> None:
+        """End the request, whose answer is not wanted. `ended` is for its end in the peer."""
         raise NotImplementedError
 
 
@@ -98,7 +98,7 @@ class Link:
         if (request := self.requests.pop(number, None)) is None:
             return settled(None)
         ended = self.ask(Cancel(self.next_id(), number), BestEffortRequest())
-        request.cancel()
+        request.cancel(ended)
         return ended
 
     def refuse(self, number: int, error: BaseException) -> None:

@@ -18,7 +18,7 @@ from actorlite._rpc.records import Gpu as Gpu
 from actorlite._rpc.records import Host as Host
 from actorlite._rpc.records import Load, ObjectRecord, StatusSnapshot
 
-VERSION = 7
+VERSION = 8
 RELEASE = "0.1.0"
 
 RefId = tuple[str, int]  # the owner, and a number unique in it: negative for a put
@@ -118,6 +118,14 @@ class Choice(_Part):
     keys: bytes  # the pickle of those that lead to an item, or empty
 
 
+class Ticket(_Part):
+    """Names one call to several ranks of a group, among its sender's. Each rank gets the same."""
+
+    number: int
+    ranks: tuple[int, ...]  # in order, or empty for them all
+    needs_all_votes: bool  # or else the leader's is enough; see _worker/turns.py
+
+
 class Call(_Message):
     """Asks an actor to run a method. The answer is `Result`, and (sender, id) is the ref's id."""
 
@@ -135,6 +143,7 @@ class Call(_Message):
     # The indices above count these refs too, although they are left out of `arguments.refs`.
     loans: tuple[tuple[int, Loan], ...] = ()
     choices: dict[int | str, Choice] | None = None  # by position or keyword
+    ticket: Ticket | None = None
 
 
 class Result(_Message):
@@ -174,6 +183,82 @@ class Fetch(_Message):
 
     id: int
     number: int
+
+
+# Lockstep: the rules are in _worker/turns.py.
+
+
+class Abandon(_Message):
+    """Tells a rank that no call will come with this ticket, unless it has come already."""
+
+    ticket: Ticket
+
+
+class Unread(_Message):
+    """Tells a rank that its stream has been dropped, though another rank's may still be read."""
+
+    call: int
+
+
+class Vote(_Message):
+    """Tells the leader that a rank is ready to run a call, or why it will not."""
+
+    caller: str
+    ticket: Ticket
+    rank: int
+    objection: Failure | None = None
+    is_change: bool = False  # it had voted for the call
+
+
+class Action(enum.IntEnum):
+    START = 0  # the call
+    SKIP = 1  # it
+    STEP = 2  # its generator, until `count` steps have been taken in all
+    CANCEL = 3  # it, after its start
+    BATCH = 4  # the calls that wait for a batched method, for the `count`th time
+    DISOWN = 5  # a lost caller's calls after this one, which have not reached the leader
+    RELEASE = 6  # every call, as the leader has ended; each rank gives itself this turn
+
+
+class Turn(_Message):
+    """Gives a rank the next thing to do, in the leader's order."""
+
+    action: Action
+    key: tuple[str, int]  # a caller and a ticket's number; or a batched method's name, and 0
+    count: int = 0
+    failure: Failure | None = None  # of a call that is skipped
+
+
+class Propose(_Message):
+    """Asks the leader to give these ranks a turn."""
+
+    ranks: tuple[int, ...]
+    turn: Turn
+
+
+class WantLockstep(_Message):
+    """Tells the driver that the sender's group is to be in lockstep. The answer is `Ok`."""
+
+    id: int
+
+
+class HoldCalls(_Message):
+    """Asks a rank to start no further group call until `BeginLockstep`. The answer is `Held`."""
+
+    id: int
+
+
+class Held(_Message):
+    id: int
+    unordered: dict[str, int]  # by caller: the last ticket that it has dealt with by itself
+
+
+class BeginLockstep(_Message):
+    """Tells a rank where the others are, and which calls came too early. The answer is `Ok`."""
+
+    id: int
+    peers: list[str]
+    unordered: dict[str, int]  # on any rank
 
 
 # Forwarding: the rules are in _refs/forwarding.py.
@@ -446,6 +531,15 @@ class Method(_Part):
     is_certain: bool = True  # or else only the call will show whether it is callable
 
 
+class Membership(_Part):
+    """Places an actor in a group that is in lockstep, or may come to be."""
+
+    group: str
+    rank: int
+    size: int
+    in_lockstep: bool  # by the end of its __init__
+
+
 class Actor(_Part):
     """Holds what a handle knows about its actor."""
 
@@ -456,6 +550,8 @@ class Actor(_Part):
     methods: dict[str, Method]
     classes: list[str]  # the qualified names of its class and the bases
     has_getattr: bool = False  # so any public name may be a method
+    stream_ahead: int = 1
+    membership: Membership | None = None
 
 
 class LogHandler(_Part):
@@ -490,6 +586,7 @@ class ProcessSpec(_Part):
     max_concurrency: int | None
     max_pending: int
     threads: int | None
+    stream_ahead: int
     script: ScriptSettings
     store_limit: int | None
 
@@ -519,6 +616,7 @@ class Spawn(_Message):
     name: str | None
     shared: bool  # get_or_spawn
     max_restarts: float
+    lockstep: bool | None
     inits: list[Call]  # for the driver to repeat after a crash: one for all ranks, or for each
 
 
@@ -556,6 +654,22 @@ class Locate(_Message):
     id: int
     actor: str
     lost: str | None
+
+
+class LocateRanks(_Message):
+    """Asks the driver where a restartable actor's whole group is. The answer is `RanksLocated`.
+
+    For a group in lockstep, that comes once every rank is ready in a process that is not `lost`.
+    """
+
+    id: int
+    actors: list[str]  # some of its ranks
+    lost: list[str]
+
+
+class RanksLocated(_Message):
+    id: int
+    peers: dict[int, str]  # of the ranks that take calls now
 
 
 class Undo(_Message):
@@ -655,7 +769,9 @@ class Rank(_Part):
     local_rank: int
     local_size: int
     master: tuple[str, int]
-    gpus: list[Gpu] = []  # that it sees, with mask_gpus="group"
+    gpus: list[Gpu]  # that it sees, with mask_gpus="group"
+    group: str  # names the group through every restart
+    lockstep: bool | None  # None: once a rank has a process group
 
 
 class Assignment(_Part):
@@ -760,6 +876,7 @@ class Boot(_Part):
     max_concurrency: int | None
     max_pending: int
     threads: int | None
+    stream_ahead: int
     script: ScriptSettings
 
 
@@ -893,13 +1010,14 @@ class Dismiss(_Message):
 
 Message = (
     Refused | Ok | Ping | Call | Result | Item | Credit | Cancel | Recall | Fetch
+    | Abandon | Unread | Vote | Turn | Propose | WantLockstep | HoldCalls | Held | BeginLockstep
     | Forward | Forwarded | Unforwarded | Handover | Register | Registered | Release | Acknowledge
     | Lease | Grant | Declined | Stage | Staged | Verify | Done | Unmap | Trim
     | AskStats | StatsReport
     | Announce | Seek | VersionInfo | Subscribe | Part | PartsRead | Quit | Retire | Close
     | Reserve | Reserved | AskHosts | Hosts
     | Spawn | Spawned | Ready | Lookup | Found | Locate | Undo | Stop | AwaitEnd | Ended
-    | Watch | Exited | LastCall | Drain | Terminated | Leaving
+    | LocateRanks | RanksLocated | Watch | Exited | LastCall | Drain | Terminated | Leaving
     | AskStatus | StatusReport | Inspect | Inspected | AskHolders | Holders | AskStack | Stack
     | Debug | DebugOutput | Trace | Record | Spans | Traced
     | Survey | Surveyed | HoldPort | PortHeld | FreePort | Launch | Launched | AwaitExit | Kill
@@ -913,5 +1031,6 @@ OF_TRANSFERS = frozenset({  # bytes are waiting to move until the I/O thread has
 
 PLAIN_ANSWERS = (  # those that carry no refs
     Ok, Grant, Declined, Staged, StatsReport, Reserved, Hosts, Spawned, Found, Ended, Surveyed,
-    PortHeld, Launched, VersionInfo, StatusReport, Inspected, Holders, Stack, DebugOutput,
+    PortHeld, Launched, VersionInfo, StatusReport, Inspected, Holders, Stack, DebugOutput, Held,
+    RanksLocated,
 )  # fmt: skip

@@ -22,7 +22,7 @@ from actorlite._calls.process import Process
 from actorlite._core import forks
 from actorlite._core.threads import IoThread
 from actorlite._rpc.dispatch import SHUT_DOWN
-from actorlite._rpc.messages import Actor, Boot, Cause, Ready
+from actorlite._rpc.messages import Actor, Boot, Cause, Membership, Ready
 from actorlite._serialize.by_value import child_processes, main_module
 from actorlite._worker import own_device, stacks
 from actorlite._worker.context import set_context
@@ -116,6 +116,9 @@ async def _serve(process: Process, boot: Boot, mailbox: Mailbox) -> None:
     actor = Actor(
         assignment.actor or boot.peer, assignment.name, os.getpid(), assignment.restartable, {}, []
     )
+    actor.stream_ahead = boot.stream_ahead
+    if (rank := assignment.rank) is not None and mailbox.lockstep is not None:
+        actor.membership = Membership(rank.group, rank.rank, rank.size, bool(rank.lockstep))
     handle = Handle[Any](actor)
     set_context(handle, boot)
     index = int(boot.device.partition(":")[2] or 0)
@@ -158,6 +161,10 @@ async def _serve(process: Process, boot: Boot, mailbox: Mailbox) -> None:
                 raise
             runner.fail(job, error, relayed)  # the spawner reads the error, then has us killed
         else:
+            if mailbox.lockstep is not None and actor.membership is not None:
+                if (request := mailbox.lockstep.look()) is not None:
+                    await request
+                actor.membership.in_lockstep = mailbox.lockstep.is_on
             # The driver must know that it is ready before anyone else does.
             if assignment.named or assignment.restartable:
                 links = process.links

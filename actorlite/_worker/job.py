@@ -17,7 +17,7 @@ from actorlite._data.reader import Read
 from actorlite._errors import SerializationError
 from actorlite._refs.ref import ItemRef, Packed, Ref
 from actorlite._rpc.link import Link
-from actorlite._rpc.messages import Call, Choice, RefId
+from actorlite._rpc.messages import Call, Choice, RefId, Ticket
 from actorlite._serialize import outline
 from actorlite._serialize.pickling import Sideband
 from actorlite_transports.arrays.streams import current_streams
@@ -28,7 +28,7 @@ _WHOLE = Choice(view=False, keys=b"")
 
 
 class Job(msgspec.Struct, eq=False):
-    """Holds one call. The I/O thread sets `cancelled`, and the loop owns the rest."""
+    """Holds one call. The I/O thread marks it as cancelled, and the loop owns the rest."""
 
     link: Link
     call: Call
@@ -46,6 +46,12 @@ class Job(msgspec.Struct, eq=False):
     cancelled: Future[None] | None = None  # settled once it has then ended
     credit: Callable[[int], None] | None = None  # tells its stream that items were taken
     began: int = 0  # by the timeline's clock, if there is a trace
+    withdrawn: Future[None] | None = None  # by its caller; it is `cancelled` once its ranks agree
+    # The rest are for a rank that may be in lockstep.
+    ticket: Ticket | None = None  # until it is known that the call needs no order
+    is_unread: bool = False  # its items are to be dropped
+    has_verdict: bool = False
+    turn: asyncio.Future[None] | None = None  # while its lane waits for that
 
     @property
     def running(self) -> bool:
@@ -62,6 +68,12 @@ class Job(msgspec.Struct, eq=False):
             if packed.refs[index]._slot.plain is None:
                 return False
         return True
+
+    def has_failed_argument(self) -> bool:
+        assert self.packed is not None
+        slots = (self.packed.refs[index]._slot for _, index in self.call.awaited)
+        reads = (self.reads or _NONE).values()
+        return any(map(has_failed, slots)) or any(read.failed for read in reads)
 
     def copy_now(self, objects: Objects) -> bool:
         """Make the job ready with no wait, if its tensors are all quick to read. Say if it is."""

@@ -3,7 +3,7 @@
 Each caller has a *lane*, which exists only while one of its calls has to wait: for its arguments,
 for a concurrency slot, or for __init__. Otherwise a call starts as it arrives. Lanes are apart so
 that a call that waits for a ref does not hold up the other caller whose call would produce it.
-An urgent call takes no lane and no slot.
+An urgent call takes no lane and no slot. A call to a group in lockstep also waits for its turn.
 """
 
 import asyncio
@@ -19,6 +19,7 @@ from actorlite._core import timeline
 from actorlite._core.future import Future, post
 from actorlite._errors import (
     ActorDiedError,
+    CallCancelledError,
     QueueFullError,
 )
 from actorlite._refs.ref import Packed
@@ -27,6 +28,7 @@ from actorlite._rpc.buffers import ReceiveBuffer
 from actorlite._rpc.link import Link
 from actorlite._rpc.messages import Boot, Call, Drain, Failure, Ping, RefId, Refused, Target
 from actorlite._worker.job import Job
+from actorlite._worker.lockstep import Lockstep
 from actorlite._worker.runner import Runner
 
 _STRAGGLERS = 1.0  # seconds that a stop waits for calls that other processes have already made
@@ -69,7 +71,10 @@ class Mailbox:
         self._stoppers: set[str] = set()
         self._draining = False
         self._taking = False  # the loop is acting on a message, and then looks at `_arrived`
-        parts = process, name, max_concurrency == 1, self._spawn, self._count_finished
+        self.lockstep: Lockstep | None = None  # for a rank that is in lockstep, or may come to be
+        if boot.assignment.rank is not None and boot.assignment.rank.lockstep is not False:
+            self.lockstep = Lockstep(process, boot, self._resume, self._cancel)
+        parts = process, boot, self.lockstep, self._spawn, self._count_finished
         if boot.threads is None:
             self.runner = Runner(*parts)
         else:
@@ -81,6 +86,7 @@ class Mailbox:
         links.handlers.update({Call: self._on_call, Drain: self._on_drain})
         links.handlers.update({messages.Cancel: self._on_cancel, messages.Credit: self._on_credit})
         links.handlers[messages.Handover] = self._on_handover
+        links.handlers[messages.Unread] = self._on_unread
         links.handlers[messages.LastCall] = self._on_last_call
         links.on_lost.append(self._on_lost)
         # Ctrl-C goes to the driver, so the actor's loop can act on more than other waiters can.
@@ -88,6 +94,8 @@ class Mailbox:
         others = dict.fromkeys(_READ_BY_THE_LOOP, self._take_other)
         reader.takers = {**reader.takers, **others, Call: self._take_call}
         reader.after_read = self._queue_arrived
+        if self.lockstep is not None:
+            reader.takers, reader.after_read = reader.takers | self.lockstep.takers, self._resume
         reader.attach()
 
     @property
@@ -134,7 +142,19 @@ class Mailbox:
             for index in call.promised:
                 self._objects.table.expect_promise(packed.refs[index], link)
             job = Job(link, call, id, len(packed.pickle), monotonic(), packed, admitted)
-        if self._stopping and (self._refusing or link.peer in self._stoppers):
+        is_late = self._stopping and (self._refusing or link.peer in self._stoppers)
+        has_room = len(self._jobs) < self._max_pending and self._nbytes < routing.MOST_BYTES
+        is_taken = not is_late and (has_room or call.urgent)
+        if call.ticket is not None and self.lockstep is not None:
+            job.ticket, is_taken = (
+                call.ticket,
+                self.lockstep.admit(link.peer, call.ticket, is_taken),
+            )
+        if is_taken:
+            self._jobs[id], self._unanswered[id] = job, call.urgent
+            self._nbytes += job.nbytes
+            self._arrived.append(job)
+        elif is_late:
             text = f"{self._name} has been stopped, and refused {call.name}(). Spawn a new actor."
             if self.is_terminated:
                 text = (
@@ -142,12 +162,6 @@ class Mailbox:
                     "if it has max_restarts=, or else spawn a new actor."
                 )
             self._refuse(job, ActorDiedError(text), stopping=True)
-        elif (
-            len(self._jobs) < self._max_pending and self._nbytes < routing.MOST_BYTES
-        ) or call.urgent:
-            self._jobs[id], self._unanswered[id] = job, call.urgent
-            self._nbytes += job.nbytes
-            self._arrived.append(job)
         else:
             text = (
                 f"{self._name} refused {call.name}(): it has {len(self._jobs):,} unfinished calls "
@@ -161,6 +175,8 @@ class Mailbox:
         self._unanswered.pop(job.id, None)
         self._objects.forwarder.give_back(job.link, job.call)
         job.link.send(Refused(job.call.id, Failure.of(error), stopping))
+        if job.ticket is not None and self.lockstep is not None:
+            self.lockstep.refuse(job.link.peer, job.ticket, Failure.of(error))
 
     def _on_handover(self, link: Link, handover: messages.Handover) -> None:
         counted = self._objects.forwarder.take_over(link, handover)
@@ -179,17 +195,27 @@ class Mailbox:
         else:
             link.send(messages.Ok(cancel.id))
 
+    def _on_unread(self, link: Link, unread: messages.Unread) -> None:
+        if job := self._jobs.get((link.peer, unread.call)):
+            job.is_unread = True
+            if job.ticket is None:
+                self._mark_cancelled(job)
+                link.refuse(unread.call, CallCancelledError("The stream was dropped."))
+
     def _on_lost(self, peer: str) -> None:
         """Cancel a dead caller's streams, which nobody will read. Its other calls still run."""
         for job in self.jobs:
-            if job.call.streams and job.link.peer == peer and not job.cancelled:
+            if job.call.streams and job.link.peer == peer:
                 self._mark_cancelled(job)
 
     def _mark_cancelled(self, job: Job) -> Future[None]:
         """Mark a job on the I/O thread, so that it never starts, even behind a plain method."""
-        job.cancelled = ended = Future[None]()
-        post(self.loop, self._cancel, job)
-        return ended
+        if job.withdrawn is None:
+            job.withdrawn = Future()
+            if job.ticket is None:
+                job.cancelled = job.withdrawn
+            post(self.loop, self._cancel, job)
+        return job.withdrawn
 
     def _on_last_call(self, link: Link, _: messages.LastCall) -> None:
         self._stoppers.add(link.peer)
@@ -215,6 +241,11 @@ class Mailbox:
         self._refusing = self._stopping = True
         post(self.loop, self._drain, drain.cancel)
 
+    def _resume(self, _: None = None) -> None:
+        if self.lockstep is not None and self.lockstep.is_on:
+            self.lockstep.advance()
+        self._queue_arrived()
+
     def _queue_arrived(self, _: None = None) -> None:
         arrived, runner = self._arrived, self.runner
         while arrived:
@@ -224,7 +255,20 @@ class Mailbox:
                 return
             is_next = runner.is_free and not self._lanes and self._runs_at_once
             is_bare = type(call.arguments) is bytes and not call.loans
-            if not (is_next and (is_bare or job.copy_now(self._objects)) and runner.run_now(job)):
+            is_here = is_bare or (is_next and (job.is_ready() or job.copy_now(self._objects)))
+            if job.ticket is not None and self.lockstep is not None:
+                must_wait = not self._is_open or self._slots or job.link.peer in self._lanes
+                if must_wait or not (is_here or job.is_ready()):
+                    self._add_to_lane(job)
+                    continue
+                if not self.lockstep.has_turn(job):
+                    if arrived:
+                        self._add_to_lane(job)
+                        continue
+                    arrived.appendleft(job)  # as a lane would need a task
+                    self._reader.expect_call()
+                    return
+            if not (is_next and is_here and runner.run_now(job)):
                 self._queue(job)
 
     def _linger(self, job: Job) -> bool:
@@ -261,8 +305,13 @@ class Mailbox:
         elif call.urgent:
             self._spawn(self._prepare_and_start(job))
         else:
-            self._lanes[caller] = OrderedDict({job: None})
+            self._add_to_lane(job)
+
+    def _add_to_lane(self, job: Job) -> None:
+        if (caller := job.link.peer) not in self._lanes:
+            self._lanes[caller] = OrderedDict()
             self._spawn(self._work_off(caller))
+        self._lanes[caller][job] = None
 
     async def _work_off(self, caller: str) -> None:
         lane = self._lanes[caller]
@@ -296,18 +345,28 @@ class Mailbox:
         if self._slots is not None and not job.call.urgent:
             # No slot is taken while a ref is unfinished, and no tensor is read without a slot.
             await job.await_refs(self._objects)
+            if self.lockstep is not None and job.ticket and not job.has_failed_argument():
+                await self.lockstep.await_place(job)
+                if job.cancelled:
+                    return
             job.has_slot = await self._slots.acquire()
         if self.runner.has_threads and not self.runner.is_async(job):
             await job.await_refs(self._objects)  # its thread will read them
         else:
             await job.read_arguments(self._objects)
+        if self.lockstep is not None and job.ticket and not job.has_failed_argument():
+            await self.lockstep.await_turn(job)
 
     def _cancel(self, job: Job) -> None:
         lane = self._lanes.get(job.link.peer)
         if job.id not in self._jobs:
-            assert job.cancelled is not None
-            job.cancelled.settle(None)
-        elif job.task is not None:
+            assert job.withdrawn is not None
+            job.withdrawn.offer(None)
+            return
+        if job.ticket is not None and self.lockstep is not None and self.lockstep.withdraw(job):
+            return
+        job.cancelled = job.withdrawn
+        if job.task is not None:
             job.task.cancel()
         elif lane is not None and job in lane:
             del lane[job]
@@ -330,6 +389,8 @@ class Mailbox:
             job.spent = None
             self._objects.forwarder.forward(job.id, None)
             job.cancelled.settle(None)
+        if self.lockstep is not None:
+            self.lockstep.finish(job)
         if self._draining and not self._jobs:
             self.drained.set()
 

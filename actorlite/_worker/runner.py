@@ -17,10 +17,11 @@ from actorlite._data.objects import pickle_scalars
 from actorlite._errors import SerializationError
 from actorlite._refs.ref import Packed
 from actorlite._rpc.link import Link
-from actorlite._rpc.messages import Failure, Result, Target
+from actorlite._rpc.messages import Boot, Failure, Result, Target
 from actorlite._serialize import exceptions
 from actorlite._worker import mistakes
 from actorlite._worker.job import Job
+from actorlite._worker.lockstep import Lockstep
 from actorlite._worker.stream_sender import TURN, RunStep, StreamSender
 
 T = TypeVar("T")
@@ -40,20 +41,21 @@ class Runner:
     def __init__(
         self,
         process: Process,
-        name: str,
-        serial: bool,
+        boot: Boot,
+        lockstep: Lockstep | None,
         spawn: Callable[[Coroutine[Any, Any, None]], None],
         on_finished: Callable[[Job], None],
     ) -> None:
         self.instance: Any = None
-        self.serial = serial  # one call at a time
+        self.serial = boot.max_concurrency == 1  # one call at a time
         self.abandoned = False  # the runtime is ending: start nothing, and answer nothing
         self.is_free = False  # __init__ has ended, and no job is waiting here for the loop's turn
         self.failures = 0  # calls that have raised, so far
         self._objects = process.objects
         self._unanswered = process.objects.self_waits.calls
         self._queued = process.objects.engine.queued
-        self._name = name
+        self._name, self._stream_ahead = boot.assignment.name, boot.stream_ahead
+        self._lockstep = lockstep
         self._spawn = spawn
         self._on_finished = on_finished
         self._loop = asyncio.get_running_loop()
@@ -175,6 +177,8 @@ class Runner:
         job.task, began = asyncio.current_task(), monotonic()
         if self.serial and not job.call.urgent:
             self._objects.self_waits.task = job.task
+        if job.ticket is not None and self._lockstep is not None:
+            self._lockstep.begin_task(job)
         try:
             if begun is None:
                 if not (bound := self._bind(job)):
@@ -182,9 +186,7 @@ class Runner:
                 begun = bound[0](*bound[1], **bound[2])
                 del bound  # the method alone decides how long its arguments live
                 if job.call.streams:
-                    begun = StreamSender(self._objects, job, self._where(job)).run(
-                        begun, self._step_runner(job)
-                    )
+                    begun = self._sender_for(job).run(begun, self._step_runner(job))
             elif job.cancelled and job.task is not None:
                 job.task.cancel()
                 job.task = None  # so that it is cancelled only once
@@ -194,6 +196,11 @@ class Runner:
         else:
             self.succeed(job, result)
         self._time(job, began)
+
+    def _sender_for(self, job: Job) -> StreamSender:
+        if job.ticket is not None and self._lockstep is not None:
+            return self._lockstep.sender_for(job, self._where(job))
+        return StreamSender(self._objects, job, self._where(job), self._stream_ahead)
 
     def _bind(self, job: Job) -> tuple[Callable[..., Any], Any, dict[str, Any]] | None:
         """Return the function and its arguments, or None if the call has failed already."""

@@ -7,13 +7,13 @@ from functools import partial
 from time import monotonic
 from typing import Any
 
-from actorlite._calls.streams import WINDOW, WINDOW_BYTES
 from actorlite._core.future import Future, settled
 from actorlite._data.objects import Objects
 from actorlite._rpc.messages import Item
 from actorlite._worker.job import Job
 
 TURN = 0.001  # seconds that calls may hold the loop in a row, before its other work gets a turn
+WINDOW_BYTES = 64 << 20  # of unread tensors, past which a generator makes no further item
 
 _END = object()
 
@@ -23,14 +23,16 @@ RunStep = Callable[[Callable[[], Any]], Awaitable[Any]]  # on another thread
 class StreamSender:
     """Sends one stream from the actor's loop. Only `credit` runs on the I/O thread."""
 
-    def __init__(self, objects: Objects, job: Job, where: str) -> None:
+    def __init__(self, objects: Objects, job: Job, where: str, ahead: int) -> None:
         self._objects = objects
         self._job = job
         self._where = where
+        self._ahead = ahead
         self._sent = 0
         self._taken = 0
         self._turn_ends = monotonic() + TURN
         self._stored = deque[tuple[int, int]]()  # (number, bytes) of the unread items with tensors
+        self._stored_bytes = 0
         self._signal: Future[None] = settled(None)
         job.credit = self.credit
 
@@ -71,9 +73,9 @@ class StreamSender:
             self._send(box)
         return has_item
 
-    def _send(self, box: list[Any]) -> None:
-        """Send the one item in `box`, and take it out."""
-        job, objects = self._job, self._objects
+    def _send(self, box: list[Any]) -> int:
+        """Send the one item in `box`, and take it out. Return the size of its pickle."""
+        job, objects, nbytes = self._job, self._objects, 0
         if not job.cancelled:
             packed = objects.pack_result(
                 box, lambda: (f"yield from {self._where}", [("item", item) for item in box])
@@ -83,15 +85,16 @@ class StreamSender:
             self._sent += 1
             if packed.nbytes:
                 self._stored.append((self._sent, packed.nbytes))
+                self._stored_bytes += packed.nbytes
+            nbytes = len(packed.pickle)
         box.clear()
+        return nbytes
 
     def _is_full(self) -> bool:
         stored, taken = self._stored, self._taken
         while stored and stored[0][0] <= taken:
-            stored.popleft()
-        if self._sent - taken >= WINDOW:
-            return True
-        return bool(stored) and sum(nbytes for _, nbytes in stored) >= WINDOW_BYTES
+            self._stored_bytes -= stored.popleft()[1]
+        return self._sent - taken >= self._ahead or self._stored_bytes >= WINDOW_BYTES
 
     async def _pause(self) -> None:
         if not self._is_full():

@@ -13,7 +13,8 @@ import numpy as np
 import pytest
 
 import actorlite as al
-from actorlite._calls.streams import WINDOW, WINDOW_BYTES
+from actorlite._api.spawning import STREAM_AHEAD
+from actorlite._worker.stream_sender import WINDOW_BYTES
 from cast import LARGE, Worker
 from support import eventually, freeze, has_noted, stores
 
@@ -116,16 +117,17 @@ async def test_a_crash_arrives_after_the_items_that_had_come(source):
     stream = source.plain(5)
     assert await anext(stream) == 0
     endless = source.plain()
-    await eventually(lambda: source.count_made().result() == 5 + WINDOW)
+    await eventually(lambda: source.count_made().result() == 5 + STREAM_AHEAD)
     await al.kill(source)
     assert (
-        list(stream) == [1, 2, 3, 4] and list(itertools.islice(endless, WINDOW))[-1] == WINDOW - 1
+        list(stream) == [1, 2, 3, 4]
+        and list(itertools.islice(endless, STREAM_AHEAD))[-1] == STREAM_AHEAD - 1
     )
     with pytest.raises(al.ActorDiedError):
         next(endless)
 
 
-@pytest.mark.parametrize(("size", "ahead"), [(0, WINDOW), (WINDOW_BYTES // 4, 4)])
+@pytest.mark.parametrize(("size", "ahead"), [(0, STREAM_AHEAD), (WINDOW_BYTES // 4, 4)])
 async def test_a_slow_reader_bounds_its_own_stream_and_no_other(source, generate, size, ahead):
     async with generate(make=lambda n: np.zeros(size, np.uint8)) as slow:
         await eventually(lambda: source.count_made().result() == ahead)
@@ -226,7 +228,7 @@ async def test_a_generator_that_never_awaits_lets_other_calls_in(source):
             pass
 
     task = asyncio.create_task(drain())
-    await eventually(lambda: source.count_made().result() > 10 * WINDOW)
+    await eventually(lambda: source.count_made().result() > 10 * STREAM_AHEAD)
     task.cancel()
     await has_noted(source, "closed")
 
@@ -261,10 +263,10 @@ async def test_a_stream_flows_while_a_gigabyte_moves_between_the_same_processes(
         during += bool(not target[0] and target[-1])
         if reading.done():
             break
-    assert during > 2 * WINDOW and not (await reading)[:: os.sysconf("SC_PAGESIZE")].any()
+    assert during > 2 * STREAM_AHEAD and not (await reading)[:: os.sysconf("SC_PAGESIZE")].any()
 
 
-@pytest.mark.parametrize(("size", "taken"), [(0, WINDOW // 2), (WINDOW_BYTES // 2, 3)])
+@pytest.mark.parametrize(("size", "taken"), [(0, STREAM_AHEAD // 2), (WINDOW_BYTES // 2, 3)])
 async def test_a_finally_that_awaits_runs_to_its_end(source, size, taken):
     async def careful(self):
         try:
@@ -284,7 +286,7 @@ async def test_a_finally_that_awaits_runs_to_its_end(source, size, taken):
 async def test_a_slow_generator_that_never_awaits_lets_an_urgent_call_in_after_each_item(source):
     stream = source.awaiting(make=lambda n: __import__("time").sleep(0.05))
     await anext(stream)
-    assert await al.call(source, al.urgent(lambda self: self.made)) < WINDOW // 2
+    assert await al.call(source, al.urgent(lambda self: self.made)) < STREAM_AHEAD // 2
     await al.cancel([stream])
 
 

@@ -72,7 +72,12 @@ class ActorState:
         """
         if self.phase is Phase.STARTING:
             return not self._was_ready or self.stop_reason is not None
-        return self.phase is Phase.READY
+        return self.phase is Phase.READY and self._fault is None
+
+    @property
+    def will_restart(self) -> bool:
+        """Return whether its last exit is to be followed by another process."""
+        return self._again
 
     def launched(self) -> bool:
         """Note the new process, and return whether it is to be killed at once."""

@@ -3,6 +3,9 @@
 A `Gang` is one task, with a task group that has a task for each rank. That one carries out the
 decisions of the rank's `ActorState`. A stop cancels a scope around the waits that can be given up,
 such as for a share. Launches and reaping are outside those scopes, so no process is ever forgotten.
+
+The ranks of a group in lockstep restart together. The first to exit has the others killed, and each
+then waits at a `GroupRestart` until all are ready to be launched.
 """
 
 from __future__ import annotations
@@ -82,6 +85,15 @@ class Incarnation(NamedTuple):
     exit: Request[Ended]
 
 
+class GroupRestart:
+    """Gathers the ranks of a group in lockstep, between their old processes and their new ones."""
+
+    def __init__(self, cause: Cause) -> None:
+        self.cause = cause  # for which the ranks that are still running are killed
+        self.waiting = 0
+        self.ended = Future[None]()  # with an error, if the group cannot be made whole
+
+
 class ActorRecord:
     """Feeds events to one actor's `ActorState`, and does what that decides."""
 
@@ -93,12 +105,13 @@ class ActorRecord:
         self.incarnation: Incarnation | None = None  # the latest
         self.actor: Actor | None = None  # once it has said that it is ready
         self.shortage: str | None = None  # why it is waiting for a host to join
-        self.changed = Future[None]()  # replaced when it is ready, short of a host, stopped or gone
+        self.changed = Future[None]()  # replaced when anything above is
         self.gone = Future[None]()
         self._table = table
         self._links = table.links
         self._grace: tuple[float, str | None] = math.inf, None  # its end, and the reason after it
         self._scope: anyio.CancelScope | None = None  # around the present wait
+        self._group_restart: GroupRestart | None = None  # that its last exit is part of
 
     @property
     def process(self) -> Incarnation | None:
@@ -123,6 +136,9 @@ class ActorRecord:
             log.debug("%s: %s", who, launched.binding)
         if self.state.launched():
             self._kill()
+        elif (cause := self.gang.failure) is not None:
+            self.fault(self.incarnation, *cause)
+        self._signal()
         return self.incarnation
 
     async def supervise(self) -> None:
@@ -140,6 +156,7 @@ class ActorRecord:
                 del self._table.records[self.assignment.actor]
                 self._table.ends[self.assignment.actor] = self.state.cause
             self.gone.settle(None)
+            self.gang.on_gone(self)
             self._signal()
 
     def on_ready(self, peer: str, actor: Actor) -> None:
@@ -183,6 +200,7 @@ class ActorRecord:
         await exit
         facts = Cause(f"was lost with its host: {agent.reason}") if exit.error else exit.value.cause
         self.state.exited(who, facts, anyio.current_time() - began)
+        self._group_restart = self.gang.on_exit(self)
         if peer != self.assignment.actor:
             del self._table.records[peer]
         orphans = self._table.processes.announce_exit(peer, self.state.cause, self.assignment.name)
@@ -196,6 +214,8 @@ class ActorRecord:
                 if self.state.stop_reason is None:
                     await anyio.sleep(pause)
                     await self._move_if_host_is_lost()
+                    if self._group_restart is not None:
+                        await self.gang.wait_for_ranks(self._group_restart)
         except ActorliteError as error:
             self.state.no_process(error)
             return
@@ -262,6 +282,10 @@ class Gang(Workload):
         self.spawn = spawn
         self.records: list[ActorRecord] = []
         self.group: Reservation | None = None
+        self.in_lockstep = bool(spawn.lockstep)
+        self.is_told = False  # its present processes have been told to begin it, or are being
+        self.restart: GroupRestart | None = None  # that is under way
+        self._missing: str | None = None  # the name of a rank that is gone for good
         self._table = table
         self._inits = inits
         self._placed = Future[None]()  # well or badly
@@ -299,6 +323,61 @@ class Gang(Workload):
 
     def next_change(self, rank: int) -> Future[None]:
         return self.records[rank].changed if self.records else self._placed
+
+    @property
+    def failure(self) -> tuple[Cause, bool] | None:
+        """Return why a rank that is starting cannot meet the others, and whether that is final."""
+        if self.in_lockstep and self._missing and any(r.state.restarts for r in self.records):
+            return Cause(f"was killed, as its group cannot restart without {self._missing}"), True
+        return None if self.restart is None else (self.restart.cause, False)
+
+    def on_exit(self, record: ActorRecord) -> GroupRestart | None:
+        """Return the restart that a rank's exit begins or joins, if the ranks restart together."""
+        if not (self.in_lockstep and record.state.will_restart):
+            return None
+        restart = self.restart or GroupRestart(
+            Cause(f"was killed to restart its group, as {record.state.cause.event}")
+        )
+        if self._missing is not None:
+            self._call_off(restart)
+        elif self.restart is None:
+            self.restart, self.is_told = restart, False
+            for other in self.records:
+                if other.process is not None:
+                    other.fault(other.process, restart.cause)
+        return restart
+
+    def on_gone(self, record: ActorRecord) -> None:
+        """Give up restarting a group in lockstep, whose other ranks would wait for this one."""
+        self._missing = self._missing or record.assignment.name
+        if self.restart is not None:
+            self._call_off(self.restart)
+        if (failure := self.failure) is not None:
+            for other in self.records:
+                if other.process is not None and not other.state.takes_calls:
+                    other.fault(other.process, *failure)
+
+    async def wait_for_ranks(self, restart: GroupRestart) -> None:
+        """Wait until every rank may be launched. The last to come finds a new rendezvous port."""
+        restart.waiting += 1
+        if restart.waiting == len(self.records) and not restart.ended.done:
+            try:
+                ranks = await self._ranks([each.share for each in self.records if each.share])
+            except ActorliteError as error:
+                restart.ended.fail(error)
+                raise
+            if not restart.ended.done:
+                for each, rank in zip(self.records, ranks, strict=True):
+                    each.assignment = replace(each.assignment, rank=rank)
+                self.restart = None
+                restart.ended.settle(None)
+        await restart.ended
+        restart.ended.result()
+
+    def _call_off(self, restart: GroupRestart) -> None:
+        if not restart.ended.done:
+            text = f"Its group is in lockstep, and cannot be restarted without {self._missing}."
+            restart.ended.fail(ActorDiedError(text))
 
     def init_for(self, assignment: Assignment) -> Init:
         return self._inits[assignment.rank.rank if assignment.rank and self._inits[1:] else 0]
@@ -398,11 +477,14 @@ class Gang(Workload):
         with anyio.CancelScope(shield=True):  # or the port would be held for ever
             await request
         held: messages.PortHeld = request.result()
+        self._free_port()
         self._port = agent, held.id
+        group, lockstep = "{}/{}".format(*self.id), self.in_lockstep or self.spawn.lockstep
         sizes, seen, ranks = Counter(hosts), Counter[str](), []
         for rank, host in enumerate(hosts):
             local = seen[host], sizes[host]
-            ranks.append(Rank(rank, len(hosts), *local, held.address, masks.get(host, [])))
+            gpus = masks.get(host, [])
+            ranks.append(Rank(rank, len(hosts), *local, held.address, gpus, group, lockstep))
             seen[host] += 1
         return ranks
 
@@ -428,10 +510,13 @@ class Gang(Workload):
             self._table.names.free(self._names, self)
         self.records, self._inits = [], []  # the first arguments go now, without the collector
         self._placed.settle(None)
-        if self._port is not None:
-            self._port[0].send(messages.FreePort(self._port[1]))
+        self._free_port()
         if self.group is not None:
             self.group.tenants.discard(self)
+
+    def _free_port(self) -> None:
+        if self._port is not None:
+            self._port[0].send(messages.FreePort(self._port[1]))
 
 
 def _group_masks(shares: Sequence[Share]) -> dict[str, list[Gpu]]:

@@ -2,6 +2,7 @@
 
 import logging
 import signal
+from collections import Counter
 from collections.abc import Callable
 
 import anyio
@@ -48,6 +49,8 @@ class Supervisor:
             messages.Ready: self._on_ready,
             messages.Stop: self._on_stop,
             messages.Terminated: self._on_terminated,
+            messages.WantLockstep: self._on_want_lockstep,
+            messages.LocateRanks: self.tasks.answering(self._locate_ranks),
             messages.AskHosts: self.tasks.answering(self._list_hosts),
             messages.Lookup: self.tasks.answering(self._look_up),
             messages.Locate: self.tasks.answering(self._locate),
@@ -80,6 +83,33 @@ class Supervisor:
                 record.gang.owner = None
             record.on_ready(link.peer, ready.actor)
         link.send(messages.Ok(ready.id))
+
+    def _on_want_lockstep(self, link: Link, want: messages.WantLockstep) -> None:
+        if (record := self._records.get(link.peer)) is not None:
+            gang = record.gang
+            gang.in_lockstep = True
+            if not gang.is_told and gang.restart is None:
+                gang.is_told = True
+                self.tasks.start(self._begin_lockstep, list(gang.records))
+        link.send(messages.Ok(want.id))
+
+    async def _begin_lockstep(self, records: list[ActorRecord]) -> None:
+        """Have the ranks agree on the first call of each caller's that is to be put in order."""
+        links, unordered, ranks = self.links, Counter[str](), list[Link]()
+        for record in records:
+            while record.process is None and not (record.gone.done or record.gang.restart):
+                await record.changed
+            if record.gang.restart is not None or record.incarnation is None:
+                return
+            ranks.append(links.to(record.incarnation.peer))
+        holds = [rank.ask(messages.HoldCalls(links.next_id())) for rank in ranks]
+        for hold in holds:
+            await hold
+            unordered |= Counter({} if hold.error else hold.value.unordered)
+        begin = messages.BeginLockstep(links.next_id(), [r.peer for r in ranks], dict(unordered))
+        await ranks[0].ask(begin)  # the leader must know the others before they vote
+        for rank in ranks[1:]:
+            rank.ask(begin)
 
     def _on_stop(self, link: Link, stop: messages.Stop) -> None:
         record = self._records.get(stop.actor)
@@ -172,6 +202,29 @@ class Supervisor:
                 if record.process is process:  # its own task has yet to hear of it
                     await record.changed
         return messages.Ended(locate.id, self._end_of(locate.actor))
+
+    async def _locate_ranks(self, link: Link, locate: messages.LocateRanks) -> Message:
+        """Name processes that were all started together, if the group is in lockstep."""
+        known = next(filter(None, map(self._records.get, locate.actors)), None)
+        records = [] if known is None else list(known.gang.records)
+
+        def place_of(record: ActorRecord) -> str | None:
+            process = record.process
+            is_up = process and record.state.takes_calls and process.peer not in locate.lost
+            return process.peer if process and is_up else None
+
+        while known is not None and known.gang.in_lockstep:
+            down = next((r for r in records if not (r.gone.done or place_of(r))), None)
+            if down is None:
+                break
+            if (actor := down.assignment.actor) is None:
+                await down.changed
+            else:
+                lost = down.process and down.process.peer
+                lost = lost if lost in locate.lost else None
+                await self._locate(link, messages.Locate(0, actor, lost))
+        places = {rank: place_of(record) for rank, record in enumerate(records)}
+        return messages.RanksLocated(locate.id, {n: peer for n, peer in places.items() if peer})
 
     async def _await_end(self, link: Link, ask: messages.AwaitEnd) -> Message:
         if (record := self._records.get(ask.actor)) is not None:

@@ -158,7 +158,6 @@ class NodeAgent:
             peer = peer_name(runtime_of(links.me), launch.number, listener.getsockname())
 
             def start() -> Child:
-                chosen = spec.max_concurrency, spec.max_pending, spec.threads, spec.script
                 boot = Boot(
                     peer,
                     links.driver,
@@ -168,7 +167,11 @@ class NodeAgent:
                     device,
                     binding.node,
                     has_spare_cpus,
-                    *chosen,
+                    spec.max_concurrency,
+                    spec.max_pending,
+                    spec.threads,
+                    spec.stream_ahead,
+                    spec.script,
                 )
                 marker = f"{self._marker}{launch.number}"
                 return Child(spec, boot, env | spec.env, listener, marker)

@@ -1,0 +1,465 @@
+"""Has a rank run its group's calls in the leader's order. The rules are in turns.py.
+
+A group can go into lockstep in the middle of its life, and its ranks must agree on the calls that
+this affects. Each rank notes the last ticket of each caller's that it has dealt with by itself.
+The driver has them all hold their calls, and tells them the highest of those. Later calls are
+*ordered*, and the others are *freed*, to run as any actor's do.
+"""
+
+import asyncio
+import contextvars
+import os
+import sys
+from collections import Counter, deque
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from actorlite._calls.process import Process
+from actorlite._core.future import Future, post
+from actorlite._core.lock import state_lock
+from actorlite._errors import CallCancelledError
+from actorlite._rpc import messages
+from actorlite._rpc.buffers import ReceiveBuffer
+from actorlite._rpc.link import Link
+from actorlite._rpc.messages import Action, Boot, Failure, Propose, Refused, Ticket, Turn, Vote
+from actorlite._worker.job import Job
+from actorlite._worker.ordered_sender import OrderedSender
+from actorlite._worker.turns import SKIP, START, Key, Order, Sequencer, TurnQueue
+
+Ranks = tuple[int, ...]
+
+# The ordered call that this code is part of, if any, and the ranks that run it.
+running: contextvars.ContextVar[tuple["Lockstep", Ranks]] = contextvars.ContextVar("lockstep")
+
+
+def _has_process_group() -> bool:
+    check = getattr(sys.modules.get("torch.distributed"), "is_initialized", None)
+    return check is not None and check()
+
+
+def _wake_lane(job: Job) -> None:
+    if job.turn is not None and not job.turn.done():
+        job.turn.set_result(None)
+
+
+class Lockstep:
+    """Orders one rank's calls, on the actor's loop.
+
+    The `_on_` handlers run on whichever thread has read the message, so the leader gives other
+    ranks their turns even while it is busy. `state_lock` guards its sequencer.
+    """
+
+    def __init__(
+        self,
+        process: Process,
+        boot: Boot,
+        resume: Callable[[None], None],
+        cancel: Callable[[Job], None],
+    ) -> None:
+        """`resume` calls `advance`, and then `has_turn` again. `cancel` calls `withdraw`."""
+        rank = boot.assignment.rank
+        assert rank is not None
+        self.is_on = False  # no further call is freed before `_begun`
+        self._links = links = process.links
+        self._objects = process.objects
+        self._loop = asyncio.get_running_loop()
+        self._reader = links.waiter.reader_of(self._loop)
+        self._resume, self._cancel = resume, cancel
+        self._name, self._ahead = boot.assignment.name, boot.stream_ahead
+        self._rank, self._is_wanted = rank.rank, bool(rank.lockstep)
+        self._has_slots = boot.max_concurrency is not None
+        self._seen: dict[str, int] = {}  # the last ticket to come from each caller
+        self._freed: dict[str, int] = {}  # and to be freed here; from `_begun` on, on any rank
+        self._refused: dict[str, int] = {}  # and to be refused here, by any thread
+        self._begun = asyncio.Event()
+        self._deferred: list[Callable[[], object]] = []  # until then
+        self._peers: list[Link] = []
+        self._sequencer = Sequencer(rank.size)
+        self._inbox = deque[Turn]()
+        self._queue = TurnQueue(rank.rank)
+        self._ready: dict[Key, Job] = {}
+        self._started: dict[Key, Job] = {}
+        self._senders: dict[Key, OrderedSender] = {}
+        self._batches: dict[Key, Callable[[Callable[[], None]], None]] = {}
+        self._batch_counts = Counter[Key]()
+        self._proposed: dict[tuple[Action, Key], Propose] = {}  # and not yet taken
+        self._is_due = False  # `advance` is about to be called
+        self._is_taking = False  # likewise, by the loop that is reading
+        links.handlers.update({Turn: self._on_turn, Vote: self._on_vote})
+        links.handlers.update({Propose: self._on_propose, messages.Abandon: self._on_abandon})
+        links.handlers[messages.HoldCalls] = self._on_hold
+        links.handlers[messages.BeginLockstep] = self._on_begin
+        links.on_lost.append(self._on_lost)
+        self.takers = dict.fromkeys((Turn, Vote, Propose), self._take)
+
+    # Going into lockstep
+
+    def look(self) -> Future[Any] | None:
+        """Ask the driver for lockstep if it is now due, and return that request."""
+        if self.is_on or not (self._is_wanted or _has_process_group()):
+            return None
+        self.is_on, links = True, self._links
+        return links.to(links.driver).ask(messages.WantLockstep(links.next_id()))
+
+    def _on_hold(self, link: Link, hold: messages.HoldCalls) -> None:
+        self.is_on = True  # first: whoever frees a call notes it, and then looks at this
+        unordered = Counter(self._freed.copy()) | Counter(self._refused.copy())
+        link.send(messages.Held(hold.id, dict(unordered)))
+
+    def _on_begin(self, link: Link, begin: messages.BeginLockstep) -> None:
+        with state_lock:
+            self._peers = [
+                self._links.to(peer) for peer in begin.peers[: 1 if self._rank else None]
+            ]
+        for each in list(self._links.by_peer.values()):
+            if each.lost:
+                self._on_lost(each.peer)
+        link.send(messages.Ok(begin.id))
+        post(self._loop, self._begin, begin.unordered)
+
+    def _begin(self, unordered: dict[str, int]) -> None:
+        self._freed = unordered
+        self._begun.set()
+        while self._deferred:
+            self._deferred.pop(0)()
+        self._resume(None)
+
+    def _is_free(self, caller: str, ticket: Ticket) -> bool | None:
+        """Return whether a call is to run with no order, or None if that is not known yet."""
+        if self._begun.is_set():
+            return ticket.number <= self._freed.get(caller, 0) or self._queue.is_released
+        if self.is_on or self.look():
+            return None
+        if ticket.number > self._freed.get(caller, 0):
+            self._freed[caller] = ticket.number
+        return None if self.is_on else True
+
+    def _free(self, job: Job) -> None:
+        job.ticket = None  # first: whoever cancels it marks it, and then looks at this
+        if job.is_unread:
+            self._stop(job, self._why("its stream was dropped"))
+        elif job.withdrawn is not None:
+            job.cancelled = job.withdrawn
+
+    # A call's life
+
+    def admit(self, caller: str, ticket: Ticket, is_welcome: bool) -> bool:
+        """Note a call on the thread that has read it, and return whether it is to be taken."""
+        self._seen[caller] = ticket.number
+        ticket.needs_all_votes |= self._has_slots
+        if not is_welcome:
+            self._refused[caller] = ticket.number
+        return is_welcome or (self.is_on and not self._queue.votes_on(ticket))
+
+    def refuse(self, caller: str, ticket: Ticket, why: Failure) -> None:
+        """Have the other ranks skip a call that this one does not have. Any thread may call it."""
+        post(self._loop, partial(self._decline, caller, ticket), why)
+
+    def _on_abandon(self, link: Link, abandon: messages.Abandon) -> None:
+        ticket = abandon.ticket
+        if ticket.number > self._seen.get(link.peer, 0):
+            self.admit(link.peer, ticket, False)
+            self.refuse(link.peer, ticket, self._why("its caller could not send it to every rank"))
+
+    def _decline(self, caller: str, ticket: Ticket, why: Failure) -> None:
+        if (is_free := self._is_free(caller, ticket)) is None:
+            self._deferred.append(partial(self._decline, caller, ticket, why))
+        elif not is_free:
+            vote = self._queue.decline(caller, ticket, why)
+            if self._queue.votes_on(ticket):
+                self._cast(vote)
+            self._advance_soon()
+
+    def has_turn(self, job: Job) -> bool:
+        """Return whether a job may start. It must be ready, and the first of its caller's."""
+        if job.ticket is None or job.cancelled:
+            return True
+        key = job.link.peer, job.ticket.number
+        if key not in self._ready and key not in self._started:
+            if (is_free := self._is_free(key[0], job.ticket)) is None:
+                return False
+            if is_free:
+                self._free(job)
+                return True
+            if job.withdrawn is not None and self._queue.votes_on(job.ticket):
+                job.cancelled = job.withdrawn
+                return True
+            self._ready[key] = job
+            self._queue.ready(key[0], job.ticket)
+        self.advance()
+        return key not in self._ready
+
+    async def await_turn(self, job: Job) -> None:
+        while not self.has_turn(job):
+            if not self._begun.is_set():
+                await self._begun.wait()
+                continue
+            self._reader.expect_call()
+            job.turn = self._loop.create_future()
+            await job.turn
+
+    async def await_place(self, job: Job) -> None:
+        """Wait until a job may queue for a concurrency slot, which it must then do at once.
+
+        Ranks that gave their last slots to different calls would wait for each other. So they vote
+        twice: once to take slots in one order, and once they have them, to start.
+        """
+        await self.await_turn(job)
+        if job.ticket and self._started.pop(key := (job.link.peer, job.ticket.number), None):
+            job.has_verdict, job.cancelled = False, job.withdrawn
+            self._end_turn(key)
+
+    def withdraw(self, job: Job) -> bool:
+        """Act on a job's cancellation, or return False if it can simply be dropped."""
+        assert job.ticket is not None
+        if job.cancelled:  # the leader has had it skipped or cancelled already
+            return True
+        key = job.link.peer, job.ticket.number
+        if key in self._started:
+            self._propose(job.ticket.ranks, Turn(Action.CANCEL, key))
+        elif key in self._ready:
+            if vote := self._queue.withdraw(key, self._why("it was cancelled")):
+                self._cast(vote)
+        elif (is_free := self._is_free(key[0], job.ticket)) is None:
+            self._deferred.append(partial(self._cancel, job))
+        elif is_free or self._queue.votes_on(job.ticket):
+            return False
+        self._advance_soon()
+        return True
+
+    def finish(self, job: Job) -> None:
+        """Note that a job has ended. One that never had a verdict is skipped by the other ranks."""
+        if job.withdrawn is not None:
+            job.withdrawn.offer(None)
+        if (ticket := job.ticket) is None:
+            self.look()
+            return
+        key = job.link.peer, ticket.number
+        if not job.has_verdict:
+            why = "it was cancelled" if job.cancelled else "it could not get its arguments"
+            self._loop.call_soon(self._decline, key[0], ticket, self._why(why))
+        elif self._started.pop(key, None) is not None:
+            self._proposed.pop((Action.CANCEL, key), None)
+            if self._senders.pop(key, None) is not None:
+                self._proposed.pop((Action.STEP, key), None)
+                with state_lock:
+                    self._sequencer.close_stream(key)
+            self._end_turn(key)
+
+    def begin_task(self, job: Job) -> None:
+        """Note, inside its task, that a job has begun. Its turn lasts until it first waits."""
+        assert job.ticket is not None
+        if job.has_verdict:
+            running.set((self, job.ticket.ranks))
+            self._end_turn_soon()
+
+    def sender_for(self, job: Job, where: str) -> OrderedSender:
+        ticket = job.ticket
+        assert ticket is not None
+        key = job.link.peer, ticket.number
+
+        def propose(steps: int) -> None:
+            self._propose(ticket.ranks, Turn(Action.STEP, key, steps))
+
+        with state_lock:
+            self._sequencer.open_stream(key)
+        sender = self._senders[key] = OrderedSender(
+            self._objects, job, where, self._ahead, propose, partial(self._end_turn, key)
+        )
+        return sender
+
+    def offer_batch(self, key: Key, run: Callable[[Callable[[], None]], None]) -> None:
+        """Say what runs a batched method's waiting calls. It gets a function to end its turn."""
+        self._batches[key] = run
+
+    def propose_batch(self, key: Key, ranks: Ranks) -> None:
+        self._propose(ranks, Turn(Action.BATCH, key, self._batch_counts[key] + 1))
+
+    # Taking turns
+
+    def advance(self) -> None:
+        """Vote, and begin the turns that can begin."""
+        queue, inbox = self._queue, self._inbox
+        self._is_due = False
+        while self._begun.is_set():
+            while inbox:
+                queue.receive(inbox.popleft())
+            if (vote := queue.next_vote()) is not None:
+                self._cast(vote)
+            elif (turn := queue.next_turn()) is not None:
+                self._take_turn(turn)
+            else:
+                if queue.current is None and queue.has_work:
+                    self._check_awaited()
+                return
+
+    def _take_turn(self, turn: Turn) -> None:
+        action, key = turn.action, turn.key
+        if action is START or action is SKIP:
+            self._give_verdict(self._ready.pop(key), turn)
+        elif action is Action.RELEASE:
+            self._release()
+        else:
+            proposed = self._proposed.get((action, key))
+            if proposed is not None and proposed.turn.count <= turn.count:
+                del self._proposed[action, key]
+            if not self._begin_proposed(action, key, turn.count):
+                self._queue.end_turn()
+
+    def _give_verdict(self, job: Job, turn: Turn) -> None:
+        job.has_verdict = True
+        if turn.failure is not None:
+            self._stop(job, turn.failure)
+        else:
+            self._started[turn.key] = job
+            if job.withdrawn is not None:
+                self.withdraw(job)
+        _wake_lane(job)
+
+    def _begin_proposed(self, action: Action, key: Key, count: int) -> bool:
+        """Begin a turn that a rank has asked for, or return False if there is nothing to do."""
+        sender = self._senders.get(key)
+        if action is Action.BATCH:
+            if count <= self._batch_counts[key]:
+                return False
+            self._batch_counts[key] = count
+            if (run := self._batches.pop(key, None)) is not None:
+                run(partial(self._end_this_turn, self._queue.current))
+            return run is not None
+        if action is Action.STEP:
+            if sender is None or not sender.allow(count):
+                return False
+        elif (job := self._started.get(key)) is None or job.cancelled or job.task is None:
+            return False
+        else:
+            self._stop(job, self._why("another rank's was closed", "cancelled"))
+            job.task.cancel()
+        if sender is None or not sender.is_plain:
+            self._end_turn_soon()
+        return True
+
+    def _release(self) -> None:
+        self._queue.end_turn()
+        while self._ready:
+            job = self._ready.pop(next(iter(self._ready)))
+            self._free(job)
+            _wake_lane(job)
+        self._inbox.extend(proposal.turn for proposal in self._proposed.values())
+
+    def _stop(self, job: Job, why: Failure) -> None:
+        if job.withdrawn is None:
+            job.link.send(Refused(job.call.id, why))
+        job.cancelled = job.withdrawn or Future()
+
+    def _end_turn(self, key: Key) -> None:
+        if self._queue.current is not None and self._queue.current.key == key:
+            self._end_this_turn(self._queue.current)
+
+    def _end_turn_soon(self) -> None:
+        """End the present turn once the tasks that are due have each run until they wait."""
+        self._loop.call_soon(self._end_this_turn, self._queue.current)
+
+    def _end_this_turn(self, turn: Turn | None) -> None:
+        if turn is not None and turn is self._queue.current:
+            self._queue.end_turn()
+            if self._queue.has_work or self._inbox:
+                self._advance_soon()
+
+    def _advance_soon(self) -> None:
+        if not self._is_due:
+            self._is_due = True
+            self._loop.call_soon(self._resume, None)
+
+    def _why(self, reason: str, verb: str = "run on no rank") -> Failure:
+        text = f"A call to a group in lockstep was {verb}, as {reason} ({self._name})."
+        return Failure.of(CallCancelledError(text))
+
+    # Talking to the leader
+
+    def _cast(self, vote: Vote) -> None:
+        if self._rank:
+            self._peers[0].send(vote, 0)
+        else:
+            self._count(vote)
+
+    def _propose(self, ranks: Ranks, turn: Turn) -> None:
+        if (turn.action, turn.key) in self._proposed:
+            return
+        proposal = self._proposed[turn.action, turn.key] = Propose(ranks, turn)
+        if self._queue.is_released:
+            self._inbox.append(turn)
+        elif self._rank:
+            self._peers[0].send(proposal, 0)
+        else:
+            with state_lock:
+                self._send(self._sequencer.propose(ranks, turn))
+        if self._inbox:
+            self._advance_soon()
+        else:
+            self._reader.expect_call()
+
+    def _count(self, vote: Vote) -> None:
+        with state_lock:
+            self._links.to(vote.caller)  # so that we hear if it ends
+            self._send(self._sequencer.vote(vote))
+
+    def _send(self, orders: list[Order]) -> None:
+        for ranks, turn in orders:
+            for rank in ranks:
+                if rank:
+                    self._peers[rank].send(turn, 0)  # now, as we may be about to block
+                else:
+                    self._inbox.append(turn)
+
+    def _take(self, link: Link, message: messages.Message, buffer: ReceiveBuffer) -> bool:
+        if taken := buffer.consume():
+            try:
+                self._is_taking = True
+                self._links.handlers[type(message)](link, message)
+            finally:
+                self._is_taking = False
+        return taken
+
+    def _on_turn(self, link: Link, turn: Turn) -> None:
+        self._inbox.append(turn)
+        self._wake()
+
+    def _on_vote(self, link: Link, vote: Vote) -> None:
+        self._count(vote)
+        self._wake()
+
+    def _on_propose(self, link: Link, proposal: Propose) -> None:
+        with state_lock:
+            self._send(self._sequencer.propose(proposal.ranks, proposal.turn))
+        self._wake()
+
+    def _wake(self) -> None:
+        with state_lock:  # which the loop holds while it takes messages
+            is_seen = self._is_taking
+        if self._inbox and not is_seen:
+            post(self._loop, self._resume, None)
+
+    def _on_lost(self, peer: str) -> None:
+        peers = [link.peer for link in self._peers]
+        with state_lock:
+            if self._rank and peer in peers:
+                self._inbox.append(Turn(Action.RELEASE, (peer, 0)))
+            elif peers and not self._rank:
+                self._send(self._sequencer.lose_caller(peer, self._seen.get(peer, 0)))
+                if peer in peers:
+                    self._send(self._sequencer.lose_rank(peers.index(peer)))
+        post(self._loop, self._resume, None)
+
+    def _check_awaited(self) -> None:
+        """End this process if the other ranks are running a call that can never reach it."""
+        if (key := self._queue.awaited) is None:
+            return
+        if self._links.to(key[0]).lost and key[1] > self._seen.get(key[0], 0):
+            print(
+                f"{self._name} is ending: its group is in lockstep, and the other ranks have "
+                "started a call whose caller was lost before that call had reached this rank.",
+                file=sys.stderr,
+                flush=True,
+            )
+            os._exit(1)
