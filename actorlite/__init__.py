@@ -1,9 +1,11 @@
 """Runs asyncio actors for GPU work, with tensors that go straight from producer to reader."""
 
+from actorlite._api.batch import batch
 from actorlite._api.empty import empty
-from actorlite._api.groups import Group, balance, scatter
+from actorlite._api.groups import Group, scatter
 from actorlite._api.options import options, spawn, spawn_group
 from actorlite._api.placement import cluster, placement_group
+from actorlite._api.pools import Pool, balance
 from actorlite._api.runtime import connect, shutdown, start
 from actorlite._api.values import (
     as_completed,
@@ -28,6 +30,7 @@ from actorlite._errors import (
     CallCancelledError,
     ObjectLostError,
     PlacementError,
+    QueueClosedError,
     QueueFullError,
     RemoteError,
     SerializationError,
@@ -36,6 +39,7 @@ from actorlite._errors import (
 )
 from actorlite._observing.metrics import prometheus_collector
 from actorlite._observing.tracing import trace
+from actorlite._queues.queue import Queue
 from actorlite._refs.ref import Ref
 from actorlite._rpc.messages import Bundle, Gpu
 from actorlite._weights.channel import WeightChannel
@@ -43,11 +47,11 @@ from actorlite._worker.context import context
 
 __all__ = [
     "ActorDiedError", "ActorExit", "ActorliteError", "Bundle", "CallCancelledError", "Gpu", "Group",
-    "Handle", "ObjectLostError", "PlacementError", "PlacementGroup", "QueueFullError", "Ref",
-    "RemoteError", "SerializationError", "StoreFullError", "Stream", "TransferError",
-    "WeightChannel",
-    "as_completed", "balance", "by_ref", "call", "cancel", "cluster", "connect", "context", "empty",
-    "gather", "get", "kill", "lookup", "options", "placement_group", "prometheus_collector", "put",
-    "revoke", "scatter", "shutdown", "spawn", "spawn_group", "start", "stats", "stop", "trace",
-    "trim", "urgent", "view", "wait", "watch",
+    "Handle", "ObjectLostError", "PlacementError", "PlacementGroup", "Pool", "Queue",
+    "QueueClosedError", "QueueFullError", "Ref", "RemoteError", "SerializationError",
+    "StoreFullError", "Stream", "TransferError", "WeightChannel",
+    "as_completed", "balance", "batch", "by_ref", "call", "cancel", "cluster", "connect", "context",
+    "empty", "gather", "get", "kill", "lookup", "options", "placement_group",
+    "prometheus_collector", "put", "revoke", "scatter", "shutdown", "spawn", "spawn_group", "start",
+    "stats", "stop", "trace", "trim", "urgent", "view", "wait", "watch",
 ]  # fmt: skip

@@ -48,6 +48,10 @@ class QueueFullError(ActorliteError):
     """The actor has as many unfinished calls as it may. This one was not run."""
 
 
+class QueueClosedError(ActorliteError):
+    """The `al.Queue` has been closed, and for a getter, nothing is left in it."""
+
+
 class Unsendable(TypeError):
     """One of actorlite's own objects is where it cannot go. The message says what to do."""
 

@@ -1,7 +1,6 @@
-"""Sends one call to every rank of a group, or each call to the rank that is least busy."""
+"""Defines groups, and packs the arguments of a call for each rank."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import count
 from typing import Any, Generic, NoReturn, TypeVar, overload
 
 import msgspec
@@ -9,7 +8,6 @@ import msgspec
 from actorlite._calls import submit
 from actorlite._calls.group_calls import GroupCall
 from actorlite._calls.handles import Handle, actor_of, calling_process, signature_of
-from actorlite._calls.process import Process
 from actorlite._calls.submit import Arguments, Signature
 from actorlite._data.objects import Objects, pickle_scalars
 from actorlite._errors import Unsendable
@@ -116,64 +114,9 @@ def _method_of_all(actors: list[Actor], name: str) -> Callable[..., Any]:
     return method
 
 
-class Balanced(Handle[A_co]):
-    """Acts as one handle, and sends each call to one rank of a group."""
-
-    __slots__ = ("_actorlite_ended", "_actorlite_group", "_actorlite_turn")
-
-    def __init__(self, group: Group[A_co], ended: frozenset[str] = frozenset()) -> None:
-        super().__init__(group[0]._actorlite)
-        self._actorlite_ended = ended  # as its sender knew, since we would find out too late
-        self._actorlite_group = group
-        self._actorlite_turn = count().__next__
-
-    def __getattr__(self, name: str) -> Callable[..., Any]:
-        if name.startswith(("__", "_actorlite")):
-            raise AttributeError(name)
-        for handle in self._actorlite_group:
-            signature = signature_of(handle._actorlite, name)
-
-        def method(*args: Any, **kwargs: Any) -> Any:
-            return getattr(least_busy(self, signature), name)(*args, **kwargs)
-
-        self.__dict__[name] = method
-        return method
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return least_busy(self, signature_of(self._actorlite, "__call__"))(*args, **kwargs)
-
-    def __repr__(self) -> str:
-        return f"<Handle that balances a {repr(self._actorlite_group)[1:]}"
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        ended = self._actorlite_ended
-        if (process := Process.current) is not None:
-            ended |= {actor.peer for actor in members(self) if process.router.has_ended(actor)}
-        return Balanced, (self._actorlite_group, ended)
-
-
-def balance(group: Group[A_co]) -> Handle[A_co]:
-    """Return a handle that sends each call to the live rank with the fewest of our calls."""
-    balanced = Balanced(group if isinstance(group, Group) else Group(group))
-    if Process.current is not None:  # from here on we hear of each rank's end
-        for actor in members(balanced):
-            Process.current.router.load(actor)
-    return balanced
-
-
-def least_busy(balanced: Balanced[A_co], signature: Signature) -> Handle[A_co]:
-    """Choose the rank for a call. Ties go to each rank in turn."""
-    load, handles = calling_process(signature).router.load, balanced._actorlite_group._actorlite
-    if ended := balanced._actorlite_ended:
-        handles = tuple(each for each in handles if each._actorlite.peer not in ended) or handles
-    first = balanced._actorlite_turn() % len(handles)
-    return min(handles[first:] + handles[:first], key=lambda handle: load(handle._actorlite))
-
-
 def members(target: object, verb: str = "call") -> list[Actor]:
     """Return the actors behind a handle or a group."""
-    group = target._actorlite_group if isinstance(target, Balanced) else target
-    return [actor_of(verb, handle) for handle in (group if isinstance(group, Group) else [group])]
+    return [actor_of(verb, each) for each in (target if isinstance(target, Group) else [target])]
 
 
 def call_all(call: GroupCall, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from actorlite._api import checks, groups
-from actorlite._api.groups import Balanced, Group
+from actorlite._api import checks, groups, pools
+from actorlite._api.groups import Group
 from actorlite._calls.group_calls import GroupCall
 from actorlite._calls.handles import Handle, Method, signature_for
 from actorlite._calls.process import Process, current
@@ -41,20 +41,20 @@ def call(actor: Actors, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) ->
 
     With a group, do that on every rank.
     """
-    actors = groups.members(actor)
+    actors = pools.actors_behind(actor, "call")
     if (
         not callable(fn)
         or isinstance(fn, Method | Handle)
-        or getattr(fn, "__module__", "") == groups.__name__
+        or getattr(fn, "__module__", "") in (groups.__name__, pools.__name__)
     ):
         raise TypeError(f"al.call() takes Cls.method or a function of the instance, not {fn!r}.")
-    if isinstance(actor, Balanced):
-        actors = [groups.least_busy(actor, signature_for(actors[0], fn))._actorlite]
     signatures = [signature_for(each, fn) for each in actors]
     by_name = {signature.target is Target.METHOD for signature in signatures}
     if len(by_name) > 1:
         raise TypeError(f"{fn.__qualname__} is a method of only some of these ranks.")
-    args = args if by_name.pop() else (fn, *args)
+    args = args if True in by_name else (fn, *args)
+    if isinstance(actor, pools.Balanced):
+        return pools.call_any(actor, None, lambda each: signature_for(each, fn), args, kwargs)
     if isinstance(actor, Group):
         return groups.call_all(GroupCall(actors, signatures), args, kwargs)
     return Method(actors[0], signatures[0])(*args, **kwargs)
@@ -94,7 +94,8 @@ def kill(actor: Actors) -> Operation[None]:
 
 def watch(actor: Actors) -> Operation[ActorExit]:
     """Wait until the actor has ended for good; or, of a group, until the first has."""
-    actors = groups.members(actor, "watch")
+    if not (actors := pools.actors_behind(actor, "watch")):
+        raise ValueError("al.watch() would wait for ever, as the pool is empty.")
     if Process.current is None:
         return Operation("al.watch()", settled(_exit(SHUT_DOWN, Handle(actors[0]))))
     ends = {Process.current.router.end_of(each.peer): Handle[Any](each) for each in actors}
@@ -125,7 +126,7 @@ def _exit(cause: Cause, handle: Handle[Any]) -> ActorExit:
 
 
 def _end(verb: str, target: Actors, grace: float | None) -> Operation[None]:
-    actors, process = groups.members(target, verb), Process.current
+    actors, process = pools.actors_behind(target, verb), Process.current
     if process is None:
         return Operation(f"al.{verb}()", settled(None))
     links, ends = process.links, []

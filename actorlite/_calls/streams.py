@@ -26,7 +26,7 @@ from actorlite._rpc.messages import Credit, Item
 
 T_co = TypeVar("T_co", covariant=True)
 
-_END = object()
+END = object()
 
 
 class StreamBuffer(ResultSlot):
@@ -104,7 +104,7 @@ class Stream(Generic[T_co]):
 
     async def __anext__(self) -> T_co:
         item: T_co = await Awaited(self._next())
-        if item is _END:
+        if item is END:
             raise StopAsyncIteration
         return item
 
@@ -113,7 +113,7 @@ class Stream(Generic[T_co]):
 
     def __next__(self) -> T_co:
         item: T_co = blocking(self._next())
-        if item is _END:
+        if item is END:
             raise StopIteration
         return item
 
@@ -162,7 +162,7 @@ class Stream(Generic[T_co]):
         )
 
     def _next(self) -> Steps[Any]:
-        """Wait for the next item, or give `_END`. No failure lets an item go missing unnoticed."""
+        """Wait for the next item, or give `END`. No failure lets an item go missing unnoticed."""
         objects, buffer = self._objects, self._buffer
         try:
             while (wait := self._next_wait()) is not None:
@@ -187,7 +187,7 @@ class Stream(Generic[T_co]):
             if isinstance(self._buffer.error, MethodRaised):
                 self._close()  # a generator that has raised is at its end, as in Python
             yield from self._objects.reader.resolve(self._ref)
-        return _END
+        return END
 
     def _next_wait(self) -> Future[None] | None:
         buffer = self._buffer
@@ -200,6 +200,13 @@ class Stream(Generic[T_co]):
                 return None if ended else buffer.signal
         admitted = buffer.items[0][1]
         return None if admitted is None or admitted.done else admitted
+
+    def _skip(self) -> bool:
+        """Drop the next item unread, if it has come."""
+        if has_item := bool(self._buffer.items):
+            is_stored = self._buffer.items.popleft()[0].stored is not None
+            self._pay(None, 1 if is_stored else self._buffer.credit_every)
+        return has_item
 
     def _pay(self, item: Any, every: int) -> T_co:
         buffer, self._taken = self._buffer, self._taken + 1

@@ -116,7 +116,7 @@ def run_posts(posts: Posts) -> None:
             asyncio.get_running_loop().call_soon(run_posts, posts[::-1])
 
 
-class _Wakeup(asyncio.Future[None]):
+class Wakeup(asyncio.Future[None]):
     """This asyncio future has one waiting task, which `wake` resumes at once.
 
     An ordinary future resumes it a turn of the loop later, and that turn is a twentieth of a
@@ -229,8 +229,8 @@ class Future(Generic[T]):
 
     def sleep(self, loop: asyncio.AbstractEventLoop) -> Generator[Any, None, None]:
         """Suspend the running task until the future is settled, whoever is reading messages."""
-        future = _Wakeup(loop=loop)
-        wake = partial(post, loop, _Wakeup.wake, future)
+        future = Wakeup(loop=loop)
+        wake = partial(post, loop, Wakeup.wake, future)
         self.subscribe(wake, True)
         try:
             yield from future

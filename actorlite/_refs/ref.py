@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import concurrent.futures
 import logging
-from collections.abc import Generator, Hashable
+from collections.abc import Callable, Generator, Hashable
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, NoReturn, Protocol, Self, TypeVar
 
 import msgspec
@@ -157,6 +157,16 @@ class ResultSlot(Request[Packed | None]):
         seen, self.seen = self.seen, True
         if isinstance(seen, _Unseen):
             seen.text = None
+
+
+class Lifetime(ResultSlot):
+    """Closes something when the last copy of it, in any process, has dropped its ref."""
+
+    __slots__ = ("close",)
+    close: Callable[[], None]
+
+    def __del__(self) -> None:
+        self.close()
 
 
 class _Unseen:

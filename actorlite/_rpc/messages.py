@@ -481,6 +481,76 @@ class Close(_Message):
     channel: int
 
 
+# Queues. The process that made one is its home; the rules are in _queues/state.py.
+
+
+class Enqueue(_Message):
+    """Asks a queue's home to add an item once there is room. The answer is `Enqueued`."""
+
+    id: int
+    queue: int
+    value: Value
+    version: int | float | None
+    timeout: float | None
+
+
+class Enqueued(_Message):
+    id: int
+
+
+class Dequeue(_Message):
+    """Asks a queue's home to lend the sender some items. The answer is `Dequeued`."""
+
+    id: int
+    queue: int
+    count: int
+    min_version: int | float | None
+    timeout: float | None
+    confirmed: list[int]  # as in `Confirm`
+
+
+class Dequeued(_Message):
+    id: int
+    values: list[Value]
+
+
+class Confirm(_Message):
+    """Tells a queue's home that the sender has the items of these requests for good."""
+
+    queue: int
+    requests: list[int]
+
+
+class GiveUp(_Message):
+    """Ends a request to a queue's home. Any items that it has been lent go back, but for these."""
+
+    queue: int
+    request: int
+    used: tuple[int, ...] = ()  # by position
+    lost: tuple[int, ...] = ()
+
+
+class CloseQueue(_Message):
+    """Asks a queue's home to take no more items, and then to answer `Ok`."""
+
+    id: int
+    queue: int
+
+
+class AskQueue(_Message):
+    """Asks a queue's home for a `QueueReport`."""
+
+    id: int
+    queue: int
+
+
+class QueueReport(_Message):
+    id: int
+    size: int
+    dropped: int
+    lost: int
+
+
 # Placement
 
 
@@ -1015,7 +1085,8 @@ Message = (
     | Lease | Grant | Declined | Stage | Staged | Verify | Done | Unmap | Trim
     | AskStats | StatsReport
     | Announce | Seek | VersionInfo | Subscribe | Part | PartsRead | Quit | Retire | Close
-    | Reserve | Reserved | AskHosts | Hosts
+    | Enqueue | Enqueued | Dequeue | Dequeued | Confirm | GiveUp | CloseQueue | AskQueue
+    | QueueReport | Reserve | Reserved | AskHosts | Hosts
     | Spawn | Spawned | Ready | Lookup | Found | Locate | Undo | Stop | AwaitEnd | Ended
     | LocateRanks | RanksLocated | Watch | Exited | LastCall | Drain | Terminated | Leaving
     | AskStatus | StatusReport | Inspect | Inspected | AskHolders | Holders | AskStack | Stack
@@ -1032,5 +1103,5 @@ OF_TRANSFERS = frozenset({  # bytes are waiting to move until the I/O thread has
 PLAIN_ANSWERS = (  # those that carry no refs
     Ok, Grant, Declined, Staged, StatsReport, Reserved, Hosts, Spawned, Found, Ended, Surveyed,
     PortHeld, Launched, VersionInfo, StatusReport, Inspected, Holders, Stack, DebugOutput, Held,
-    RanksLocated,
+    RanksLocated, Enqueued, QueueReport,
 )  # fmt: skip

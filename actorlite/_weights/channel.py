@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, overload
 
@@ -15,7 +15,7 @@ from actorlite._core.operation import Operation, nothing
 from actorlite._errors import (
     ObjectLostError,
 )
-from actorlite._refs.ref import Ref, ResultSlot
+from actorlite._refs.ref import Lifetime, Ref
 from actorlite._rpc.link import BestEffortRequest
 from actorlite._rpc.messages import Close, RefId
 from actorlite_transports.arrays import libraries
@@ -31,16 +31,6 @@ if TYPE_CHECKING:
 
     Target = torch.nn.Module | Mapping[str, Any]
     Source = Target | Iterable[tuple[str, Any]]
-
-
-class _Lifetime(ResultSlot):
-    """Closes a channel when the last copy of it, in any process, has dropped its ref."""
-
-    __slots__ = ("close",)
-    close: Callable[[], None]
-
-    def __del__(self) -> None:
-        self.close()
 
 
 class WeightChannel:
@@ -153,7 +143,7 @@ class WeightChannel:
         mine = service.of(process)
         with state_lock:
             if self._token is None:
-                number, slot = -process.links.next_id(), _Lifetime()
+                number, slot = -process.links.next_id(), Lifetime()
                 slot.close = partial(process.io.call, mine.table.close, number)
                 mine.table.open(number)
                 self._token = Ref(process.objects.reader, (process.links.me, number), slot)

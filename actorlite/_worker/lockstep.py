@@ -28,6 +28,7 @@ from actorlite._worker.ordered_sender import OrderedSender
 from actorlite._worker.turns import SKIP, START, Key, Order, Sequencer, TurnQueue
 
 Ranks = tuple[int, ...]
+RunBatch = Callable[[Callable[[], None]], None]  # is given a function that ends its turn
 
 # The ordered call that this code is part of, if any, and the ranks that run it.
 running: contextvars.ContextVar[tuple["Lockstep", Ranks]] = contextvars.ContextVar("lockstep")
@@ -81,7 +82,7 @@ class Lockstep:
         self._ready: dict[Key, Job] = {}
         self._started: dict[Key, Job] = {}
         self._senders: dict[Key, OrderedSender] = {}
-        self._batches: dict[Key, Callable[[Callable[[], None]], None]] = {}
+        self._batches: dict[Key, deque[RunBatch]] = {}
         self._batch_counts = Counter[Key]()
         self._proposed: dict[tuple[Action, Key], Propose] = {}  # and not yet taken
         self._is_due = False  # `advance` is about to be called
@@ -269,12 +270,12 @@ class Lockstep:
         )
         return sender
 
-    def offer_batch(self, key: Key, run: Callable[[Callable[[], None]], None]) -> None:
-        """Say what runs a batched method's waiting calls. It gets a function to end its turn."""
-        self._batches[key] = run
+    def offer_batch(self, name: str, run: RunBatch) -> None:
+        """Have a batched method's waiting calls run in one of the next turns for its name."""
+        self._batches.setdefault((name, 0), deque()).append(run)
 
-    def propose_batch(self, key: Key, ranks: Ranks) -> None:
-        self._propose(ranks, Turn(Action.BATCH, key, self._batch_counts[key] + 1))
+    def propose_batch(self, name: str, ranks: Ranks) -> None:
+        self._propose(ranks, Turn(Action.BATCH, (name, 0), self._batch_counts[name, 0] + 1))
 
     # Taking turns
 
@@ -324,9 +325,9 @@ class Lockstep:
             if count <= self._batch_counts[key]:
                 return False
             self._batch_counts[key] = count
-            if (run := self._batches.pop(key, None)) is not None:
-                run(partial(self._end_this_turn, self._queue.current))
-            return run is not None
+            if is_offered := bool(self._batches.get(key)):
+                self._batches[key].popleft()(partial(self._end_this_turn, self._queue.current))
+            return is_offered
         if action is Action.STEP:
             if sender is None or not sender.allow(count):
                 return False

@@ -17,6 +17,7 @@ from actorlite._core.future import post
 from actorlite._core.threads import ThreadPool
 from actorlite._refs.ref import Ref
 from actorlite._rpc.messages import RefId
+from actorlite._worker import batching
 from actorlite._worker.job import Job
 from actorlite._worker.runner import Runner
 from actorlite._worker.stream_sender import RunStep
@@ -40,6 +41,9 @@ class ThreadedRunner(Runner):
         self._own_context = contextvars.copy_context()  # of __init__, __enter__ and __exit__
         waits.thread_count, waits.needs_thread = count, self._needs_thread
         waits.is_serial = self.serial
+        batching.on_threads[self._loop] = lambda work: self._on_thread(
+            False, self._context.copy(), work
+        )
 
     async def run_plain(self, work: Callable[[], T]) -> T:
         for variable, its_value in contextvars.copy_context().items():

@@ -320,3 +320,19 @@ async def test_a_stream_whose_item_timed_out_never_ends_normally(source):
         os.kill(pid, signal.SIGCONT)
     with pytest.raises(al.CallCancelledError, match="before its end"):
         await anext(stream)
+
+
+@pytest.mark.parametrize("ahead", [1, 5, 300])
+async def test_stream_ahead_sets_how_far_a_generator_runs_ahead(ahead):
+    def numbers(self):
+        for self.made in itertools.count(1):
+            yield self.made
+
+    actor = await al.options(stream_ahead=ahead).spawn(Worker)
+    async with al.call(actor, numbers) as stream:
+        await eventually(lambda: al.call(actor, lambda self: vars(self).get("made") == ahead))
+        for _ in range(20):
+            assert await al.call(actor, lambda self: self.made) == ahead
+        assert list(itertools.islice(stream, 1000)) == list(range(1, 1001))
+    with pytest.raises(ValueError, match="stream_ahead must be a whole number, 1 or more"):
+        al.options(stream_ahead=0)

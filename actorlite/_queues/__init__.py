@@ -1,0 +1,1 @@
+"""Queues of values, which any process can put to and get from."""

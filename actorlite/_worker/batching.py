@@ -1,0 +1,206 @@
+"""Gathers the calls to a method marked `@al.batch`, and runs them together.
+
+One batch of a method runs at a time. Its callers are resumed as it ends, before anything else can
+run, so a method may return views of a buffer that it will use again.
+
+In a group in lockstep a batch runs in a turn of its own. Its calls have started in one order, and
+are cancelled in one order, so it has the same calls on every rank.
+"""
+
+import asyncio
+import inspect
+from collections import deque
+from collections.abc import Awaitable, Callable, Mapping, Sequence, Set
+from functools import partial
+from types import CoroutineType
+from typing import Any, NamedTuple
+
+import msgspec
+
+from actorlite._core.future import Wakeup
+from actorlite._core.tracebacks import copy_of
+from actorlite._worker import lockstep
+from actorlite._worker.lockstep import Lockstep, Ranks
+
+# What runs a plain method for each loop that does not run them itself.
+on_threads: dict[asyncio.AbstractEventLoop, Callable[[Callable[[], Any]], Awaitable[Any]]] = {}
+
+_RETRY_SECONDS = 0.005
+
+
+class BatchedMethod(NamedTuple):
+    function: Callable[..., Any]
+    parameters: int  # after self
+    max_size: int
+    wait: float
+
+
+class _Call(msgspec.Struct, eq=False):
+    args: Sequence[Any]
+    kwargs: dict[str, Any]
+    due: float
+    wakeup: Wakeup
+    outcome: Any = None
+
+
+_batchers: dict[tuple[Any, ...], "_Batcher"] = {}  # that have calls; each belongs to its loop
+
+
+async def call_in_batch(
+    method: BatchedMethod, instance: object, args: Sequence[Any], kwargs: dict[str, Any]
+) -> Any:
+    if kwargs or len(args) != method.parameters:
+        bound = inspect.signature(method.function).bind(instance, *args, **kwargs)
+        bound.apply_defaults()
+        args, kwargs = bound.args[1:], bound.kwargs
+    loop, ordered = asyncio.get_running_loop(), lockstep.running.get(None)
+    key = method.function, id(instance), loop, ordered
+    if (batcher := _batchers.get(key)) is None:
+        batcher = _batchers[key] = _Batcher(key, method, instance, loop, ordered)
+    call = _Call(args, kwargs, loop.time() + method.wait, Wakeup(loop=loop))
+    del args, kwargs
+    batcher.add(call)
+    try:
+        await call.wakeup
+    except BaseException:
+        batcher.remove(call)
+        raise
+    if isinstance(call.outcome, BaseException):
+        raise copy_of(call.outcome)
+    outcome, call.outcome = call.outcome, None
+    return outcome
+
+
+class _Batcher:
+    """Holds the calls to one method of one instance."""
+
+    def __init__(
+        self,
+        key: tuple[Any, ...],
+        method: BatchedMethod,
+        instance: object,
+        loop: asyncio.AbstractEventLoop,
+        ordered: tuple[Lockstep, Ranks] | None,
+    ) -> None:
+        self._key = key
+        self._method = method
+        self._instance = instance
+        self._loop = loop
+        self._ordered = ordered
+        self._waiting: dict[_Call, None] = {}
+        self._timer: asyncio.Handle | None = None
+        self._is_full = False  # so the timer is for now
+        self._is_offered = False  # to the lockstep, which will have it `_take` a batch
+        self._taken = deque[list[_Call]]()  # the first is running
+        self._task: asyncio.Task[None] | None = None
+
+    def add(self, call: _Call) -> None:
+        self._waiting[call] = None
+        self._schedule()
+
+    def remove(self, call: _Call) -> None:
+        self._waiting.pop(call, None)
+
+    def _schedule(self) -> None:
+        if not self._waiting:
+            if not (self._taken or self._timer or self._is_offered):
+                _batchers.pop(self._key, None)
+            return
+        if self._ordered is not None and not self._is_offered:
+            self._is_offered = True
+            self._ordered[0].offer_batch(self._name, self._take)
+        if self._ordered is None and self._taken:
+            return  # the next batch grows meanwhile
+        if len(self._waiting) >= self._method.max_size and not self._is_full:
+            if self._timer is not None:
+                self._timer.cancel()
+            self._timer, self._is_full = self._loop.call_soon(self._on_due), True
+        elif self._timer is None:
+            self._timer = self._loop.call_at(next(iter(self._waiting)).due, self._on_due)
+
+    @property
+    def _name(self) -> str:
+        return f"{self._method.function.__qualname__}{self._ordered[1] if self._ordered else ''}"
+
+    def _on_due(self) -> None:
+        if self._ordered is None:
+            self._take(None)
+        else:
+            self._ordered[0].propose_batch(self._name, self._ordered[1])
+            # That turn may go to another instance of the class, so we ask until we have had one.
+            self._timer = self._loop.call_later(_RETRY_SECONDS, self._on_due)
+
+    def _take(self, end_turn: Callable[[], None] | None) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+        self._timer, self._is_full, self._is_offered = None, False, False
+        calls = []
+        for call in self._waiting:
+            if not call.wakeup.done():
+                calls.append(call)
+            if len(calls) == self._method.max_size:
+                break
+        for call in calls:
+            del self._waiting[call]
+        if calls:
+            self._taken.append(calls)
+        if self._ordered is not None or not calls:
+            self._schedule()
+        if calls and len(self._taken) == 1:
+            self._run(calls, end_turn)
+        elif end_turn is not None:
+            end_turn()
+
+    def _run(self, calls: list[_Call], end_turn: Callable[[], None] | None) -> None:
+        function, loop = self._method.function, self._loop
+        columns = map(list, zip(*[call.args for call in calls], strict=True))
+        named = {name: [call.kwargs[name] for call in calls] for name in calls[0].kwargs}
+        work = partial(function, self._instance, *columns, **named)
+        if loop in on_threads and not inspect.iscoroutinefunction(function):
+            self._task = loop.create_task(self._await(on_threads[loop](work), end_turn))
+            return
+        try:
+            results = work()
+        except BaseException as error:
+            results = [error] * len(calls)
+        if type(results) is not CoroutineType:
+            self._finish(results, end_turn)
+            return
+        self._task = loop.create_task(self._await(results, None))
+        if end_turn is not None:  # if it has no await, then its callers have been resumed by then
+            loop.call_soon(loop.call_soon, end_turn)
+
+    async def _await(self, work: Awaitable[Any], end_turn: Callable[[], None] | None) -> None:
+        try:
+            results = await work
+        except BaseException as error:
+            results = [error] * len(self._taken[0])
+        self._loop.call_soon(self._finish, results, end_turn)  # as no task can resume another
+
+    def _finish(self, results: Any, end_turn: Callable[[], None] | None) -> None:
+        calls, self._task = self._taken[0], None
+        try:
+            for call, outcome in zip(calls, self._one_each(results, len(calls)), strict=True):
+                call.args, call.kwargs, call.outcome = (), {}, outcome
+                call.wakeup.wake()
+        finally:
+            self._taken.popleft()
+            if end_turn is not None:
+                end_turn()
+            if self._taken:
+                self._loop.call_soon(self._run, self._taken[0], None)
+            self._schedule()
+
+    def _one_each(self, results: Any, count: int) -> list[Any]:
+        name = f"{self._method.function.__qualname__}() is batched"
+        try:
+            if isinstance(results, str | bytes | Mapping | Set):
+                raise TypeError
+            listed = list(results)
+        except Exception:
+            kind = type(results).__name__
+            return [TypeError(f"{name}, so it must return a list, and not {kind}.")] * count
+        if len(listed) == count:
+            return listed
+        text = f"{name}, and returned {len(listed):,} results for {count:,} calls."
+        return [ValueError(f"{text} Return one for each call, in order.")] * count
