@@ -156,10 +156,18 @@ async def nothing_is_stored():
 
 
 @pytest.fixture(scope="session")
-def model():
-    """Downloads the examples' language model, unless it is in the cache."""
+def tiny_models(tmp_path_factory):
+    """Two folders, each with a tiny random model of the examples' architecture."""
+    folders = [str(tmp_path_factory.mktemp("model")) for _ in range(2)]
+    command = [sys.executable, ROOT / "tests/examples/tiny_model.py", *folders]
+    subprocess.run(command, check=True, capture_output=True)
+    return folders
+
+
+@pytest.fixture(scope="session")
+def model(request):
+    """The folder of the examples' language model, or of a tiny one if that cannot be downloaded."""
     patterns = ["*.json", "*.txt", "*.safetensors"]
-    fetch = f"import huggingface_hub as hub; hub.snapshot_download({MODEL!r}, allow_patterns={patterns})"
+    fetch = f"import huggingface_hub as hub; print(hub.snapshot_download({MODEL!r}, allow_patterns={patterns}))"
     done = subprocess.run([sys.executable, "-c", fetch], capture_output=True, text=True)
-    if done.returncode:
-        pytest.skip(f"{MODEL} cannot be downloaded: {done.stderr.strip().splitlines()[-1]}")
+    return request.getfixturevalue("tiny_models")[0] if done.returncode else done.stdout.strip()

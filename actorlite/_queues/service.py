@@ -16,6 +16,7 @@ from actorlite._errors import QueueClosedError
 from actorlite._queues.state import Asker, QueueState
 from actorlite._refs.ref import Packed
 from actorlite._rpc import messages
+from actorlite._rpc.buffers import ReceiveBuffer
 from actorlite._rpc.link import Link
 from actorlite._rpc.messages import Dequeue, Dequeued, Enqueue, Enqueued
 
@@ -41,6 +42,7 @@ class Service:
         self.queues: dict[int, QueueState] = {}
         self._links = links = process.links
         self._table = process.objects.table
+        self._settled = links.poller.settled
         self._timers: dict[Asker, asyncio.TimerHandle] = {}
         self._unconfirmed: dict[tuple[Link, int], list[int]] = {}  # `state_lock` guards it
         handlers: dict[type, Callable[[Link, Any], object]] = {
@@ -53,6 +55,7 @@ class Service:
             messages.AskQueue: self._on_ask,
         }
         links.handlers.update(handlers)
+        links.poller.add_takers({Enqueued: self._take_answer, Dequeued: self._take_answer})
         links.on_lost.append(self._on_lost)
         self.objects.on_close.append(partial(_forget, process))
 
@@ -84,6 +87,24 @@ class Service:
         arrivals = [self._table.accept(link.peer, value) for value in answer.values]
         if (request := link.requests.pop(answer.id, None)) is not None:
             request.settle(arrivals)
+
+    def _take_answer(self, link: Link, answer: Enqueued | Dequeued, buffer: ReceiveBuffer) -> bool:
+        """Take an answer that has no refs on a waiting thread; see _rpc/poller.py."""
+        arrivals, number, requests = list[Arrival](), answer.id, link.requests
+        for value in answer.values if isinstance(answer, Dequeued) else ():
+            if isinstance(value, bytes):
+                arrivals.append((Packed(value), None))
+            elif value.refs:
+                return False
+            else:
+                arrivals.append(self._table.accept(link.peer, value))
+        if (taken := buffer.consume()) and number in requests:
+            request = requests[number]
+            del requests[number]
+            request.value, request.done = arrivals, True
+            if request.callbacks:
+                self._settled += (request,)
+        return taken
 
     # The home's side
 
@@ -141,6 +162,8 @@ class Service:
         self, queue: QueueState, link: Link | None = None, new: Enqueue | Dequeue | None = None
     ) -> None:
         """Send the answers that are due. A `new` request that gets none may need a timer."""
+        if link is not None and link.peer != self._links.me:
+            self._links.poller.note_serving()
         waiting = link and new and new.timeout is not None and (link.peer, new.id)
         for asker, items in queue.answers():
             waiting = waiting != asker and waiting
@@ -152,7 +175,7 @@ class Service:
             elif items:
                 self._lend(to, asker[1], [item.value for item in items])
             else:
-                to.send(Enqueued(asker[1]))
+                to.send(Enqueued(asker[1]), 0)
         if waiting and new and new.timeout is not None:
             what = "room for an item" if isinstance(new, Enqueue) else "item, or too few,"
             error = TimeoutError(f"The queue had no {what} in time.")
@@ -164,7 +187,9 @@ class Service:
             if admitted is not None and not admitted.done:  # its refs are not counted yet
                 admitted.subscribe(partial(self._lend, link, request, arrivals))
                 return
-        link.send(Dequeued(request, [self._table.export(each, link.peer) for each, _ in arrivals]))
+        link.send(
+            Dequeued(request, [self._table.export(each, link.peer) for each, _ in arrivals]), 0
+        )
 
     def _expire(self, queue: QueueState, asker: Asker, error: Exception) -> None:
         del self._timers[asker]

@@ -43,8 +43,10 @@ class Poller:
         """`handle` acts on all the messages in a buffer, on the I/O thread."""
         self.epoll = select.epoll()
         self.takers: dict[type, Take] = {}  # that are safe on any user's thread
+        self.more_takers: list[dict[type, Take]] = []  # each has those, and some for one loop
         self.settled: list[Future[Any]] = []  # by a taker, and their subscribers not told yet
         self.muted_until = 0.0
+        self.serving_until = 0.0  # see `note_serving`
         self._io = io
         self._handle = handle
         self._connections: dict[int, tuple[Link, ReceiveBuffer]] = {}
@@ -107,6 +109,12 @@ class Poller:
         self._needed_until = monotonic() + _NEEDED_SECONDS
         self.unmute()
 
+    def note_serving(self) -> None:
+        """Have waiting threads leave the reading to this one, as most messages are now for it."""
+        self.serving_until = self._needed_until = monotonic() + MUTE_SECONDS
+        if self._muted:
+            self.unmute()
+
     def _read_ready(self) -> None:
         for descriptor, _ in self.epoll.poll(0, _MOST_READY):
             if connection := self._connections.get(descriptor):
@@ -129,6 +137,10 @@ class Poller:
                 self._open_gate()
 
     # On any thread
+
+    def add_takers(self, takers: Mapping[type, Take]) -> None:
+        for table in (self.takers, *self.more_takers):
+            table.update(takers)
 
     def mute(self) -> float:
         """Keep messages from waking the I/O thread for the next moments, and return the time."""

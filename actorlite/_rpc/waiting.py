@@ -215,13 +215,13 @@ class Waiter:
 
     def wait(self, future: Future[Any]) -> Generator[Any, None, None]:
         """Wait on the running loop until the future is settled."""
-        if future.done or self._cannot_read():
+        if future.done or self._cannot_read() or self._is_in_the_way():
             return future.__await__()
         return self.reader_of(asyncio.get_running_loop()).wait(future)
 
     def block(self, future: Future[Any], timeout: float | None) -> bool:
         """Block this thread until the future is settled, and return False on a time-out."""
-        if future.done or self._cannot_read():
+        if future.done or self._cannot_read() or self._is_in_the_way():
             return future.block(timeout)
         now, token = self._poller.mute(), object()
         deadline = math.inf if timeout is None else now + float(timeout)
@@ -248,6 +248,10 @@ class Waiter:
         """Return whether this is the I/O thread, or a signal handler in the middle of a read."""
         return holds_state_lock() or not this_thread.may_block or self._bell.closed
 
+    def _is_in_the_way(self) -> bool:
+        until = self._poller.serving_until
+        return bool(until) and monotonic() < until
+
     def _read_until_settled(self, future: Future[Any], now: float, deadline: float) -> None:
         """Read until the future is settled, the time is up, or nothing has come for some time."""
         poller = self._poller
@@ -264,7 +268,7 @@ class Waiter:
             self._credit.record(future.done)
         while not future.done and self._sleep(future, min(deadline - monotonic(), MUTE_SECONDS)):
             take_ready(takers)
-            if poller.mute() > deadline:
+            if poller.mute() > deadline or self._is_in_the_way():
                 return
 
     def _sleep(self, future: Future[Any], seconds: float) -> bool:

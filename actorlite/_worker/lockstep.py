@@ -20,7 +20,7 @@ from actorlite._core.future import Future, post
 from actorlite._core.lock import state_lock
 from actorlite._errors import CallCancelledError
 from actorlite._rpc import messages
-from actorlite._rpc.buffers import ReceiveBuffer
+from actorlite._rpc.buffers import ReceiveBuffer, Take
 from actorlite._rpc.link import Link
 from actorlite._rpc.messages import Action, Boot, Failure, Propose, Refused, Ticket, Turn, Vote
 from actorlite._worker.job import Job
@@ -92,7 +92,7 @@ class Lockstep:
         links.handlers[messages.HoldCalls] = self._on_hold
         links.handlers[messages.BeginLockstep] = self._on_begin
         links.on_lost.append(self._on_lost)
-        self.takers = dict.fromkeys((Turn, Vote, Propose), self._take)
+        self.takers: dict[type, Take] = dict.fromkeys((Turn, Vote, Propose), self._take)
 
     # Going into lockstep
 
@@ -192,13 +192,19 @@ class Lockstep:
         return key not in self._ready
 
     async def await_turn(self, job: Job) -> None:
-        while not self.has_turn(job):
+        while not self._has_turn_in_lane(job):
             if not self._begun.is_set():
                 await self._begun.wait()
                 continue
             self._reader.expect_call()
             job.turn = self._loop.create_future()
             await job.turn
+
+    def _has_turn_in_lane(self, job: Job) -> bool:
+        waiting, has_turn = len(self._ready), self.has_turn(job)
+        if waiting:
+            self._advance_soon()  # a job that waits outside the lanes may have got its verdict
+        return has_turn
 
     async def await_place(self, job: Job) -> None:
         """Wait until a job may queue for a concurrency slot, which it must then do at once.
@@ -326,7 +332,8 @@ class Lockstep:
                 return False
             self._batch_counts[key] = count
             if is_offered := bool(self._batches.get(key)):
-                self._batches[key].popleft()(partial(self._end_this_turn, self._queue.current))
+                end = partial(self._end_this_turn, self._queue.current)
+                self._loop.call_soon(self._batches[key].popleft(), end)  # outside any task
             return is_offered
         if action is Action.STEP:
             if sender is None or not sender.allow(count):

@@ -93,9 +93,11 @@ class Mailbox:
         self._reader = reader = links.waiter.reader_of(self.loop)
         others = dict.fromkeys(_READ_BY_THE_LOOP, self._take_other)
         reader.takers = {**reader.takers, **others, Call: self._take_call}
+        links.poller.more_takers.append(reader.takers)
         reader.after_read = self._queue_arrived
         if self.lockstep is not None:
-            reader.takers, reader.after_read = reader.takers | self.lockstep.takers, self._resume
+            reader.takers |= self.lockstep.takers
+            reader.after_read = self._resume
         reader.attach()
 
     @property

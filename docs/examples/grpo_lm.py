@@ -31,12 +31,10 @@ END, LONGEST = 2, 10  # the token that ends an answer, and the most tokens in on
 
 
 class Text:
-    """With random weights there is no tokenizer either, and a token is just a byte."""
+    """With no model's name there is no tokenizer either, and a token is just a byte."""
 
-    def __init__(self, random_weights):
-        self.tokenizer = (
-            None if random_weights else transformers.AutoTokenizer.from_pretrained(MODEL)
-        )
+    def __init__(self, name):
+        self.tokenizer = name and transformers.AutoTokenizer.from_pretrained(name)
 
     def encode(self, a, b):
         chat = f"<|im_start|>user\nWhat is {a} + {b}?<|im_end|>\n<|im_start|>assistant\n"
@@ -51,13 +49,13 @@ class Text:
 
 
 class Policy:
-    def __init__(self, channel, random_weights, seed):
+    def __init__(self, channel, name, seed):
         transformers.utils.logging.disable_progress_bar()
         torch.manual_seed(seed)
-        if random_weights:
+        if name is None:
             model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**ARCHITECTURE))
         else:
-            model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+            model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
         self.channel, self.model = channel, model.to(al.context().device)
 
     def checksums(self):
@@ -123,17 +121,18 @@ class Trainer(Policy):
         return await self.channel.publish(self.model, readers=1)  # no snapshot
 
 
-async def main(steps, questions, samples, seed, random_weights, check):
-    text, choose, history, began = Text(random_weights), random.Random(seed), [], time.monotonic()
+async def main(steps, questions, samples, seed, model, random_weights, check):
+    name = None if random_weights else model
+    text, choose, history, began = Text(name), random.Random(seed), [], time.monotonic()
     async with al.start():
         host, channel = (await al.cluster()).hosts[0], al.WeightChannel()
         # They take turns, so each may use every core, and leaves them free while it waits.
         threads = {"OMP_NUM_THREADS": str(host.cpus), "OMP_WAIT_POLICY": "passive"}
         shared = al.options(gpus=0.5 if host.gpus else 0, env=threads)
         trainer, generator, reward = await asyncio.gather(
-            shared.spawn(Trainer, channel, random_weights, seed),
-            shared.spawn(Generator, channel, random_weights, seed + 1),
-            al.spawn(Reward, random_weights),
+            shared.spawn(Trainer, channel, name, seed),
+            shared.spawn(Generator, channel, name, seed + 1),
+            al.spawn(Reward, name),
         )
         for step in range(1, steps + 1):
             pairs = [(choose.randrange(10), choose.randrange(10)) for _ in range(questions)]
@@ -163,6 +162,7 @@ parser.add_argument("--steps", type=int, default=24)
 parser.add_argument("--questions", type=int, default=2, help="in each step")
 parser.add_argument("--samples", type=int, default=8, help="answers to each question")
 parser.add_argument("--seed", type=int, default=0)
+parser.add_argument("--model", default=MODEL, help="its name on Hugging Face, or a folder")
 parser.add_argument("--random-weights", action="store_true", help="download nothing, learn nothing")
 parser.add_argument("--check", action="store_true", help="compare the weights after each sync")
 asyncio.run(main(**vars(parser.parse_args())))

@@ -1,7 +1,8 @@
-"""A chat server: a prefill actor hands its KV cache by ref to decode actors, which stream tokens.
+"""A chat server: a pool of replicas that decode in batches, one of them tensor-parallel.
 
     python docs/examples/llm_server.py
     curl -N localhost:8000/generate --json '{"prompt": "Why is the sky blue?"}'
+    curl -X PUT 'localhost:8000/weights?model=./checkpoint' 'localhost:8000/replicas?count=4'
 
 It needs fastapi, uvicorn and transformers. A hang-up frees the request; SIGTERM drains and exits.
 """
@@ -9,143 +10,142 @@ It needs fastapi, uvicorn and transformers. A hang-up frees the request; SIGTERM
 import argparse
 import asyncio
 import json
-from contextlib import aclosing, asynccontextmanager
+from contextlib import aclosing, asynccontextmanager, suppress
 
+import torch
+import torch.distributed as dist
 import uvicorn
-from fastapi import FastAPI, HTTPException
+from fastapi import Body, FastAPI, HTTPException, Query
 from fastapi.responses import StreamingResponse
-from pydantic import BaseModel, Field
-from transformers import AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
 import actorlite as al
 
-LONGEST_PROMPT = 4096  # tokens
+TEMPLATE = {"add_generation_prompt": True, "return_dict": False}
 
 
-class Model:
-    def __init__(self, name):
-        import torch
-        from transformers import AutoModelForCausalLM
+class Replica:
+    def __init__(self, config, channel):
+        self.me, self.channel = al.context(), channel
+        config.intermediate_size //= self.me.world_size  # each rank has a slice of every MLP
+        self.model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+        self.model.to(self.me.device).requires_grad_(False).eval()
+        if self.me.world_size > 1:
+            dist.init_process_group("gloo")  # which puts the ranks in lockstep
+            for layer in self.model.model.layers:
+                layer.mlp.register_forward_hook(lambda _, __, output: dist.all_reduce(output))
+        self.load()  # so a restarted replica has the latest weights too
 
-        self.device = al.context().device
-        self.model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-        self.model.to(self.device).requires_grad_(False)
-
-    def step(self, tokens, cache):
-        """The likeliest next token, and the cache with these tokens added."""
-        import torch
-
-        inputs = torch.tensor([tokens], device=self.device)
-        output = self.model(inputs, past_key_values=cache, use_cache=True, logits_to_keep=1)
-        return output.logits[0, -1].argmax().item(), output.past_key_values
-
-
-class Prefill(Model):
-    def prefill(self, tokens):
-        return self.step(tokens, None)  # the cache's tensors stay here until a decoder reads them
-
-
-class Decode(Model):
-    active = 0
-
-    def decode(self, prefilled, limit, end):
-        """Requests take turns at each yield, and a closed one runs its `finally`."""
-        token, cache = prefilled
-        self.active += 1
-        try:
-            for count in range(1, limit + 1):
-                yield token
-                if token == end or count == limit:
-                    return
-                token, cache = self.step([token], cache)
-        finally:
-            self.active -= 1
-
-    @al.urgent
     def load(self):
-        return self.active
+        weights, mine = self.channel.stream(), self.model.state_dict()
+        for name, tensor in weights:
+            parts = tensor.chunk(self.me.world_size, dim=int("down_proj" in name))
+            mine[name].copy_(parts[self.me.rank] if ".mlp." in name else tensor)
+        self.version = weights.version
+
+    def forward(self, tokens, past=None, **more):
+        """Each row's likeliest next token, and a cache of (layer, K or V, row, head, token, :)."""
+        inputs = torch.tensor(tokens, device=self.me.device)
+        out = self.model(inputs, past_key_values=DynamicCache(past), logits_to_keep=1, **more)
+        cache = [torch.stack([each.keys, each.values]) for each in out.past_key_values.layers]
+        return out.logits[:, -1].argmax(1).tolist(), torch.stack(cache)
+
+    @al.batch(max_size=16)
+    def step(self, tokens, caches):
+        lengths = torch.tensor([[cache.shape[-2]] for cache in caches], device=self.me.device)
+        gaps = lengths.max() - lengths  # each cache is padded on the left
+        padded = map(torch.nn.functional.pad, caches, [(0, 0, gap, 0) for [gap] in gaps.tolist()])
+        mask = torch.arange(lengths.max() + 1, device=self.me.device) >= gaps
+        past, more = torch.cat(list(padded), 2), {"position_ids": lengths, "attention_mask": mask}
+        tokens, cache = self.forward(tokens, past, **more)
+        return [([t], cache[:, :, n : n + 1, :, gaps[n] :]) for n, t in enumerate(tokens)]
+
+    async def generate(self, prompt, limit):
+        token, cache = self.forward([prompt])
+        for count in range(1, limit + 1):
+            yield token[0], self.version
+            if token[0] == self.model.config.eos_token_id or count == limit:
+                return
+            token, cache = await self.step(token, cache)
 
 
 @asynccontextmanager
 async def lifespan(app):
-    state = app.state
     async with al.start():
-        has_gpu = any(host.gpus for host in (await al.cluster()).hosts)
-        share = has_gpu / (1 + state.decoders)
-        options = al.options(gpus=share, max_restarts=3, max_pending=256)
-        spawns = (
-            options.spawn(Prefill, state.model),
-            options.spawn_group(Decode, state.decoders, state.model),
-        )
+        state.options = al.options(gpus=torch.cuda.is_available() / 8, max_restarts=-1)
+        state.pool, state.channel = al.Pool([], max_in_flight=16, retries=2), al.WeightChannel()
+        state.cfg, state.lock = AutoConfig.from_pretrained(state.model), asyncio.Lock()
         state.tokenizer = AutoTokenizer.from_pretrained(state.model)
-        state.prefill, state.group = await asyncio.gather(*spawns)
-        state.decode = al.balance(state.group)
+        await swap(state.model)
+        state.pool.add(await state.options.spawn_group(Replica, 2, state.cfg, state.channel))
+        await scale(state.replicas)
         yield  # uvicorn comes back here once the requests in progress have ended
 
 
 app = FastAPI(lifespan=lifespan)
+state = app.state
 
 
-class Request(BaseModel):
-    prompt: str = Field(min_length=1, max_length=16 * LONGEST_PROMPT)
-    max_tokens: int = Field(64, ge=1, le=2048)
+@app.put("/weights")
+async def swap(model: str):
+    """Each replica in turn finishes its streams and loads the weights, while the others serve."""
+    try:
+        new = await asyncio.to_thread(AutoModelForCausalLM.from_pretrained, model, config=state.cfg)
+    except (OSError, RuntimeError, ValueError) as error:
+        raise HTTPException(422, f"Those weights cannot be loaded: {error}") from None
+    async with state.lock:
+        await state.channel.publish(new)
+        for member in state.pool.members:
+            async with state.pool.paused(member):
+                with suppress(al.ActorDiedError):  # it loads them as it restarts
+                    await member.load()
+
+
+@app.put("/replicas")
+async def scale(count: int = Query(ge=1, le=7)):
+    async with state.lock:
+        missing = range(count - len(state.pool.members))
+        for spawn in [state.options.spawn(Replica, state.cfg, state.channel) for _ in missing]:
+            state.pool.add(await spawn)
+        for member in state.pool.members[count:]:
+            await state.pool.remove(member)
+            await al.stop(member)
 
 
 @app.post("/generate")
-async def generate(request: Request):
+async def generate(prompt: str = Body(min_length=1), max_tokens: int = Body(64, ge=1, le=2048)):
     """One line of JSON for each token. A failure part-way is a last line with "error"."""
-    tokenizer, chat = app.state.tokenizer, [{"role": "user", "content": request.prompt}]
-    prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
-    if len(prompt) > LONGEST_PROMPT:
-        raise HTTPException(
-            413, f"The prompt has {len(prompt)} tokens; the limit is {LONGEST_PROMPT}."
-        )
-
-    return Streaming(lines(prompt, request.max_tokens), media_type="application/x-ndjson")
+    chat, encode = [{"role": "user", "content": prompt}], state.tokenizer.apply_chat_template
+    if len(prompt) > 65_536 or len(tokens := encode(chat, **TEMPLATE)) > 4096:
+        raise HTTPException(413, "The prompt is over the limit of 4,096 tokens.")
+    return Streaming(lines(tokens, max_tokens), media_type="application/x-ndjson")
 
 
 async def lines(prompt, limit):
-    """When the client hangs up, leaving either block cancels its call, queued or running."""
-    state, tokens, sent = app.state, [], ""
+    tokens, sent = [], ""
     try:
-        with state.prefill.prefill(prompt) as prefilled:
-            try:
-                await al.wait([prefilled])  # moves no tensor
-                stream = state.decode.decode(prefilled, limit, state.tokenizer.eos_token_id)
-            finally:
-                del prefilled  # so the prefill actor frees the cache once the decoder has its own
-        async with stream:
-            async for token in stream:
+        async with state.pool.any.generate(prompt, limit) as stream:  # a hang-up closes it
+            async for token, version in stream:
                 tokens.append(token)
                 # A character may take several tokens, and shows as U+FFFD until its last.
                 text = state.tokenizer.decode(tokens, skip_special_tokens=True).rstrip("\ufffd")
-                yield json.dumps({"token": token, "text": text[len(sent) :]}) + "\n"
+                line = {"token": token, "text": text[len(sent) :], "version": version}
+                yield json.dumps(line) + "\n"
                 sent = text
-    except al.ActorliteError as error:
+    except (al.ActorliteError, RuntimeError) as error:  # gloo raises that if a rank has died
         yield json.dumps({"error": type(error).__name__}) + "\n"
 
 
 class Streaming(StreamingResponse):
-    """Starlette leaves a generator that it has given up on to the garbage collector."""
-
     async def __call__(self, *connection):
-        async with aclosing(self.body_iterator):
+        async with aclosing(self.body_iterator):  # which Starlette leaves to the garbage collector
             await super().__call__(*connection)
-
-
-@app.get("/health")
-async def health():
-    state = app.state
-    stats = await asyncio.gather(al.stats(state.prefill), *map(al.stats, state.group))
-    routes = sorted({route for each in stats for route in each.received})
-    return {"decoding": await state.group.load(), "stored_bytes": stats[0].bytes, "routes": routes}
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--decoders", type=int, default=2)
+    parser.add_argument("--replicas", type=int, default=2, choices=range(1, 8))
     parser.add_argument("--port", type=int, default=8000)
-    arguments = parser.parse_args()
-    app.state.model, app.state.decoders = arguments.model, arguments.decoders
-    uvicorn.run(app, host="127.0.0.1", port=arguments.port, timeout_graceful_shutdown=60)
+    parser.parse_args(namespace=state)
+    uvicorn.run(app, host="127.0.0.1", port=state.port, timeout_graceful_shutdown=60)

@@ -85,12 +85,12 @@ def test_a_short_chaos_run_finds_no_fault():
     ids=["pretrained", "random"],
 )
 def test_in_grpo_the_generator_has_the_trainers_weights_after_each_sync(request, options, route):
-    if not options:
-        request.getfixturevalue("model")
+    options = options or ["--model", request.getfixturevalue("model")]
     example = ROOT / "docs/examples/grpo_lm.py"
     command = [sys.executable, example, "--steps=2", "--questions=1", "--check", *options]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    checksums = re.findall(r"273 tensors are equal, with checksum (\d+)", done.stdout)
+    checksums = re.findall(r"\d+ tensors are equal, with checksum (\d+)", done.stdout)
     assert len(checksums) == 2 and re.search(f"came by ({route})\n", done.stdout)
-    assert options or checksums[0] != checksums[1]  # or else the trainer has not moved
+    if "SmolLM2" in options[-1]:  # a random model earns no reward, and so does not move
+        assert checksums[0] != checksums[1] and "273 tensors" in done.stdout

@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -34,10 +35,11 @@ class Model(Worker):
 
     @al.batch(max_size=5, wait=0.001)
     def step(self, items):
+        time.sleep(0.001)  # the model's own time, in which other calls and turns arrive
         self.log.append(items)
         return items
 
-    async def generate(self, name, count):
+    async def generate(self, name, count, _):
         for n in range(count):
             yield await self.step((name, n))
 
@@ -135,7 +137,7 @@ async def test_ranks_in_lockstep_make_the_same_batches(options):
             await asyncio.sleep(n / 500)
             call = group.step((name, -n))
             al.cancel(call) if n % 3 == 0 else await call
-            async with group.generate(f"{name}{n}", 40)[n % 2] as stream:
+            async with group.generate(f"{name}{n}", 40, al.put(n))[n % 2] as stream:
                 async for _, step in stream:
                     if step == 2 * n:
                         break
