@@ -130,6 +130,12 @@ async def group(system, kind, collective=""):
             got = [(item, await anext(second)) async for item in first]
             check(got, [(2 * n, 2 * n) for n in range(500)])
 
+        async def in_flight(_):
+            calls = [ranks.double(n) for n in range(200)]
+            check([await each for each in calls], [[2 * n] * 2 for n in range(200)])
+
+        if kind == "in-flight":
+            return await timed(in_flight, seconds=2, least=5, each=200)
         if kind == "call":
             return await timed(call, seconds=2, least=100)
         return await timed(stream, seconds=2, least=5, each=500)
@@ -214,6 +220,8 @@ async def pool(system):
 ROWS = {  # a title, a workload with its arguments, and the systems
     "call": ("a call to two ranks", "group call", "lockstep plain"),
     "call-gloo": ("the same with an all_reduce", "group call gloo", "lockstep plain"),
+    "in-flight": ("200 such calls in flight", "group in-flight", "lockstep plain"),
+    "in-flight-gloo": ("the same with an all_reduce", "group in-flight gloo", "lockstep plain"),
     "stream": ("an item of two ranks' streams", "group stream", "lockstep plain"),
     "stream-gloo": ("the same with an all_reduce", "group stream gloo", "lockstep plain"),
     "queue": ("a small item through a queue", "queue 0", "actorlite ray"),

@@ -6,7 +6,7 @@ from collections.abc import Callable, Coroutine
 from typing import Any, overload
 
 from actorlite._api import checks
-from actorlite._worker.batching import BatchedMethod, call_in_batch
+from actorlite._worker.batching import MARK, BatchedMethod, call_in_batch
 
 Batched = Callable[..., Coroutine[Any, Any, Any]]
 
@@ -32,6 +32,7 @@ def batch(method: Any = None, /, *, max_size: int = 32, wait: float = 0.002) -> 
         async def method(self: object, /, *args: Any, **kwargs: Any) -> Any:
             return await call_in_batch(batched, self, args, kwargs)
 
+        setattr(method, MARK, batched)
         return method
 
     return mark if method is None else mark(method)

@@ -28,7 +28,6 @@ class _Ranks(NamedTuple):
     group: str
     positions: dict[int, int]  # in the call, by rank; the leader comes last
     ranks: tuple[int, ...]  # see `Ticket`
-    in_lockstep: bool  # for certain
 
 
 class GroupCall:
@@ -78,13 +77,14 @@ class GroupCall:
             links = [process.links.by_peer.get(actors[n].peer) for n in positions]
         race.needs_all_votes = len(self._groups) > 1 or 0 not in ranks.positions
         for n, link in zip(positions, links, strict=True):
-            race.needs_all_votes |= not _is_sure(link, arguments[n], ranks.in_lockstep)
+            race.needs_all_votes |= not _is_sure(link, arguments[n])
         ticket = Ticket(process.links.next_id(), ranks.ranks, race.needs_all_votes)
+        leader = None if race.needs_all_votes else links[-1]
         try:
             for n, link in zip(positions, links, strict=True):
                 sent[n] = submit.send(process, actors[n], signatures[n], arguments[n], race, ticket)
-                if link is not None and link.send_buffer.backlog and not ticket.needs_all_votes:
-                    link.send_buffer.flush()
+                if leader and link and link is not leader and link.send_buffer.backlog:
+                    leader.send_buffer.earlier.add(link.send_buffer)
         except BaseException:
             for n in positions:
                 router.with_link(actors[n], partial(submit.abandon, ticket))
@@ -102,11 +102,11 @@ def _by_group(actors: Sequence[Actor], signatures: Sequence[Signature]) -> list[
         positions, one = dict(sorted(pairs, reverse=True)), actors[pairs[0][1]].membership
         if one is not None and len(positions) == len(pairs) > 1:
             ranks = () if len(pairs) == one.size else tuple(sorted(positions))
-            groups.append(_Ranks(group, positions, ranks, one.in_lockstep))
+            groups.append(_Ranks(group, positions, ranks))
     return groups
 
 
-def _is_sure(link: Link | None, arguments: Arguments | bytes, may_flush: bool) -> bool:
+def _is_sure(link: Link | None, arguments: Arguments | bytes) -> bool:
     """Return whether a rank will get a call even if we die, and can run it as its turn comes."""
     if type(arguments) is not bytes or len(arguments) > _LARGEST_UNVOTED:
         return False
@@ -114,7 +114,7 @@ def _is_sure(link: Link | None, arguments: Arguments | bytes, may_flush: bool) -
         return False
     if not link.requests:
         return True
-    if not may_flush or len(link.requests) >= routing.MOST_CALLS:
+    if len(link.requests) >= routing.MOST_CALLS:
         return False
     try:  # if the newest is such a call, then nothing before it can hold it up either
         race = getattr(next(reversed(link.requests.values()), None), "race", None)

@@ -23,6 +23,7 @@ from actorlite._rpc.messages import Cause, Confirm, Dequeue, Enqueue, GiveUp
 T = TypeVar("T")
 
 _PASSING = StoreFullError, TransferError, MemoryError  # so the item goes back, for another try
+_SETTLED = settled(None)
 _FETCH_SECONDS = 0.25  # for a ref's owner to answer, however short the time limit is
 
 
@@ -173,7 +174,7 @@ class Get(Operation[T]):
             home.send(Confirm(number, [self._id]))
         else:
             service.confirm_soon(home, number, self._id)
-        self._future, self._id = settled(None), 0
+        self._future, self._id = _SETTLED, 0  # which drops the items' refs
         return values
 
     def _read_ref(self, ref: Ref[Any]) -> Steps[Any]:

@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from functools import partial
 from operator import itemgetter
 from typing import Any, Generic, TypeVar
@@ -49,7 +49,8 @@ class Queue(Generic[T]):
         self, item: T | Ref[T], *, version: float | None = None, timeout: float | None = None
     ) -> Operation[None]:
         """Add a snapshot of the item, once there is room. A ref is replaced by its value."""
-        version, timeout = _version("version", version), checks.seconds("timeout", timeout)
+        if version is not None or timeout is not None:
+            version, timeout = _version("version", version), checks.seconds("timeout", timeout)
         address = self._bind()
         packed = address.service.objects.pack(
             ValueOf(item) if isinstance(item, Ref) else item,
@@ -64,8 +65,7 @@ class Queue(Generic[T]):
 
         A wait that is cancelled or times out takes no item.
         """
-        oldest, timeout = _version("min_version", min_version), checks.seconds("timeout", timeout)
-        return Get(self._bind(), 1, oldest, timeout, _FIRST)
+        return self._get(1, min_version, timeout, _FIRST)
 
     def get_many(
         self, count: int, *, min_version: float | None = None, timeout: float | None = None
@@ -76,8 +76,7 @@ class Queue(Generic[T]):
                 f"get_many({count:,}) would wait for ever, as the queue holds at most "
                 f"{self._maxsize:,} items. Ask for fewer, or raise maxsize."
             )
-        oldest, timeout = _version("min_version", min_version), checks.seconds("timeout", timeout)
-        return Get(self._bind(), count, oldest, timeout, list)
+        return self._get(count, min_version, timeout, list)
 
     def close(self) -> Operation[None]:
         """Refuse further items. Getters take what is left, and then get QueueClosedError."""
@@ -118,6 +117,17 @@ class Queue(Generic[T]):
 
     def __repr__(self) -> str:
         return f"al.Queue(maxsize={self._maxsize})"
+
+    def _get(
+        self,
+        count: int,
+        oldest: float | None,
+        timeout: float | None,
+        convert: Callable[[list[Any]], Any],
+    ) -> Operation[Any]:
+        if oldest is not None or timeout is not None:
+            oldest, timeout = _version("min_version", oldest), checks.seconds("timeout", timeout)
+        return Get(self._bind(), count, oldest, timeout, convert)
 
     def _bind(self) -> Address:
         process, address = current(), self._address

@@ -114,14 +114,14 @@ class Service:
             link.send(Enqueued(put.id))  # nobody has the queue any more
             return
         queue.put((link.peer, put.id), put.version, arrival)
-        self._answer(queue, link, put)
+        self._serve(queue, link, put)
 
     def _on_dequeue(self, link: Link, get: Dequeue) -> None:
         if (queue := self.queues.get(get.queue)) is not None:
             for request in get.confirmed:
                 queue.confirm((link.peer, request))
             queue.get((link.peer, get.id), get.count, get.min_version)
-            self._answer(queue, link, get)
+            self._serve(queue, link, get)
 
     def _on_confirm(self, link: Link, confirm: messages.Confirm) -> None:
         if (queue := self.queues.get(confirm.queue)) is not None:
@@ -158,29 +158,28 @@ class Service:
             queue.is_closed = True
             self._answer(queue)
 
-    def _answer(
-        self, queue: QueueState, link: Link | None = None, new: Enqueue | Dequeue | None = None
-    ) -> None:
-        """Send the answers that are due. A `new` request that gets none may need a timer."""
-        if link is not None and link.peer != self._links.me:
+    def _serve(self, queue: QueueState, link: Link, request: Enqueue | Dequeue) -> None:
+        """Answer a new request if it can be, or else start the timer for its wait."""
+        if link.peer != self._links.me:
             self._links.poller.note_serving()
-        waiting = link and new and new.timeout is not None and (link.peer, new.id)
-        for asker, items in queue.answers():
-            waiting = waiting != asker and waiting
-            if self._timers:
-                self._cancel_timer(asker)
-            to = self._links.to(asker[0])
-            if items is None:
-                to.refuse(asker[1], QueueClosedError("The queue has been closed."))
-            elif items:
-                self._lend(to, asker[1], [item.value for item in items])
-            else:
-                to.send(Enqueued(asker[1]), 0)
-        if waiting and new and new.timeout is not None:
-            what = "room for an item" if isinstance(new, Enqueue) else "item, or too few,"
+        self._answer(queue)
+        if request.timeout is not None and queue.is_waiting(asker := (link.peer, request.id)):
+            what = "room for an item" if isinstance(request, Enqueue) else "item, or too few,"
             error = TimeoutError(f"The queue had no {what} in time.")
             later = self._links.io.loop.call_later
-            self._timers[waiting] = later(new.timeout, self._expire, queue, waiting, error)
+            self._timers[asker] = later(request.timeout, self._expire, queue, asker, error)
+
+    def _answer(self, queue: QueueState) -> None:
+        for answer in queue.answers():
+            if self._timers:
+                self._cancel_timer(answer.to)
+            link, request = self._links.to(answer.to[0]), answer.to[1]
+            if answer.items is None:
+                link.refuse(request, QueueClosedError("The queue has been closed."))
+            elif answer.items:
+                self._lend(link, request, [item.value for item in answer.items])
+            else:
+                link.send(Enqueued(request), 0)
 
     def _lend(self, link: Link, request: int, arrivals: list[Arrival]) -> None:
         for _, admitted in arrivals:

@@ -12,21 +12,21 @@
 import heapq
 from collections import OrderedDict
 from collections.abc import Collection, Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 
 Asker = tuple[str, int]  # a process, and the id of its request
 
 
-class Item(NamedTuple):
+class Item(msgspec.Struct, order=True):
     number: int
     putter: str
     version: float | None
     value: Any
 
 
-class Answer(NamedTuple):
+class Answer(msgspec.Struct):
     to: Asker
     items: list[Item] | None  # a getter's, or none for a putter; None if the queue is closed
 
@@ -53,9 +53,8 @@ class QueueState:
         self._lent: dict[Asker, list[Item]] = {}
         self._dead: set[str] = set()
 
-    @property
-    def askers(self) -> list[Asker]:
-        return [*self._putters, *self._getters]
+    def is_waiting(self, asker: Asker) -> bool:
+        return asker in self._putters or asker in self._getters
 
     def put(self, putter: Asker, version: float | None, value: Any) -> None:
         self._putters[putter] = version, value
@@ -82,9 +81,10 @@ class QueueState:
 
     def lose(self, process: str) -> None:
         """Forget a dead process's waits, and skip its items."""
-        for asker in [asker for asker in (*self.askers, *self._lent) if asker[0] == process]:
-            self.expire(asker)
-            self.confirm(asker)
+        for asker in [*self._putters, *self._getters, *self._lent]:
+            if asker[0] == process:
+                self.expire(asker)
+                self.confirm(asker)
         self._dead.add(process)
         for items in (self._items, *(getter.items for getter in self._getters.values())):
             count = len(items)

@@ -132,6 +132,7 @@ class SendBuffer:
         self._flush_due = False
         self.burst = 0  # frames sent in quick succession, with no word from the peer
         self._last_send = 0.0
+        self.earlier: set[SendBuffer] = set()  # are flushed before this one next writes
 
     @property
     def backlog(self) -> int:
@@ -210,6 +211,10 @@ class SendBuffer:
     def _write(self) -> None:
         """Write what the kernel will take. A signal handler may run this again in mid-write."""
         try:
+            if self.earlier:
+                for other in list(self.earlier):
+                    other.flush()
+                self.earlier.clear()
             if self._sent:
                 del self._buffer[: self._sent[0]], self._sent[0]
             # Ctrl-C is raised as soon as a call returns. With `n = send(...)` it would lose the

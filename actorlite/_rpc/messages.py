@@ -607,7 +607,6 @@ class Membership(_Part):
     group: str
     rank: int
     size: int
-    in_lockstep: bool  # by the end of its __init__
 
 
 class Actor(_Part):

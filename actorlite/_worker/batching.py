@@ -12,6 +12,7 @@ import inspect
 from collections import deque
 from collections.abc import Awaitable, Callable, Mapping, Sequence, Set
 from functools import partial
+from time import monotonic
 from types import CoroutineType
 from typing import Any, NamedTuple
 
@@ -25,6 +26,8 @@ from actorlite._worker.lockstep import Lockstep, Ranks
 # What runs a plain method for each loop that does not run them itself.
 on_threads: dict[asyncio.AbstractEventLoop, Callable[[Callable[[], Any]], Awaitable[Any]]] = {}
 
+MARK = "_actorlite_batch"  # the attribute of a wrapper that has its `BatchedMethod`
+
 _RETRY_SECONDS = 0.005
 
 
@@ -35,20 +38,40 @@ class BatchedMethod(NamedTuple):
     wait: float
 
 
-class _Call(msgspec.Struct, eq=False):
+class BatchCall(msgspec.Struct, eq=False):
+    """Holds one call until its batch has run."""
+
     args: Sequence[Any]
     kwargs: dict[str, Any]
     due: float
-    wakeup: Wakeup
-    outcome: Any = None
+    batcher: "_Batcher"
+    deliver: Callable[[list[Any]], None] | None  # gets its result or its exception, in a list
+    is_cancelled: Callable[[], bool] = bool
+
+    def cancel(self) -> None:
+        """Leave the batch, or drop the result if that has begun."""
+        self.batcher.waiting.pop(self, None)
+        if (deliver := self.deliver) is not None:
+            self.deliver = None
+            deliver([asyncio.CancelledError()])
 
 
 _batchers: dict[tuple[Any, ...], "_Batcher"] = {}  # that have calls; each belongs to its loop
 
 
-async def call_in_batch(
-    method: BatchedMethod, instance: object, args: Sequence[Any], kwargs: dict[str, Any]
-) -> Any:
+def batched_method(function: Any) -> BatchedMethod | None:
+    """Describe a function if it is `al.batch`'s own wrapper, with no other decorator around it."""
+    method: BatchedMethod | None = getattr(function, MARK, None)
+    return method if method and method.function is getattr(function, "__wrapped__", None) else None
+
+
+def add(
+    method: BatchedMethod,
+    instance: object,
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    deliver: Callable[[list[Any]], None],
+) -> BatchCall:
     if kwargs or len(args) != method.parameters:
         bound = inspect.signature(method.function).bind(instance, *args, **kwargs)
         bound.apply_defaults()
@@ -57,18 +80,33 @@ async def call_in_batch(
     key = method.function, id(instance), loop, ordered
     if (batcher := _batchers.get(key)) is None:
         batcher = _batchers[key] = _Batcher(key, method, instance, loop, ordered)
-    call = _Call(args, kwargs, loop.time() + method.wait, Wakeup(loop=loop))
+    batcher.waiting[
+        call := BatchCall(args, kwargs, monotonic() + method.wait, batcher, deliver)
+    ] = None
+    batcher.schedule()
+    return call
+
+
+async def call_in_batch(
+    method: BatchedMethod, instance: object, args: Sequence[Any], kwargs: dict[str, Any]
+) -> Any:
+    def deliver(result: list[Any]) -> None:
+        outcome.append(result.pop())
+        wakeup.wake()
+
+    wakeup, outcome = Wakeup(), list[Any]()
+    call = add(method, instance, args, kwargs, deliver)
+    # A cancelled task resumes a turn of the loop later, which may be too late to leave the batch.
+    call.is_cancelled = wakeup.cancelled
     del args, kwargs
-    batcher.add(call)
     try:
-        await call.wakeup
-    except BaseException:
-        batcher.remove(call)
-        raise
-    if isinstance(call.outcome, BaseException):
-        raise copy_of(call.outcome)
-    outcome, call.outcome = call.outcome, None
-    return outcome
+        await wakeup
+    finally:
+        call.deliver = None
+        call.cancel()
+    if isinstance(outcome[0], BaseException):
+        raise outcome.pop()
+    return outcome.pop()
 
 
 class _Batcher:
@@ -87,22 +125,15 @@ class _Batcher:
         self._instance = instance
         self._loop = loop
         self._ordered = ordered
-        self._waiting: dict[_Call, None] = {}
+        self.waiting: dict[BatchCall, None] = {}
         self._timer: asyncio.Handle | None = None
         self._is_full = False  # so the timer is for now
         self._is_offered = False  # to the lockstep, which will have it `_take` a batch
-        self._taken = deque[list[_Call]]()  # the first is running
+        self._taken = deque[list[BatchCall]]()  # the first is running
         self._task: asyncio.Task[None] | None = None
 
-    def add(self, call: _Call) -> None:
-        self._waiting[call] = None
-        self._schedule()
-
-    def remove(self, call: _Call) -> None:
-        self._waiting.pop(call, None)
-
-    def _schedule(self) -> None:
-        if not self._waiting:
+    def schedule(self) -> None:
+        if not self.waiting:
             if not (self._taken or self._timer or self._is_offered):
                 _batchers.pop(self._key, None)
             return
@@ -111,12 +142,14 @@ class _Batcher:
             self._ordered[0].offer_batch(self._name, self._take)
         if self._ordered is None and self._taken:
             return  # the next batch grows meanwhile
-        if len(self._waiting) >= self._method.max_size and not self._is_full:
+        if len(self.waiting) >= self._method.max_size and not self._is_full:
             if self._timer is not None:
                 self._timer.cancel()
             self._timer, self._is_full = self._loop.call_soon(self._on_due), True
         elif self._timer is None:
-            self._timer = self._loop.call_at(next(iter(self._waiting)).due, self._on_due)
+            self._timer = self._loop.call_later(
+                next(iter(self.waiting)).due - monotonic(), self._on_due
+            )
 
     @property
     def _name(self) -> str:
@@ -135,23 +168,23 @@ class _Batcher:
             self._timer.cancel()
         self._timer, self._is_full, self._is_offered = None, False, False
         calls = []
-        for call in self._waiting:
-            if not call.wakeup.done():
+        for call in self.waiting:
+            if not call.is_cancelled():
                 calls.append(call)
             if len(calls) == self._method.max_size:
                 break
         for call in calls:
-            del self._waiting[call]
+            del self.waiting[call]
         if calls:
             self._taken.append(calls)
         if self._ordered is not None or not calls:
-            self._schedule()
+            self.schedule()
         if calls and len(self._taken) == 1:
             self._run(calls, end_turn)
         elif end_turn is not None:
             end_turn()
 
-    def _run(self, calls: list[_Call], end_turn: Callable[[], None] | None) -> None:
+    def _run(self, calls: list[BatchCall], end_turn: Callable[[], None] | None) -> None:
         function, loop = self._method.function, self._loop
         columns = map(list, zip(*[call.args for call in calls], strict=True))
         named = {name: [call.kwargs[name] for call in calls] for name in calls[0].kwargs}
@@ -181,20 +214,21 @@ class _Batcher:
         calls, self._task = self._taken[0], None
         try:
             for call, outcome in zip(calls, self._one_each(results, len(calls)), strict=True):
-                call.args, call.kwargs, call.outcome = (), {}, outcome
-                call.wakeup.wake()
+                deliver, call.deliver = call.deliver, None
+                if deliver is not None:
+                    deliver([copy_of(outcome) if isinstance(outcome, BaseException) else outcome])
         finally:
             self._taken.popleft()
             if end_turn is not None:
                 end_turn()
             if self._taken:
                 self._loop.call_soon(self._run, self._taken[0], None)
-            self._schedule()
+            self.schedule()
 
     def _one_each(self, results: Any, count: int) -> list[Any]:
         name = f"{self._method.function.__qualname__}() is batched"
         try:
-            if isinstance(results, str | bytes | Mapping | Set):
+            if type(results) is not list and isinstance(results, str | bytes | Mapping | Set):
                 raise TypeError
             listed = list(results)
         except Exception:

@@ -118,7 +118,7 @@ async def _serve(process: Process, boot: Boot, mailbox: Mailbox) -> None:
     )
     actor.stream_ahead = boot.stream_ahead
     if (rank := assignment.rank) is not None and mailbox.lockstep is not None:
-        actor.membership = Membership(rank.group, rank.rank, rank.size, bool(rank.lockstep))
+        actor.membership = Membership(rank.group, rank.rank, rank.size)
     handle = Handle[Any](actor)
     set_context(handle, boot)
     index = int(boot.device.partition(":")[2] or 0)
@@ -161,10 +161,8 @@ async def _serve(process: Process, boot: Boot, mailbox: Mailbox) -> None:
                 raise
             runner.fail(job, error, relayed)  # the spawner reads the error, then has us killed
         else:
-            if mailbox.lockstep is not None and actor.membership is not None:
-                if (request := mailbox.lockstep.look()) is not None:
-                    await request
-                actor.membership.in_lockstep = mailbox.lockstep.is_on
+            if mailbox.lockstep is not None and (request := mailbox.lockstep.look()):
+                await request
             # The driver must know that it is ready before anyone else does.
             if assignment.named or assignment.restartable:
                 links = process.links

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import msgspec
 
@@ -27,6 +27,10 @@ _NONE: dict[Any, Any] = {}
 _WHOLE = Choice(view=False, keys=b"")
 
 
+class Cancellable(Protocol):
+    def cancel(self) -> object: ...
+
+
 class Job(msgspec.Struct, eq=False):
     """Holds one call. The I/O thread marks it as cancelled, and the loop owns the rest."""
 
@@ -40,7 +44,7 @@ class Job(msgspec.Struct, eq=False):
     reads: dict[int | str | None, Read[Any]] | None = None  # None is all of (args, kwargs)
     copied: dict[int | str | None, Sideband] | None = None  # in place of those, by `copy_now`
     spent: list[Ref[Any]] | None = None  # ref arguments that keep only a small pickle
-    task: asyncio.Task[Any] | None = None  # that is preparing it, or running it
+    task: Cancellable | None = None  # that is preparing it, or running it
     has_slot: bool = False
     is_overdue: bool = False  # a loan has been handed over, so no argument waits for another
     cancelled: Future[None] | None = None  # settled once it has then ended

@@ -33,6 +33,7 @@ from actorlite._worker.runner import Runner
 
 _STRAGGLERS = 1.0  # seconds that a stop waits for calls that other processes have already made
 _FEW = 8  # loans, which are all looked at after each message
+_MOST_LOOKED_AT = 2048  # jobs, each time that the first of them has to wait for its turn
 _READ_BY_THE_LOOP: tuple[type, ...] = (
     messages.Credit,
     messages.Forward,
@@ -264,7 +265,7 @@ class Mailbox:
                     self._add_to_lane(job)
                     continue
                 if not self.lockstep.has_turn(job):
-                    if arrived:
+                    if arrived and not self._must_all_wait(job):
                         self._add_to_lane(job)
                         continue
                     arrived.appendleft(job)  # as a lane would need a task
@@ -272,6 +273,13 @@ class Mailbox:
                     return
             if not (is_next and is_here and runner.run_now(job)):
                 self._queue(job)
+
+    def _must_all_wait(self, first: Job) -> bool:
+        """Return whether every job that has arrived would only queue behind this one."""
+        link, behind = first.link, self._arrived
+        if len(behind) > _MOST_LOOKED_AT:
+            return False
+        return not [j for j in behind.copy() if j.link is not link or j.call.urgent or j.withdrawn]
 
     def _linger(self, job: Job) -> bool:
         """Leave the newest job where it was until its lent values come, as a lane needs a task."""

@@ -19,7 +19,7 @@ from actorlite._refs.ref import Packed
 from actorlite._rpc.link import Link
 from actorlite._rpc.messages import Boot, Failure, Result, Target
 from actorlite._serialize import exceptions
-from actorlite._worker import mistakes
+from actorlite._worker import batching, mistakes
 from actorlite._worker.job import Job
 from actorlite._worker.lockstep import Lockstep
 from actorlite._worker.stream_sender import TURN, RunStep, StreamSender
@@ -64,6 +64,7 @@ class Runner:
         self._quick: set[str] = set()  # the methods whose last call took less than a turn
         self._quick_and_plain: set[str] = set()
         self._async_methods: dict[str, bool] = {}
+        self._batched: dict[str, batching.BatchedMethod] = {}
         self._context = contextvars.copy_context()
         self._starts = deque[Job]()
         self._urgent = deque[Job]()
@@ -92,6 +93,8 @@ class Runner:
             member = inspect.getattr_static(self.instance, call.name, None)
             known = inspect.iscoroutinefunction(getattr(member, "__func__", member))
             self._async_methods[call.name] = known
+            if batched := batching.batched_method(member):
+                self._batched[call.name] = batched
         return known
 
     async def run_plain(self, work: Callable[[], T]) -> T:
@@ -106,12 +109,14 @@ class Runner:
         return None
 
     def run_now(self, job: Job) -> bool:
-        """Run a quick plain method's job at once. Call it outside any task, and if `is_free`."""
+        """Begin a job that needs no task. Call it outside any task, and if `is_free`."""
         call = job.call
-        if call.name not in self._quick_and_plain or call.target is not _METHOD:
+        if self._unbegun or call.target is not _METHOD:
             return False
-        if self._unbegun or self._held > TURN:
-            return False
+        if call.name not in self._quick_and_plain or self._held > TURN:
+            if joins := call.name in self._batched and job.ticket is None:
+                self._context.copy().run(self._join_batch, job)
+            return joins
         began = monotonic()
         self._context.copy().run(self._run_plain, job)
         self._held += self._time(job, began)
@@ -172,11 +177,26 @@ class Runner:
             else:
                 self.succeed(job, result)
 
+    def _join_batch(self, job: Job) -> None:
+        def deliver(result: list[Any]) -> None:
+            if isinstance(result[0], BaseException):
+                self.fail(job, result.pop())
+            else:
+                self.succeed(job, result)
+            self._time(job, job.arrived)
+
+        if bound := self._bind(job):
+            try:
+                method = self._batched[job.call.name]
+                job.task = batching.add(method, self.instance, bound[1], bound[2], deliver)
+            except TypeError as error:
+                self.fail(job, error)
+
     async def _run_async(self, job: Job, begun: Awaitable[Any] | None = None) -> None:
         self._unbegun -= 1
         job.task, began = asyncio.current_task(), monotonic()
         if self.serial and not job.call.urgent:
-            self._objects.self_waits.task = job.task
+            self._objects.self_waits.task = asyncio.current_task()
         if job.ticket is not None and self._lockstep is not None:
             self._lockstep.begin_task(job)
         try:

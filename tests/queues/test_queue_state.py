@@ -2,6 +2,7 @@
 
 import itertools
 
+import msgspec
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -15,7 +16,7 @@ def test_each_accepted_item_is_delivered_dropped_or_lost_once(random, maxsize):
     accepted, waiting, lent, delivered, returned = [], {}, {}, [], 0
 
     def answer():
-        for asker, items in queue.answers():
+        for asker, items in map(msgspec.structs.astuple, queue.answers()):
             wanted = waiting.pop(asker)
             if items:
                 assert items == sorted(items) and (len(items) == wanted[0] or queue.is_closed)
