@@ -39,10 +39,8 @@ def apply(settings: ScriptSettings) -> None:
 def _describe(handlers: list[logging.Handler]) -> LogHandler:
     """Describe the handler that writes to the terminal, or else the one that takes the most."""
     handler = min(handlers, key=lambda each: (isinstance(each, logging.FileHandler), each.level))
-    formatter, head = (
-        handler.formatter,
-        (int(handler.level), vars(handler).get("stream") is sys.stdout),
-    )
+    formatter = handler.formatter
+    head = int(handler.level), vars(handler).get("stream") is sys.stdout
     if type(formatter) is not logging.Formatter or not (formatter._fmt or "").isprintable():
         return LogHandler(*head)
     style = _STYLES.get(type(formatter._style), "%")

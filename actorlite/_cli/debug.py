@@ -36,23 +36,23 @@ def _debug(options: argparse.Namespace) -> int:
     with contextlib.suppress(ImportError):
         import readline  # noqa: F401 - it gives input() its editing and history
     with attaching.attached(options) as timeout:
-        processes = attaching.snapshot(0, timeout).processes
-        if not (paused := _paused(attaching.matching(processes, wanted) if wanted else processes)):
+        if not (paused := _paused(wanted, timeout)):
             who = f"{wanted!r} is not" if wanted else "No actor is"
             raise LookupError(f"{who} waiting at a breakpoint. Call breakpoint() in its code.")
         while paused and _converse(paused[0], len(paused) - 1):
             last = paused[0].peer
             time.sleep(_NEXT_STOP)
             try:
-                processes = attaching.snapshot(0, timeout).processes
-                paused = _paused(attaching.matching(processes, wanted) if wanted else processes)
+                paused = _paused(wanted, timeout)
             except (ActorliteError, LookupError, RuntimeError):  # it has run to its end
                 break
             paused.sort(key=lambda each: each.peer == last)  # or one in a loop would hide the rest
     return 0
 
 
-def _paused(processes: list[ProcessRecord]) -> list[ProcessRecord]:
+def _paused(wanted: str | None, timeout: float) -> list[ProcessRecord]:
+    processes = attaching.snapshot(0, timeout).processes
+    processes = attaching.matching(processes, wanted) if wanted else processes
     return [each for each in processes if each.load and each.load.breakpoint]
 
 

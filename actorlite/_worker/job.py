@@ -128,7 +128,7 @@ class Job(msgspec.Struct, eq=False):
             await asyncio.sleep(0)  # or a lane would copy for all of its calls before any had run
             return
         try:
-            reads = {read.landed: read for read in self._start_reads(objects)}
+            reads = self._start_reads(objects)
         except SerializationError:  # `take_arguments` will meet it too, and fail the call with it
             return
         if len(reads) == 1:
@@ -146,12 +146,13 @@ class Job(msgspec.Struct, eq=False):
         The reads must end before `take_arguments`, as a loan's `Handover` is kept only until then.
         """
         if not (self.is_ready() or self.copy_now(objects)):
-            reads = {read.landed: read for read in self._start_reads(objects)}
+            reads = self._start_reads(objects)
             (race := until(reads, lambda landed: reads[landed].failed)).block()
             if self.admitted is not None and race.value is None:
                 self.admitted.block()
 
-    def _start_reads(self, objects: Objects) -> list[Read[Any]]:
+    def _start_reads(self, objects: Objects) -> dict[Future[Any], Read[Any]]:
+        """Start a read for each argument that needs one, and give them by their futures."""
         assert self.packed is not None
         refs: dict[int | str | None, Any] = {p: self.packed.refs[i] for p, i in self.call.awaited}
         refs |= {place: ItemRef(refs[place], keys) for place, keys in self._keys(objects).items()}
@@ -159,7 +160,7 @@ class Job(msgspec.Struct, eq=False):
             refs[None] = objects.ref_to(self.packed)
         wanted = [(ref, self._choice(place).view) for place, ref in refs.items()]
         self.reads = dict(zip(refs, objects.reader.read_all(wanted), strict=True))
-        return list(self.reads.values())
+        return {read.landed: read for read in self.reads.values()}
 
     def _await_calls(self, objects: Objects) -> Steps[None]:
         """Wait for the calls among its arguments, until one has failed or has tensors to read."""

@@ -39,7 +39,9 @@ def surface():
         elif issubclass(value, Exception):
             yield f"{name}: {value.__base__.__name__}"
         else:
-            yield name + signature(value) * (value in (al.Group, al.Pool, al.Queue, al.WeightChannel))
+            yield name + signature(value) * (
+                value in (al.Group, al.Pool, al.Queue, al.WeightChannel)
+            )
             yield from members(name, value)
     yield from members("options()", type(al.options()))
     yield from (f"options({name}=)" for name in sorted(al._api.options._CHECKS))
