@@ -130,6 +130,8 @@ def _end(verb: str, target: Actors, grace: float | None) -> Operation[None]:
     if process is None:
         return Operation(f"al.{verb}()", settled(None))
     links, ends = process.links, []
+    if grace is not None and isinstance(target, pools.Balanced):
+        target._actorlite_pool._balancer.dispatch(limited=False)  # the calls that wait for room
     for actor in actors:
         if grace is not None:
             process.router.with_link(actor, _last_call)

@@ -3,8 +3,9 @@
 1. Only the members in the best state are candidates: up, or else restarting, or else gone. One that
    is paused counts too, so that calls wait for it and do not fail at a dead one.
 2. A call goes to the candidate with the fewest of this process's calls. Ties go to each in turn.
-3. A member that fails at once is always the least busy. So each failure after the first makes it
-   *rest* while the pool sends a round of calls to the others.
+3. A member that fails at once is always the least busy. So a failure makes it *rest* while the
+   pool sends a round of calls to the others. Each success excuses a failure, since bad requests
+   fail on a sound member too.
 4. Calls that have to wait take the places that come free in the order in which they were made.
 """
 
@@ -25,7 +26,8 @@ from actorlite._rpc.messages import Actor, Ping
 UP, RESTARTING, GONE = range(3)  # as `Router.load` gives them
 
 _LONGEST_REST = 32  # rounds
-_STALL_SECONDS = 5.0  # after which a resting member gets a call, if no other has taken one
+_EXCUSED, _MOST_EXCUSED = 2, 8  # failures: at first, and after many successes
+_STALL_SECONDS = 0.25  # until a resting member gets a call that no other takes; it doubles
 
 
 def empty() -> ActorDiedError:
@@ -42,7 +44,8 @@ class Member:
         self.methods: dict[str, Signature | GroupCall] = {}
         self.calls: set[object] = set()  # the pool's, in flight
         self.pauses = 0
-        self.rests_until = -1e9  # by the number of calls that the pool has sent
+        self.excuses = _EXCUSED
+        self.rests_until = 0  # by the number of calls that the pool has sent
         self.is_watched = False  # for the end of its restart
         self._idle: Future[None] = settled(None)
 
@@ -86,10 +89,13 @@ class Balancer:
         self._waiting_bytes = 0
         self._process: Process | None = None  # while calls wait
         self._has_timer = False
+        self._stall = _STALL_SECONDS
         self._is_dispatching = False
 
-    def choose(self, process: Process) -> Member | None:
+    def choose(self, process: Process, urgent: bool) -> Member | None:
         """Return the member for a new call, or None if that has to wait."""
+        if urgent:
+            return self._choose(process, limited=False)
         return None if self._waiting else self._choose(process)
 
     def hold(self, process: Process, call: Waiting, first: bool = False) -> None:
@@ -126,25 +132,32 @@ class Balancer:
                 else:
                     self.dispatch()
 
-    def blame(self, member: Member) -> None:
-        """Note that a member has failed a call."""
-        round, now = len(self.members) + 1, self._sent
-        rested = max(member.rests_until, now - round)
-        member.rests_until = min(rested + round, now + _LONGEST_REST * round)
+    def record(self, member: Member, has_failed: bool) -> None:
+        """Note how a member's call has ended."""
+        if not has_failed:
+            if member.rests_until:
+                member.rests_until, self._stall = 0, _STALL_SECONDS
+            member.excuses += member.excuses < _MOST_EXCUSED
+        elif member.excuses:
+            member.excuses -= 1
+        else:
+            round, now = len(self.members) + 1, self._sent
+            rested = max(member.rests_until, now - 1)
+            member.rests_until = min(rested + round, now + _LONGEST_REST * round)
 
-    def dispatch(self, waking: bool = False) -> None:
+    def dispatch(self, waking: bool = False, limited: bool = True) -> None:
         """Send the waiting calls for which there is room. With `waking`, one may end a rest."""
         with state_lock:
             if not self._is_dispatching:  # a call that fails as it is sent comes back here
                 try:
                     self._is_dispatching = True
-                    self._send_waiting(waking)
+                    self._send_waiting(waking, limited)
                 finally:
                     self._is_dispatching = False
 
-    def _send_waiting(self, waking: bool) -> None:
+    def _send_waiting(self, waking: bool, limited: bool) -> None:
         while (process := self._process) is not None:
-            member = self._choose(process, waking) if self.members else None
+            member = self._choose(process, waking, limited) if self.members else None
             if member is None and self.members:
                 return
             call, waking = next(iter(self._waiting)), False
@@ -154,10 +167,12 @@ class Balancer:
             else:
                 call.send_to(member)
 
-    def _choose(self, process: Process, waking: bool = False) -> Member | None:
+    def _choose(
+        self, process: Process, waking: bool = False, limited: bool = True
+    ) -> Member | None:
         first = self._sent % len(self.members)
         loads = {each: each.load(process) for each in self.members[first:] + self.members[:first]}
-        best, most = min(loads.values())[0], self.max_in_flight
+        best, most = min(loads.values())[0], self.max_in_flight if limited else None
         able = [each for each, load in loads.items() if load[0] == best and not each.pauses]
         rested = [each for each in able if waking or each.rests_until <= self._sent] or able
         free = rested if most is None else [each for each in rested if len(each.calls) < most]
@@ -169,7 +184,7 @@ class Balancer:
                 self._watch(process, member)
         if len(rested) < len(able) and not self._has_timer:
             self._has_timer, io = True, process.io
-            io.call(io.loop.call_later, _STALL_SECONDS, self._on_timer, self._sent)
+            io.call(io.loop.call_later, self._stall, self._on_timer, self._sent)
         return None
 
     def _watch(self, process: Process, member: Member) -> None:
@@ -184,7 +199,9 @@ class Balancer:
 
     def _on_timer(self, sent: int) -> None:
         self._has_timer = False
-        self.dispatch(waking=sent == self._sent)
+        if is_stalled := sent == self._sent and bool(self._waiting):
+            self._stall *= 2
+        self.dispatch(waking=is_stalled)
 
     def _on_close(self) -> None:
         with state_lock:
@@ -202,7 +219,9 @@ def method_of(member: Member, name: str | None, describe: Describe) -> Signature
     """Return what calls a member's method. It is kept if it has a name."""
     if (method := member.methods.get(name or "")) is None:
         signatures = [describe(actor) for actor in member.actors]
-        method = GroupCall(member.actors, signatures) if member.is_group else signatures[0]
+        method = signatures[0]
+        if member.is_group:  # all in one lane, or the ranks could start them in different orders
+            method = GroupCall(member.actors, [each.late() for each in signatures])
         if name is not None:
             member.methods[name] = method
     return method

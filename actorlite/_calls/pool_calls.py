@@ -2,6 +2,9 @@
 
 Each sending of it is an *attempt*. A call that may have to wait, be sent again or go to a group has
 a slot of its own, which takes the outcome of its last attempt.
+
+A call that waited in its member for a ref would keep a place, and hold up the calls behind it. One
+of those may be the next attempt of that very ref's call. So it waits here, wherever that could be.
 """
 
 import operator
@@ -20,7 +23,7 @@ from actorlite._calls.process import Process
 from actorlite._calls.results import Gathered
 from actorlite._calls.streams import END, Stream, StreamBuffer
 from actorlite._calls.submit import Arguments, Signature
-from actorlite._core.future import Future, has_failed, settled, until
+from actorlite._core.future import Future, has_failed, rely_on_io_thread, settled, until
 from actorlite._core.lock import state_lock
 from actorlite._core.operation import Steps
 from actorlite._data.objects import Objects
@@ -43,7 +46,18 @@ class Plan(NamedTuple):
     arguments: list[Arguments | bytes]  # for each rank if they are scattered, or else one
     is_scattered: bool
 
-    def send(self, process: Process, member: Member) -> Any:
+    def unfinished(self, process: Process) -> list[ResultSlot]:
+        """Return the slots of the calls among its arguments that have not ended yet."""
+        slots = []
+        for each in self.arguments:
+            for _, index in () if isinstance(each, bytes) else each.awaited:
+                assert isinstance(each, Arguments)
+                if not (ref := each.packed.refs[index])._slot.done and ref._id[1] > 0:
+                    process.objects.table.request(ref)
+                    slots.append(ref._slot)
+        return slots
+
+    def send(self, process: Process, member: Member, is_late: bool = False) -> Any:
         method, arguments = self.method_of(member), self.arguments
         signature = method if isinstance(method, Signature) else method.signature
         size = len(member.actors) if member.is_group else 0
@@ -52,7 +66,9 @@ class Plan(NamedTuple):
         if self.is_scattered and size != len(arguments):
             raise ValueError(f"al.scatter() has {len(arguments):,} items, for {size:,} ranks.")
         if isinstance(method, Signature):
-            return submit.send(process, member.actors[0], method, arguments[0])
+            return submit.send(
+                process, member.actors[0], method.late() if is_late else method, arguments[0]
+            )
         if not self.is_scattered and isinstance(shared := arguments[0], Arguments):
             arguments = [msgspec.structs.replace(shared, in_order=True)]
         return method.send(process, arguments if self.is_scattered else arguments * size)
@@ -63,7 +79,12 @@ def call(process: Process, balancer: Balancer, plan: Plan, retries: int) -> Any:
     with state_lock:
         if not balancer.members:
             raise balancing.empty()
-        member = balancer.choose(process)
+        member, urgent = None, plan.signature.urgent
+        is_ready = not plan.unfinished(process)
+        if is_ready or urgent or balancer.max_in_flight is None:
+            member = balancer.choose(process, urgent)
+        if member is not None and member.is_group and not is_ready:
+            member = None
         if member is not None and not (retries or member.is_group):
             sent = plan.send(process, member)
             _Attempt(balancer, member, [sent._ref if plan.signature.streams else sent]).watch()
@@ -72,9 +93,9 @@ def call(process: Process, balancer: Balancer, plan: Plan, retries: int) -> Any:
         ref: Ref[Any] = Ref(process.objects.reader, mine.id, mine.slot)
         outcome = PoolStream[Any](process.objects, mine, ref) if plan.signature.streams else ref
         if member is None:
-            balancer.hold(process, mine)
+            mine.queue()
         else:
-            mine.send_to(member)
+            mine.send_to(member, is_late=False)
         return outcome
 
 
@@ -86,7 +107,7 @@ class _Attempt:
         self.on_change: Callable[[], None] | None = None
         self._balancer = balancer
         self._member = member
-        self._is_blamed = False
+        self._is_recorded = False
 
     def watch(self) -> None:
         for slot in self.slots:
@@ -98,12 +119,14 @@ class _Attempt:
         with state_lock:
             slots = self.slots
             errors = [type(slot.error) for slot in slots if slot.done and slot.error is not None]
-            if errors and not self._is_blamed and set(errors) != {CallCancelledError}:
-                self._is_blamed = True
-                self._balancer.blame(self._member)
+            has_ended = all(slot.done for slot in slots)
+            if not self._is_recorded and (errors or has_ended):
+                self._is_recorded = True
+                if CallCancelledError not in errors:
+                    self._balancer.record(self._member, has_failed=bool(errors))
             if self.on_change is not None:
                 self.on_change()
-            if all(slot.done for slot in slots):
+            if has_ended:
                 ends = [slot.stopping for slot in slots if slot.stopping is not None]
                 end = partial(self._balancer.end, self._member, self)
                 if ends:  # a cancelled call keeps its place until it has stopped
@@ -144,17 +167,33 @@ class _PoolCall:
         self._plan: Plan | None = plan  # while it may be sent again
         self._retries = retries
         self._refs: list[Ref[Any]] = []
+        self._arguments: Future[Any] | None = None  # is settled when they have all finished
         self._attempt: _Attempt | None = None
         self._value: Packed | None = None  # of a group's call, should it succeed
         self._has_timer = False
 
-    def send_to(self, member: Member) -> None:
+    def queue(self, first: bool = False) -> None:
+        """Wait for its arguments, and then for a member."""
+        assert self._plan is not None
+        if not (slots := self._plan.unfinished(self._process)):
+            self._balancer.hold(self._process, self, first)
+            return
+        rely_on_io_thread()
+        self._arguments = until(slots, has_failed)
+        self._arguments.subscribe(partial(self._on_arguments, first))
+
+    def _on_arguments(self, first: bool) -> None:
+        with state_lock:
+            if self._plan is not None:
+                self._balancer.hold(self._process, self, first)
+
+    def send_to(self, member: Member, is_late: bool = True) -> None:
         process, plan = self._process, self._plan
         assert plan is not None
         if not self._retries or member.load(process)[0] == balancing.GONE:
             self.commit()
         try:
-            sent = plan.send(process, member)
+            sent = plan.send(process, member, is_late)
         except (AttributeError, TypeError, ValueError) as error:
             self.fail(TypeError(str(error)) if isinstance(error, AttributeError) else error)
             return
@@ -165,6 +204,7 @@ class _PoolCall:
             ref._slot.mark_seen()  # a failure is logged by our own slot
         if member.is_group and not self._is_stream:
             self._value = process.objects.pack(_ByRank(ranks), lambda: ("call a group", []))
+            self._value.lists_refs = True
         attempt = self._attempt = _Attempt(self._balancer, member, self._refs)
         attempt.on_change, self._has_timer = partial(self._judge, attempt), False
         self._signal()
@@ -221,7 +261,7 @@ class _PoolCall:
             self._attempt, self.streams, self._retries = None, [], self._retries - 1
             self._cancel_ranks(self._refs)
             self._signal()
-            self._balancer.hold(self._process, self, first=True)
+            self.queue(first=True)
         elif self._plan is None or has_ended or has_waited:
             refs, self.slot.value = self._refs, (died or failed[0]).value
             self.fail(cast(BaseException, (died or failed[0]).error))
@@ -239,6 +279,8 @@ class _PoolCall:
         if self._attempt is not None:
             self._attempt.on_change = None
         self._attempt = self._plan = self._value = self.slot.carrier = None
+        if self._arguments is not None:
+            self._arguments.offer(None)
         if not self._is_stream:
             self._refs = []
 
@@ -294,9 +336,16 @@ class PoolStream(Stream[T_co]):
         call, rank = self._call, self._rank or 0
         if not -len(streams) <= rank < len(streams):
             raise IndexError(f"There is no rank {rank}: the member has {len(streams)}.")
-        stream, item = streams[rank], END
+        stream = streams[rank]
         while (wait := stream._next_wait()) is not None:
-            yield self._objects.reader.replies.wait(wait, (stream._ref,))
+            # Rank 0 may be waiting for another rank, and that one for its items to be dropped.
+            waits = [wait, *self._skip_others(streams)]
+            race = wait if len(waits) == 1 else until(waits, lambda _: True)
+            try:
+                yield self._objects.reader.replies.wait(race, (stream._ref,))
+            finally:
+                if race is not wait:
+                    race.offer(None)
         if stream._closed is not None:
             return (yield from (stream if self._closed is None else self)._end())
         with state_lock:
@@ -304,24 +353,32 @@ class PoolStream(Stream[T_co]):
                 call.commit()
         if has_item:
             item, self._given = (yield from stream._next()), self._given + 1
-        if self._rank is None:
-            yield from self._skip_others(streams, not has_item and not stream._buffer.error)
-        elif not has_item and stream._buffer.error is None:
-            return END
-        if not has_item:
-            yield from call.await_change(streams)
-        return item if has_item else _AGAIN
+            self._skip_others(streams)
+            return item
+        if stream._buffer.error is None:
+            if self._rank is not None:
+                return END
+            while waits := self._skip_others(streams, to_the_end=True):
+                yield until(waits, lambda _: True)
+        yield from call.await_change(streams)
+        return _AGAIN
 
-    def _skip_others(self, streams: list[Stream[Any]], to_the_end: bool) -> Steps[None]:
-        """Drop as many of each other rank's items as have been given of rank 0's, or them all."""
-        for rank, other in enumerate(streams[1:], 1):
+    def _skip_others(
+        self, streams: list[Stream[Any]], to_the_end: bool = False
+    ) -> list[Future[Any]]:
+        """Drop as many of each other rank's items as have been given of rank 0's, or them all.
+
+        It returns a future for each rank that has yet to send some of those.
+        """
+        waits = []
+        for rank, other in enumerate(streams[1:] if self._rank is None else (), 1):
             while to_the_end or self._skipped[rank] < self._given:
-                if (wait := other._next_wait()) is not None and to_the_end:
-                    yield wait
-                elif wait is None and other._skip():
-                    self._skipped[rank] += not to_the_end
-                else:
+                if (wait := other._next_wait()) is not None:
+                    waits.append(wait)
+                if wait is not None or not other._skip():
                     break
+                self._skipped[rank] += not to_the_end
+        return waits
 
     def _close(self, cut: str = "") -> Future[Any]:
         if self._closed is None:

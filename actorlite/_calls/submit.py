@@ -39,6 +39,10 @@ class Signature(msgspec.Struct, frozen=True):
     streams: bool = False
     urgent: bool = False
     is_ordinary: bool = False  # a method that is neither of those
+    is_late: bool = False  # see `Call`
+
+    def late(self) -> "Signature":
+        return msgspec.structs.replace(self, is_ordinary=False, is_late=True)
 
 
 def pack_arguments(
@@ -183,7 +187,7 @@ def transmit(
             _call_with_refs(objects, number, slot, signature, arguments, ticket, link, unsent)
         else:
             call = to_message(objects, number, signature, arguments, link.peer, unsent)
-            call.ticket = ticket
+            call.ticket, call.is_late = ticket, signature.is_late
             link.call(call, slot, unsent)
     except BaseException:
         objects.table.take_back(link.peer, unsent)
@@ -220,6 +224,7 @@ def _call_with_refs(
             rely_on_io_thread()  # to relay it, or to answer the actor
     call = to_message(objects, number, signature, arguments, link.peer, unsent, loans)
     call.promised, call.ticket = tuple(promised), ticket
+    call.is_late = signature.is_late
 
     def follow_up() -> None:
         for index, loan in loans.items():

@@ -84,6 +84,8 @@ class Reader:
         value: T
         packed = slot.value if slot.done and slot.error is None and not ref._keys else None
         if packed is not None and packed.stored is None:
+            if packed.lists_refs:
+                return cast(T, (yield from self._resolve_each(packed.refs)))
             value = self.unpack(packed)
             return value
         streams = current_streams() if streams is None else streams
@@ -97,6 +99,12 @@ class Reader:
         except BaseException:
             self.park(ref, read)
             raise
+
+    def _resolve_each(self, refs: Sequence[Ref[Any]]) -> Steps[list[Any]]:
+        values = []
+        for ref in refs:
+            values.append((yield from self.resolve(ref)))
+        return values
 
     def future_of(self, ref: Ref[T]) -> concurrent.futures.Future[T]:
         def settle() -> None:

@@ -116,6 +116,11 @@ class Get(Operation[T]):
         if self._id:
             self._address.service.objects.links.io.call(_give_up, self._address, self._id)
 
+    @property
+    def met_the_end(self) -> bool:
+        """Return whether a QueueClosedError is this queue's, and not that of a failed item."""
+        return self._future.error is not None
+
     def _ask(self) -> None:
         service, home, number, _ = self._address
         timeout = self._deadline and max(self._deadline - time.monotonic(), 0)
@@ -153,6 +158,7 @@ class Get(Operation[T]):
             has_refs |= bool(packed.refs or packed.stored)
             if admitted is not None:
                 yield admitted
+            value = None
             try:
                 if packed.stored is None:
                     value = reader.unpack(packed)
@@ -164,7 +170,8 @@ class Get(Operation[T]):
                 lost.append(position)
                 return None
             except Exception as error:
-                if not isinstance(error, _PASSING):
+                is_its_own = type(value) is ValueOf and value.ref._slot.error is not None
+                if is_its_own or not isinstance(error, _PASSING):
                     used.append(position)  # it would fail every getter in the same way
                 raise
             values.append(value)

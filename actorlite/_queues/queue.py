@@ -97,19 +97,25 @@ class Queue(Generic[T]):
         return self
 
     def __next__(self) -> T:
+        get: Get[T] = Get(self._bind(), 1, None, None, _FIRST)
         try:
-            return self.get().result()
+            return get.result()
         except QueueClosedError:
-            raise StopIteration from None
+            if get.met_the_end:
+                raise StopIteration from None
+            raise
 
     def __aiter__(self) -> AsyncIterator[T]:
         return self
 
     async def __anext__(self) -> T:
+        get: Get[T] = Get(self._bind(), 1, None, None, _FIRST)
         try:
-            return await self.get()
+            return await get
         except QueueClosedError:
-            raise StopAsyncIteration from None
+            if get.met_the_end:
+                raise StopAsyncIteration from None
+            raise
 
     def __getstate__(self) -> dict[str, Any]:
         self._bind()

@@ -46,6 +46,7 @@ class Packed(msgspec.Struct, eq=False):
     descriptor: bytes = b""  # of the stored object, unless it is large
     nbytes: int = 0  # of those tensors, in the process that stores them
     live: bool = False  # that process has put them with copy=False
+    lists_refs: bool = False  # it is unpickled as their values, which a wait had better read itself
 
 
 class Carrier(Protocol):

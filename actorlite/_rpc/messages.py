@@ -144,6 +144,7 @@ class Call(_Message):
     loans: tuple[tuple[int, Loan], ...] = ()
     choices: dict[int | str, Choice] | None = None  # by position or keyword
     ticket: Ticket | None = None
+    is_late: bool = False  # a pool has held it, so calls that were sent before it may wait for it
 
 
 class Result(_Message):

@@ -10,7 +10,7 @@ are cancelled in one order, so it has the same calls on every rank.
 import asyncio
 import inspect
 from collections import deque
-from collections.abc import Awaitable, Callable, Mapping, Sequence, Set
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence, Set
 from functools import partial
 from time import monotonic
 from types import CoroutineType
@@ -28,6 +28,7 @@ on_threads: dict[asyncio.AbstractEventLoop, Callable[[Callable[[], Any]], Awaita
 
 MARK = "_actorlite_batch"  # the attribute of a wrapper that has its `BatchedMethod`
 
+_NO_LISTS = str, bytes, tuple, Mapping, Set
 _RETRY_SECONDS = 0.005
 
 
@@ -49,11 +50,11 @@ class BatchCall(msgspec.Struct, eq=False):
     is_cancelled: Callable[[], bool] = bool
 
     def cancel(self) -> None:
-        """Leave the batch, or drop the result if that has begun."""
-        self.batcher.waiting.pop(self, None)
-        if (deliver := self.deliver) is not None:
-            self.deliver = None
-            deliver([asyncio.CancelledError()])
+        """Leave the batch, unless that has begun."""
+        if self in self.batcher.waiting:
+            del self.batcher.waiting[self]
+            if self.deliver is not None:
+                self.deliver([asyncio.CancelledError()])
 
 
 _batchers: dict[tuple[Any, ...], "_Batcher"] = {}  # that have calls; each belongs to its loop
@@ -73,13 +74,21 @@ def add(
     deliver: Callable[[list[Any]], None],
 ) -> BatchCall:
     if kwargs or len(args) != method.parameters:
-        bound = inspect.signature(method.function).bind(instance, *args, **kwargs)
+        try:
+            bound = inspect.signature(method.function).bind(instance, *args, **kwargs)
+        except TypeError as error:
+            raise TypeError(f"{method.function.__qualname__}(): {error}") from None
         bound.apply_defaults()
         args, kwargs = bound.args[1:], bound.kwargs
     loop, ordered = asyncio.get_running_loop(), lockstep.running.get(None)
     key = method.function, id(instance), loop, ordered
     if (batcher := _batchers.get(key)) is None:
         batcher = _batchers[key] = _Batcher(key, method, instance, loop, ordered)
+    elif batcher.task is not None and batcher.task is asyncio.current_task():
+        raise RuntimeError(
+            f"This would wait for ever: {method.function.__qualname__}() runs one batch at a time, "
+            "and is awaiting itself."
+        )
     batcher.waiting[
         call := BatchCall(args, kwargs, monotonic() + method.wait, batcher, deliver)
     ] = None
@@ -88,8 +97,14 @@ def add(
 
 
 async def call_in_batch(
-    method: BatchedMethod, instance: object, args: Sequence[Any], kwargs: dict[str, Any]
+    method: BatchedMethod,
+    instance: object,
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    sees_it_out: bool = False,
 ) -> Any:
+    """Give one call's result. With `sees_it_out`, a cancel waits for a batch that has begun."""
+
     def deliver(result: list[Any]) -> None:
         outcome.append(result.pop())
         wakeup.wake()
@@ -101,6 +116,10 @@ async def call_in_batch(
     del args, kwargs
     try:
         await wakeup
+    except asyncio.CancelledError:
+        if sees_it_out and not outcome and call not in call.batcher.waiting:
+            await (wakeup := Wakeup())
+        raise
     finally:
         call.deliver = None
         call.cancel()
@@ -130,7 +149,7 @@ class _Batcher:
         self._is_full = False  # so the timer is for now
         self._is_offered = False  # to the lockstep, which will have it `_take` a batch
         self._taken = deque[list[BatchCall]]()  # the first is running
-        self._task: asyncio.Task[None] | None = None
+        self.task: asyncio.Task[None] | None = None
 
     def schedule(self) -> None:
         if not self.waiting:
@@ -190,7 +209,7 @@ class _Batcher:
         named = {name: [call.kwargs[name] for call in calls] for name in calls[0].kwargs}
         work = partial(function, self._instance, *columns, **named)
         if loop in on_threads and not inspect.iscoroutinefunction(function):
-            self._task = loop.create_task(self._await(on_threads[loop](work), end_turn))
+            self.task = loop.create_task(self._await(on_threads[loop](work), end_turn))
             return
         try:
             results = work()
@@ -199,7 +218,7 @@ class _Batcher:
         if type(results) is not CoroutineType:
             self._finish(results, end_turn)
             return
-        self._task = loop.create_task(self._await(results, None))
+        self.task = loop.create_task(self._await(results, None))
         if end_turn is not None:  # if it has no await, then its callers have been resumed by then
             loop.call_soon(loop.call_soon, end_turn)
 
@@ -211,7 +230,7 @@ class _Batcher:
         self._loop.call_soon(self._finish, results, end_turn)  # as no task can resume another
 
     def _finish(self, results: Any, end_turn: Callable[[], None] | None) -> None:
-        calls, self._task = self._taken[0], None
+        calls, self.task = self._taken[0], None
         try:
             for call, outcome in zip(calls, self._one_each(results, len(calls)), strict=True):
                 deliver, call.deliver = call.deliver, None
@@ -228,12 +247,16 @@ class _Batcher:
     def _one_each(self, results: Any, count: int) -> list[Any]:
         name = f"{self._method.function.__qualname__}() is batched"
         try:
-            if type(results) is not list and isinstance(results, str | bytes | Mapping | Set):
-                raise TypeError
+            # A tuple is more likely several results for the whole batch than one for each call.
+            if type(results) is not list and (
+                isinstance(results, _NO_LISTS) or not isinstance(results, Iterable)
+            ):
+                raise TypeError(
+                    f"{name}, so it must return a list, and not {type(results).__name__}."
+                )
             listed = list(results)
-        except Exception:
-            kind = type(results).__name__
-            return [TypeError(f"{name}, so it must return a list, and not {kind}.")] * count
+        except Exception as error:
+            return [error] * count
         if len(listed) == count:
             return listed
         text = f"{name}, and returned {len(listed):,} results for {count:,} calls."

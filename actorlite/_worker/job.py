@@ -58,6 +58,10 @@ class Job(msgspec.Struct, eq=False):
     turn: asyncio.Future[None] | None = None  # while its lane waits for that
 
     @property
+    def lane(self) -> str:
+        return f"{self.link.peer} late" if self.call.is_late else self.link.peer
+
+    @property
     def running(self) -> bool:
         return self.packed is None
 

@@ -3,6 +3,7 @@
 Each caller has a *lane*, which exists only while one of its calls has to wait: for its arguments,
 for a concurrency slot, or for __init__. Otherwise a call starts as it arrives. Lanes are apart so
 that a call that waits for a ref does not hold up the other caller whose call would produce it.
+For the same reason, the calls that a caller's pools have held back have a lane of their own.
 An urgent call takes no lane and no slot. A call to a group in lockstep also waits for its turn.
 """
 
@@ -260,7 +261,7 @@ class Mailbox:
             is_bare = type(call.arguments) is bytes and not call.loans
             is_here = is_bare or (is_next and (job.is_ready() or job.copy_now(self._objects)))
             if job.ticket is not None and self.lockstep is not None:
-                must_wait = not self._is_open or self._slots or job.link.peer in self._lanes
+                must_wait = not self._is_open or self._slots or job.lane in self._lanes
                 if must_wait or not (is_here or job.is_ready()):
                     self._add_to_lane(job)
                     continue
@@ -276,10 +277,10 @@ class Mailbox:
 
     def _must_all_wait(self, first: Job) -> bool:
         """Return whether every job that has arrived would only queue behind this one."""
-        link, behind = first.link, self._arrived
+        lane, behind = first.lane, self._arrived
         if len(behind) > _MOST_LOOKED_AT:
             return False
-        return not [j for j in behind.copy() if j.link is not link or j.call.urgent or j.withdrawn]
+        return not [j for j in behind.copy() if j.lane != lane or j.call.urgent or j.withdrawn]
 
     def _linger(self, job: Job) -> bool:
         """Leave the newest job where it was until its lent values come, as a lane needs a task."""
@@ -305,7 +306,7 @@ class Mailbox:
             post(self.loop, self._queue_arrived, None)
 
     def _queue(self, job: Job) -> None:
-        caller, call = job.link.peer, job.call
+        caller, call = job.lane, job.call
         if call.target is Target.INIT:
             self.init.set_result(job)
         elif caller in self._lanes and not call.urgent:
@@ -318,7 +319,7 @@ class Mailbox:
             self._add_to_lane(job)
 
     def _add_to_lane(self, job: Job) -> None:
-        if (caller := job.link.peer) not in self._lanes:
+        if (caller := job.lane) not in self._lanes:
             self._lanes[caller] = OrderedDict()
             self._spawn(self._work_off(caller))
         self._lanes[caller][job] = None
@@ -368,7 +369,7 @@ class Mailbox:
             await self.lockstep.await_turn(job)
 
     def _cancel(self, job: Job) -> None:
-        lane = self._lanes.get(job.link.peer)
+        lane = self._lanes.get(job.lane)
         if job.id not in self._jobs:
             assert job.withdrawn is not None
             job.withdrawn.offer(None)

@@ -203,7 +203,10 @@ class Runner:
             if begun is None:
                 if not (bound := self._bind(job)):
                     return
-                begun = bound[0](*bound[1], **bound[2])
+                if job.call.target is _METHOD and (batched := self._batched.get(job.call.name)):
+                    begun = batching.call_in_batch(batched, self.instance, *bound[1:], True)
+                else:
+                    begun = bound[0](*bound[1], **bound[2])
                 del bound  # the method alone decides how long its arguments live
                 if job.call.streams:
                     begun = self._sender_for(job).run(begun, self._step_runner(job))

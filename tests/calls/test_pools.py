@@ -105,6 +105,63 @@ async def test_a_call_is_sent_again_after_a_death_and_never_after_an_exception(c
         assert isinstance(outcome, al.ActorDiedError)
 
 
+@pytest.mark.parametrize("limit", [None, 1])
+@pytest.mark.parametrize("through", ["the pool", "another actor", "the survivor's handle"])
+async def test_a_call_that_is_sent_again_is_not_stuck_behind_one_that_waits_for_it(limit, through):
+    doomed, sound, other = await replicas(3)
+    await doomed.doom()
+    pool = al.Pool([doomed, sound], max_in_flight=limit, retries=1)
+    first = pool.any.ask()
+    if through == "the survivor's handle":
+        second = sound.echo(first)
+    else:
+        second = pool.any.echo(first if through == "the pool" else other.echo(first))
+    assert await second == await sound.pid()
+
+
+async def test_a_sound_member_is_not_rested_for_a_few_bad_requests():
+    busy, idle = await workers(2)
+    handle = al.balance([busy, idle])
+    with busy.hang():
+        for successes, failures in [(0, 2), (8, 8)]:
+            for _ in range(successes):
+                await handle.pid()
+            for _ in range(failures):
+                await asyncio.gather(handle.fail(KeyError()), return_exceptions=True)
+            assert await handle.pid() == await idle.pid()
+
+
+async def test_a_resting_member_gets_a_call_in_the_end_if_no_other_takes_it():
+    pool = al.Pool(await workers(2), max_in_flight=1)
+    with pool.any.hang():
+        for _ in range(3):
+            await asyncio.gather(pool.any.fail(KeyError()), return_exceptions=True)
+        assert await al.gather([pool.any.echo(n) for n in range(5)]) == list(range(5))
+
+
+async def test_an_urgent_call_needs_no_place_and_a_stop_finishes_the_calls_that_wait():
+    (only,) = await workers(1)
+    pool = al.Pool([only], max_in_flight=1)
+    calls = [pool.any.after("go", 0), pool.any.echo(1), pool.any.open("go")]
+    assert await pool.any.urgent_notes() == []
+    await al.stop(pool.any)
+    assert await al.gather(calls) == [0, 1, None]
+
+
+async def test_rank_0_of_a_member_may_wait_for_a_rank_whose_items_are_dropped(tmp_path):
+    async def steps(_):
+        rank = al.context().rank
+        for n in range(5):
+            (tmp_path / f"{rank}-{n}").touch()
+            while not (tmp_path / f"{1 - rank}-{n}").exists():
+                await asyncio.sleep(0.001)
+            await asyncio.sleep(0.02 * rank)
+            yield n
+
+    pool = al.Pool([await al.options(stream_ahead=1).spawn_group(Worker, 2)])
+    assert list(al.call(pool.any, steps)) == list(range(5))
+
+
 async def test_many_waiting_calls_fail_when_the_last_member_dies():
     pool = al.Pool(await workers(1), max_in_flight=1)
     calls = [pool.any.hang(), *(pool.any.pid() for _ in range(3000))]

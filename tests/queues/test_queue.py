@@ -148,6 +148,18 @@ async def test_an_item_that_no_getter_can_read_fails_one_and_the_others_stay():
     assert await queue.get() == 3
 
 
+@pytest.mark.parametrize("error", [MemoryError, al.StoreFullError, al.QueueClosedError])
+async def test_a_failed_ref_is_used_up_and_ends_no_loop_whatever_its_error(error):
+    queue, source = al.Queue(), await al.spawn(Worker)
+    for item in (source.fail(error("its own")), source.fail(error("its own")), 1):
+        await queue.put(item)
+    with pytest.raises(error, match="its own"):
+        next(queue)
+    with pytest.raises(error, match="its own"):
+        await anext(queue)
+    assert await queue.get() == 1
+
+
 @pytest.mark.parametrize("runtime", [{"read_timeout": 0.3}], indirect=True)
 async def test_a_queue_ends_with_its_home_and_a_time_limit_outlasts_a_silent_one():
     home = await al.spawn(Worker)

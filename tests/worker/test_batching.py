@@ -61,7 +61,7 @@ async def test_an_exception_in_the_list_or_a_bad_argument_fails_only_that_call()
     calls = [model.four(1), model.four(), model.four(KeyError("it")), model.four(3), model.four(4)]
     one, missing, error, *rest = await asyncio.gather(*calls, return_exceptions=True)
     assert [one, *rest] == [1, 3, 4] and isinstance(error, KeyError)
-    assert isinstance(missing, TypeError) and "items" in str(missing)
+    assert isinstance(missing, TypeError) and "Model.four(): missing" in str(missing)
 
 
 @pytest.mark.parametrize(
@@ -74,6 +74,9 @@ async def test_an_exception_in_the_list_or_a_bad_argument_fails_only_that_call()
         ),
         (lambda *_: None, TypeError, "must return a list, and not NoneType"),
         (lambda *_: "abc", TypeError, "must return a list, and not str"),
+        (lambda _, calls: (calls, calls, calls), TypeError, "must return a list, and not tuple"),
+        (lambda *_: map(int, "abc"), ValueError, "invalid literal"),
+        (lambda self, _: self.run(None), RuntimeError, "is awaiting itself"),
         (lambda *_: 1 / 0, ZeroDivisionError, "division"),
     ],
 )
@@ -97,13 +100,18 @@ async def test_a_cancelled_call_leaves_its_batch():
     assert await model.notes() == [[0, 2, 3, 4]]
 
 
-async def test_the_next_batch_grows_while_an_async_one_runs():
-    model = await al.spawn(Model)
+@pytest.mark.parametrize("options", [{}, {"max_concurrency": 9}], ids=str)
+async def test_the_next_batch_grows_while_an_async_one_runs(options):
+    model = await al.options(**options).spawn(Model)
+    await model.step(None)
+    await al.call(model, lambda self: self.log.clear())
     calls = [model.slow(0)]
     await eventually(model.notes)
     calls += [model.slow(n) for n in range(1, 6)]
-    await al.cancel(calls.pop(0))
-    await model.open("go")
+    ending = al.cancel(calls.pop(0))
+    with pytest.raises(TimeoutError):
+        ending.result(timeout=0.05)  # as its batch is still running
+    await asyncio.gather(model.open("go"), ending)
     assert await al.gather(calls) == [1, 2, 3, 4, 5]
     assert await model.notes() == [[0], [1, 2, 3], [4, 5]]
 
