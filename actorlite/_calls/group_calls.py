@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from actorlite._calls import routing, submit
+from actorlite._calls import submit
 from actorlite._calls.process import Process
 from actorlite._calls.results import GroupResults
 from actorlite._calls.streams import Stream, StreamBuffer
@@ -19,6 +19,7 @@ from actorlite._refs.ref import Race, Ref
 from actorlite._rpc.link import Link
 from actorlite._rpc.messages import Actor, Ticket, Unread
 
+MOST_UNVOTED = 50_000  # calls in flight, which a rank takes with no regard to its limits
 _LARGEST_UNVOTED = 16 << 10  # of a rank's arguments, which its socket must take in one write
 
 
@@ -114,7 +115,7 @@ def _is_sure(link: Link | None, arguments: Arguments | bytes) -> bool:
         return False
     if not link.requests:
         return True
-    if len(link.requests) >= routing.MOST_CALLS:
+    if len(link.requests) >= MOST_UNVOTED:
         return False
     try:  # if the newest is such a call, then nothing before it can hold it up either
         race = getattr(next(reversed(link.requests.values()), None), "race", None)

@@ -131,10 +131,9 @@ class ActorRoute:
     def _on_located(self, answer: Request[Any]) -> None:
         with state_lock:
             self._locating = False
-            if self.awaits_group:
-                return
             if answer.error is None and not isinstance(answer.value, Ended):
-                self.lead_to(answer.value.peers[0])
+                if not self.awaits_group:
+                    self.lead_to(answer.value.peers[0])
                 return
             held, self.held, self._held_bytes = self.held, {}, 0
             if answer.error is None:

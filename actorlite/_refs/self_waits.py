@@ -31,6 +31,8 @@ class SelfWaits:
         self.thread_count = 0  # the most that there may be
         self.is_serial = False  # it has max_concurrency=1
         self.needs_thread: Callable[[Ref[Any]], bool] = lambda ref: False
+        self.has_turn: int | None = None  # the thread that is running a call in lockstep
+        self.needs_turn: Callable[[Ref[Any]], bool] = lambda ref: False
         self._waits: dict[int, tuple[Sequence[Ref[Any]], int]] = {}  # by thread
 
     def is_ours(self, ref: Ref[Any]) -> bool:
@@ -96,6 +98,12 @@ class SelfWaits:
         def is_stuck(refs: Sequence[Ref[Any]], spare: int) -> bool:
             return sum(map(self._cannot_start, filter(self.is_ours, refs))) > spare
 
+        ordered = sum(map(self.needs_turn, filter(self.is_ours, refs)))
+        if self.has_turn == threading.get_ident() and ordered > spare:
+            raise RuntimeError(
+                "This would wait for ever: the call is to this actor's own group, which is in "
+                "lockstep and so runs one call at a time. Call the method on self."
+            )
         waits = [self._waits.get(thread) for thread in list(self.threads)]
         stuck = sum(wait is not None and is_stuck(*wait) for wait in waits)
         count = self.thread_count if self.opened and not self.is_serial else 1

@@ -217,7 +217,7 @@ class Action(enum.IntEnum):
     STEP = 2  # its generator, until `count` steps have been taken in all
     CANCEL = 3  # it, after its start
     BATCH = 4  # the calls that wait for a batched method, for the `count`th time
-    DISOWN = 5  # a lost caller's calls after this one, which have not reached the leader
+    DISOWN = 5  # a lost caller's calls after this one, which have not reached the sender
     RELEASE = 6  # every call, as the leader has ended; each rank gives itself this turn
 
 
@@ -241,6 +241,7 @@ class WantLockstep(_Message):
     """Tells the driver that the sender's group is to be in lockstep. The answer is `Ok`."""
 
     id: int
+    age: float  # seconds since the call that has made its process group arrived
 
 
 class HoldCalls(_Message):

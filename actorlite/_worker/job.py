@@ -149,7 +149,7 @@ class Job(msgspec.Struct, eq=False):
 
         The reads must end before `take_arguments`, as a loan's `Handover` is kept only until then.
         """
-        if not (self.is_ready() or self.copy_now(objects)):
+        if not (self.reads or self.is_ready() or self.copy_now(objects)):
             reads = self._start_reads(objects)
             (race := until(reads, lambda landed: reads[landed].failed)).block()
             if self.admitted is not None and race.value is None:

@@ -13,8 +13,10 @@ import sys
 from collections import Counter, deque
 from collections.abc import Callable
 from functools import partial
+from time import monotonic
 from typing import Any
 
+from actorlite._calls.group_calls import MOST_UNVOTED
 from actorlite._calls.process import Process
 from actorlite._core.future import Future, post
 from actorlite._core.lock import state_lock
@@ -69,7 +71,8 @@ class Lockstep:
         self._resume, self._cancel = resume, cancel
         self._name, self._ahead = boot.assignment.name, boot.stream_ahead
         self._rank, self._is_wanted = rank.rank, bool(rank.lockstep)
-        self._has_slots = boot.max_concurrency is not None
+        # Any rank may have to make a call wait, or refuse it, and so must be asked.
+        self._has_limits = boot.max_concurrency is not None or boot.max_pending < MOST_UNVOTED
         self._seen: dict[str, int] = {}  # the last ticket to come from each caller
         self._freed: dict[str, int] = {}  # and to be freed here; from `_begun` on, on any rank
         self._refused: dict[str, int] = {}  # and to be refused here, by any thread
@@ -96,12 +99,13 @@ class Lockstep:
 
     # Going into lockstep
 
-    def look(self) -> Future[Any] | None:
+    def look(self, after: Job | None = None) -> Future[Any] | None:
         """Ask the driver for lockstep if it is now due, and return that request."""
         if self.is_on or not (self._is_wanted or _has_process_group()):
             return None
         self.is_on, links = True, self._links
-        return links.to(links.driver).ask(messages.WantLockstep(links.next_id()))
+        age = 0 if after is None else monotonic() - after.arrived
+        return links.to(links.driver).ask(messages.WantLockstep(links.next_id(), age))
 
     def _on_hold(self, link: Link, hold: messages.HoldCalls) -> None:
         self.is_on = True  # first: whoever frees a call notes it, and then looks at this
@@ -136,6 +140,14 @@ class Lockstep:
             self._freed[caller] = ticket.number
         return None if self.is_on else True
 
+    def needs_no_order(self, job: Job) -> bool:
+        """Return whether it is known by now that a job is no business of the other ranks."""
+        if job.ticket is None:
+            return True
+        key = job.link.peer, job.ticket.number
+        is_new = key not in self._ready and key not in self._started
+        return is_new and bool(self._is_free(key[0], job.ticket))
+
     def _free(self, job: Job) -> None:
         job.ticket = None  # first: whoever cancels it marks it, and then looks at this
         if job.is_unread:
@@ -148,7 +160,7 @@ class Lockstep:
     def admit(self, caller: str, ticket: Ticket, is_welcome: bool) -> bool:
         """Note a call on the thread that has read it, and return whether it is to be taken."""
         self._seen[caller] = ticket.number
-        ticket.needs_all_votes |= self._has_slots
+        ticket.needs_all_votes |= self._has_limits
         if not is_welcome:
             self._refused[caller] = ticket.number
         return is_welcome or (self.is_on and not self._queue.votes_on(ticket))
@@ -240,7 +252,7 @@ class Lockstep:
         if job.withdrawn is not None:
             job.withdrawn.offer(None)
         if (ticket := job.ticket) is None:
-            self.look()
+            self.look(job)
             return
         key = job.link.peer, ticket.number
         if not job.has_verdict:
@@ -257,7 +269,7 @@ class Lockstep:
     def begin_task(self, job: Job) -> None:
         """Note, inside its task, that a job has begun. Its turn lasts until it first waits."""
         assert job.ticket is not None
-        if job.has_verdict:
+        if (job.link.peer, job.ticket.number) in self._started:
             running.set((self, job.ticket.ranks))
             self._end_turn_soon()
 
@@ -430,6 +442,8 @@ class Lockstep:
         return taken
 
     def _on_turn(self, link: Link, turn: Turn) -> None:
+        if turn.action is Action.DISOWN:
+            self._links.to(turn.key[0])  # if we have never heard from it, we now lose it too
         self._inbox.append(turn)
         self._wake()
 
@@ -438,8 +452,12 @@ class Lockstep:
         self._wake()
 
     def _on_propose(self, link: Link, proposal: Propose) -> None:
+        ranks, turn = proposal.ranks, proposal.turn
         with state_lock:
-            self._send(self._sequencer.propose(proposal.ranks, proposal.turn))
+            if turn.action is Action.DISOWN:
+                self._send(self._sequencer.lose_caller(ranks[0], *turn.key))
+            else:
+                self._send(self._sequencer.propose(ranks, turn))
         self._wake()
 
     def _wake(self) -> None:
@@ -449,12 +467,14 @@ class Lockstep:
             post(self._loop, self._resume, None)
 
     def _on_lost(self, peer: str) -> None:
-        peers = [link.peer for link in self._peers]
+        peers, last = [link.peer for link in self._peers], self._seen.get(peer, 0)
         with state_lock:
             if self._rank and peer in peers:
                 self._inbox.append(Turn(Action.RELEASE, (peer, 0)))
-            elif peers and not self._rank:
-                self._send(self._sequencer.lose_caller(peer, self._seen.get(peer, 0)))
+            elif self._rank and peers:
+                self._peers[0].send(Propose((self._rank,), Turn(Action.DISOWN, (peer, last))))
+            elif peers:
+                self._send(self._sequencer.lose_caller(0, peer, last))
                 if peer in peers:
                     self._send(self._sequencer.lose_rank(peers.index(peer)))
         post(self._loop, self._resume, None)

@@ -202,9 +202,13 @@ class Mailbox:
     def _on_unread(self, link: Link, unread: messages.Unread) -> None:
         if job := self._jobs.get((link.peer, unread.call)):
             job.is_unread = True
-            if job.ticket is None:
-                self._mark_cancelled(job)
-                link.refuse(unread.call, CallCancelledError("The stream was dropped."))
+            post(self.loop, self._cancel_if_alone, job)
+
+    def _cancel_if_alone(self, job: Job) -> None:
+        if job.id in self._jobs and (self.lockstep is None or self.lockstep.needs_no_order(job)):
+            job.link.refuse(job.call.id, CallCancelledError("The stream was dropped."))
+            job.ticket = None
+            self._mark_cancelled(job)
 
     def _on_lost(self, peer: str) -> None:
         """Cancel a dead caller's streams, which nobody will read. Its other calls still run."""
@@ -363,6 +367,8 @@ class Mailbox:
             job.has_slot = await self._slots.acquire()
         if self.runner.has_threads and not self.runner.is_async(job):
             await job.await_refs(self._objects)  # its thread will read them
+            if self.lockstep is not None and job.ticket and self.lockstep.is_on:
+                await self.runner.read_early(job)  # as a failure must come before the vote
         else:
             await job.read_arguments(self._objects)
         if self.lockstep is not None and job.ticket and not job.has_failed_argument():

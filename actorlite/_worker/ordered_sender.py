@@ -67,6 +67,8 @@ class OrderedSender(StreamSender):
         await super().run(source, run_step)
 
     async def _pause(self) -> None:
+        if self._job.cancelled:  # and the generator has swallowed that
+            raise asyncio.CancelledError
         if self._steps == self._allowed:
             if self._steps:
                 self._finish_turn()

@@ -101,6 +101,9 @@ class Runner:
         """Run some of the user's code that is no call, wherever plain methods run."""
         return work()
 
+    async def read_early(self, job: Job) -> None:
+        """Read a plain call's arguments where it will run, if that is not the loop."""
+
     def close(self) -> None:
         """Let any threads end, once they have run what they have."""
 

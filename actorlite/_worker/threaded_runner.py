@@ -6,6 +6,7 @@ result. The answer is sent from the loop, which owns the mailbox.
 """
 
 import asyncio
+import contextlib
 import contextvars
 import threading
 from collections.abc import Callable
@@ -15,6 +16,7 @@ from typing import Any, TypeVar
 
 from actorlite._core.future import post
 from actorlite._core.threads import ThreadPool
+from actorlite._errors import SerializationError
 from actorlite._refs.ref import Ref
 from actorlite._rpc.messages import RefId
 from actorlite._worker import batching
@@ -41,6 +43,7 @@ class ThreadedRunner(Runner):
         self._own_context = contextvars.copy_context()  # of __init__, __enter__ and __exit__
         waits.thread_count, waits.needs_thread = count, self._needs_thread
         waits.is_serial = self.serial
+        waits.needs_turn = lambda ref: bool((job := jobs.get(ref._id)) and job.ticket)
         batching.on_threads[self._loop] = lambda work: self._on_thread(
             False, self._context.copy(), work
         )
@@ -52,6 +55,12 @@ class ThreadedRunner(Runner):
         for variable, its_value in self._own_context.items():
             variable.set(its_value)
         return value
+
+    async def read_early(self, job: Job) -> None:
+        if not job.is_ready():
+            read = partial(job.read_arguments_here, self._objects)
+            with contextlib.suppress(SerializationError):  # the call will meet it too
+                await self._on_thread(False, self._context.copy(), read)
 
     def close(self) -> None:
         self._pool.close(timeout=0)
@@ -84,6 +93,9 @@ class ThreadedRunner(Runner):
         if job.cancelled or self.abandoned:
             return partial(self._on_finished, job)
         self._running.add(job.id)
+        waits = self._objects.self_waits
+        if job.ticket is not None:
+            waits.has_turn = threading.get_ident()
         relayed = True
         try:
             job.read_arguments_here(self._objects)
@@ -99,6 +111,8 @@ class ThreadedRunner(Runner):
             return partial(self._conclude, job, self._pack_failure(job, error, relayed))
         finally:
             self._running.discard(job.id)
+            if job.ticket is not None:
+                waits.has_turn = None
         return partial(self._conclude, job, outcome)
 
     def _needs_thread(self, ref: Ref[Any]) -> bool:

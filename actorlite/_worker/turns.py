@@ -12,7 +12,7 @@ rank's `TurnQueue` takes them one at a time, so any two ranks do what they share
    be cancelled, and one caller's calls keep their order.
 5. Any rank may *propose* the other turns, such as a generator's next steps. They name a total, so
    one that two ranks have proposed has its effect once.
-6. The undecided calls of a caller that the leader has lost are skipped.
+6. When a caller is lost, each rank says which of its calls it has. The others are skipped.
 7. When the leader has ended, a rank takes the turns that it has, and then goes on by itself.
 """
 
@@ -50,7 +50,7 @@ class Sequencer:
         self._all = range(size)
         self._ballots: dict[Key, _Ballot] = {}  # until every rank has voted
         self._ended: set[int] = set()
-        self._lost_callers: set[str] = set()
+        self._last: dict[str, dict[int, int]] = {}  # see `lose_caller`
         self._steps: dict[Key, int] = {}  # given so far, to the streams that the leader has open
 
     def __len__(self) -> int:
@@ -61,8 +61,6 @@ class Sequencer:
         key, ranks = (vote.caller, ticket.number), ticket.ranks or self._all
         if not ticket.needs_all_votes:
             return [Order(ranks, Turn(SKIP if objection else START, key, 0, objection))]
-        if vote.caller in self._lost_callers:  # the others may never get it, so only this is told
-            return [] if vote.is_change else self._skip_late(key, vote.rank)
         if (ballot := self._ballots.get(key)) is None:
             if vote.is_change:
                 return []
@@ -93,20 +91,20 @@ class Sequencer:
             orders += self._count(key, ballot, None)
         return orders
 
-    def lose_caller(self, caller: str, last: int) -> list[Order]:
-        """Note that no call of a caller's after the ticket `last` will reach the leader."""
-        self._lost_callers.add(caller)
-        orders = [Order(self._all, Turn(Action.DISOWN, (caller, last)))]
-        for key in [key for key in self._ballots if key[0] == caller]:
-            if not (ballot := self._ballots.pop(key)).is_decided:
-                voters = [rank for rank in ballot.ranks if rank not in ballot.missing]
-                orders.append(Order(voters, Turn(SKIP, key, 0, ORPHANED)))
+    def lose_caller(self, rank: int, caller: str, last: int) -> list[Order]:
+        """Note that no call of a caller's after the ticket `last` will reach a rank."""
+        self._last.setdefault(caller, {})[rank] = last
+        orders = [] if rank else [Order(self._all, Turn(Action.DISOWN, (caller, last)))]
+        for key, ballot in list(self._ballots.items()):
+            if key[0] == caller:
+                orders += self._count(key, ballot, None)
         return orders
 
-    def _skip_late(self, key: Key, rank: int) -> list[Order]:
-        return [Order((rank,), Turn(SKIP, key, 0, ORPHANED))]
-
     def _count(self, key: Key, ballot: _Ballot, objection: Failure | None) -> list[Order]:
+        for rank, last in self._last.get(key[0], {}).items():
+            if last < key[1] and rank in ballot.missing:
+                ballot.missing.remove(rank)
+                objection = objection or ORPHANED
         if not ballot.missing:
             del self._ballots[key]
         if ballot.is_decided or (ballot.missing and objection is None):

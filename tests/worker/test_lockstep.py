@@ -1,8 +1,12 @@
 """Groups in lockstep. Most ranks here only write down what they run, and so need no torch."""
 
 import asyncio
+import contextlib
 import os
+import sys
 import textwrap
+import time
+import types
 
 import numpy as np
 import pytest
@@ -284,6 +288,105 @@ async def test_without_lockstep_only_the_dead_rank_restarts_and_the_others_do_no
     assert await call[0] == [0]
     (tmp_path / "go").touch()
     assert await call == [[0], [1]]
+
+
+async def test_a_skipped_call_ends_no_other_calls_turn(runtime):
+    def slow(self, n):
+        self.log.append(("began", n))
+        time.sleep(0.002)
+        self.log.append(("ended", n))
+
+    async def skip(_, group):
+        for _ in range(200):
+            await al.cancel(group.note_async("skipped", al.put(1))[1])
+
+    group, other = await asyncio.gather(ranks(threads=2), al.spawn(Worker))
+    streams = [al.call(group, lambda s: (yield from (slow(s, n) for n in range(60)))) for _ in "ab"]
+    await al.call(other, skip, group)
+    assert [len(list(each[0])) for each in streams] == [60, 60]
+    steps = [entry[0] for entry in await one_log(group) if entry != "skipped"]
+    assert steps == ["began", "ended"] * 120
+
+
+async def test_a_rank_that_has_restarted_alone_as_the_process_group_was_made_restarts_all(runtime):
+    def join(self):
+        sys.modules["torch.distributed"] = types.SimpleNamespace(is_initialized=lambda: True)
+        return os._exit(1) if al.context().rank else self.kept[0].after("crashed").result()
+
+    witness = await al.spawn(Worker)
+    group = await al.options(max_restarts=1).spawn_group(Rank, 2, witness)
+    joining = al.call(group, join)
+    with pytest.raises(al.ActorDiedError):
+        await joining[1]
+    assert await group[1].about("restarts") == [1]
+    await witness.open("crashed")
+    await asyncio.gather(joining[0], return_exceptions=True)
+
+    async def has_restarted():
+        [restarts] = await asyncio.gather(group.about("restarts"), return_exceptions=True)
+        return restarts == [[1], [2]]
+
+    await eventually(has_restarted)
+    await drive(None, group, "a", rounds=5)
+    await one_log(group)
+
+
+async def test_with_threads_a_lost_argument_stops_all_ranks_and_a_call_to_itself_fails(runtime):
+    group, source = await asyncio.gather(ranks(threads=2), al.spawn(Worker))
+    await al.wait([array := source.array()])
+    await al.kill(source)
+    call = group.note("split", al.scatter([0, array]))
+    for ref, error in zip(call, (al.CallCancelledError, al.ObjectLostError), strict=True):
+        with pytest.raises(error):
+            await ref
+    assert await one_log(group) == []
+    with pytest.raises(RuntimeError, match="own group, which is in lockstep"):
+        await al.call(group, lambda _, group: group.pid().result(), group)
+
+
+async def test_a_generator_that_swallows_its_cancellation_ends_all_the_same(runtime):
+    async def stubborn(self):
+        while True:
+            yield
+            with contextlib.suppress(asyncio.CancelledError):
+                await self.after("never")
+
+    streams = al.call(await ranks(), stubborn)
+    await asyncio.gather(*map(anext, streams))
+    await al.cancel(streams)
+
+
+async def test_the_calls_that_a_caller_has_made_run_though_it_has_ended(runtime, tmp_path):
+    def call_and_go(_, group):
+        group[1].block(tmp_path / "began", tmp_path / "go")
+        [group.note(n) for n in range(3)]
+        return [al.stats(rank).result() and None for rank in group]
+
+    group, caller = await asyncio.gather(ranks(), al.spawn(Worker))
+    await al.call(caller, call_and_go, group)
+    await al.kill(caller)
+    (tmp_path / "go").touch()
+    await has_noted(group[1], 2)
+    assert await one_log(group) == [0, 1, 2]
+
+
+async def test_without_lockstep_a_dropped_stream_stops_waiting_for_its_argument(runtime):
+    group, source = await asyncio.gather(al.spawn_group(Rank, 2), al.spawn(Worker))
+    with source.after("never") as never:
+        kept = group.steps(al.scatter(["s", never]))[0]
+        assert await group[1].echo(1) == 1 and await anext(kept) == 0
+
+
+async def test_calls_to_a_rank_that_is_gone_fail_while_more_are_made(runtime):
+    group = await al.options(max_restarts=1).spawn_group(Rank, 2)
+    await group.pid()
+    await al.kill(group[1])
+    first, deadline = group.pid()[1], time.monotonic() + 20
+    while not first._slot.done and time.monotonic() < deadline:
+        group.pid()[1]._slot.mark_seen()
+    assert first._slot.done
+    with pytest.raises(al.ActorDiedError):
+        await first
 
 
 def test_the_option_is_checked():

@@ -30,13 +30,13 @@ class Rank:
     def receive(self, sender, message):
         if isinstance(message, Turn):
             self.queue.receive(message)
-        elif isinstance(message, Vote | Propose):
+        elif isinstance(message, Vote | Propose | tuple):
             self.model.lead(message)
         elif isinstance(message, Ticket):
             self.seen[sender] = message.number
             self.lanes[sender].append(message)
         elif message is None:
-            self.model.send(self.model.sequencer.lose_caller(sender, self.seen.get(sender, 0)))
+            self.tell((self.rank, sender, self.seen.get(sender, 0)))
         else:
             self.cancel(sender, message[0])
 
@@ -119,9 +119,8 @@ class Model:
             is_last = dies and random.random() < 0.4
             for rank in ranks[::-1][: random.randrange(len(ranks)) if is_last else None]:
                 self.links[caller, rank].append(ticket)
-            if dies:
-                self.doomed.add(key)
             if is_last:
+                self.doomed.add(key)
                 break
             for rank in ranks:
                 if random.random() < 0.1:
@@ -129,11 +128,14 @@ class Model:
                     self.links[caller, rank].append([ticket])
         if dies:
             self.has_lost_one = True
-            self.links[caller, 0].append(None)
+            for rank in range(size):
+                self.links[caller, rank].append(None)
 
     def lead(self, message):
         if isinstance(message, Vote):
             self.send(self.sequencer.vote(message))
+        elif isinstance(message, tuple):
+            self.send(self.sequencer.lose_caller(*message))
         else:
             self.send(self.sequencer.propose(message.ranks, message.turn))
 

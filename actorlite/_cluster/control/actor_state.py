@@ -107,6 +107,10 @@ class ActorState:
         self._max_restarts = self.restarts if final else self._max_restarts
         return True
 
+    def excuse(self) -> None:
+        """Allow one more restart, as the last has turned out to be of no use."""
+        self._max_restarts += 1
+
     def exited(self, who: str, facts: Cause, lifetime: float) -> None:
         """Note the end of the process `who`, of which its host knows the `facts`."""
         if self.phase is Phase.READY and lifetime > LONGEST_PAUSE:

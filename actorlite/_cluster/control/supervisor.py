@@ -87,7 +87,7 @@ class Supervisor:
     def _on_want_lockstep(self, link: Link, want: messages.WantLockstep) -> None:
         if (record := self._records.get(link.peer)) is not None:
             gang = record.gang
-            gang.in_lockstep = True
+            gang.enter_lockstep(since=self.links.io.loop.time() - want.age)
             if not gang.is_told and gang.restart is None:
                 gang.is_told = True
                 self.tasks.start(self._begin_lockstep, list(gang.records))
