@@ -3,7 +3,7 @@
 import enum
 import itertools
 import socket
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from time import monotonic
 from typing import Any
 
@@ -173,6 +173,13 @@ class SendBuffer:
         except BaseException:
             self._io.call(self._resume)
             raise
+
+    def send_together(self, messages: Sequence[Message]) -> None:
+        """Send several messages now, in one write. It is not for a thread that Ctrl-C can reach."""
+        with state_lock:
+            if not self.closed:
+                self._buffer += b"".join(map(frame, messages))
+                self.flush()
 
     def flush(self) -> None:
         with state_lock:

@@ -10,7 +10,7 @@ An urgent call takes no lane and no slot. A call to a group in lockstep also wai
 import asyncio
 import contextlib
 from collections import OrderedDict, deque
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterator
 from time import monotonic
 from typing import Any
 
@@ -34,6 +34,7 @@ from actorlite._worker.runner import Runner
 
 _STRAGGLERS = 1.0  # seconds that a stop waits for calls that other processes have already made
 _FEW = 8  # loans, which are all looked at after each message
+_RUN = 16  # calls that a leader decides at once
 _MOST_LOOKED_AT = 2048  # jobs, each time that the first of them has to wait for its turn
 _READ_BY_THE_LOOP: tuple[type, ...] = (
     messages.Credit,
@@ -269,6 +270,8 @@ class Mailbox:
                 if must_wait or not (is_here or job.is_ready()):
                     self._add_to_lane(job)
                     continue
+                if arrived and self.lockstep.may_decide_ahead:
+                    self.lockstep.decide_ahead(self._quick_run(job))
                 if not self.lockstep.has_turn(job):
                     if arrived and not self._must_all_wait(job):
                         self._add_to_lane(job)
@@ -278,6 +281,13 @@ class Mailbox:
                     return
             if not (is_next and is_here and runner.run_now(job)):
                 self._queue(job)
+
+    def _quick_run(self, first: Job) -> Iterator[Job]:
+        """Yield a job and those right behind it, while they are quick and in the same lane."""
+        for job in (first, *(self._arrived[n] for n in range(min(len(self._arrived), _RUN - 1)))):
+            if job.lane != first.lane or job.withdrawn or not self.runner.is_quick(job):
+                return
+            yield job
 
     def _must_all_wait(self, first: Job) -> bool:
         """Return whether every job that has arrived would only queue behind this one."""

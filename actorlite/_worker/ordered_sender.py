@@ -10,19 +10,20 @@ from actorlite._core.future import post
 from actorlite._data.objects import Objects
 from actorlite._errors import QueueFullError
 from actorlite._worker.job import Job
-from actorlite._worker.stream_sender import TURN, RunStep, StreamSender
+from actorlite._worker.stream_sender import RunStep, StreamSender
 
 # What a stream that nobody is reading may hold, while another rank's reader has it advance.
 MOST_UNREAD = 16_384
 MOST_UNREAD_BYTES = 256 << 20
 
 _MOST_STEPS = 32  # in one turn
+_ROUND_SECONDS = 0.004  # for a turn of each of the actor's calls, unless single steps take longer
 
 
 class OrderedSender(StreamSender):
     """Asks for steps while its own reader has room, and takes whichever steps any rank asks for.
 
-    A turn has as many steps as fit in about a millisecond, so quick steps share one message.
+    Quick steps share a turn, and so a message.
     """
 
     def __init__(
@@ -83,7 +84,8 @@ class OrderedSender(StreamSender):
 
     def _finish_turn(self) -> None:
         seconds, steps = monotonic() - self._began[0], self._steps - self._began[1]
-        fitting = int(steps * TURN / max(seconds, 1e-9))
+        share = _ROUND_SECONDS / max(len(self._objects.self_waits.calls), 1)
+        fitting = int(steps * share / max(seconds, 1e-9))
         self._stride = max(1, min(fitting, 2 * steps, _MOST_STEPS))
         if self.is_plain:
             self._end_turn()

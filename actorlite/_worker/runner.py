@@ -111,6 +111,10 @@ class Runner:
         """Return what is to run the steps of a plain generator, if the loop is not."""
         return None
 
+    def is_quick(self, job: Job) -> bool:
+        """Return whether it is for a plain method whose last call took less than a turn."""
+        return job.call.name in self._quick_and_plain and job.call.target is _METHOD
+
     def run_now(self, job: Job) -> bool:
         """Begin a job that needs no task. Call it outside any task, and if `is_free`."""
         call = job.call

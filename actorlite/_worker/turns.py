@@ -9,7 +9,7 @@ rank's `TurnQueue` takes them one at a time, so any two ranks do what they share
 3. The leader's vote alone decides a call that no other rank can be kept from running. The caller
    says so in its ticket, and hands it to the others' sockets first. That saves a round trip.
 4. A rank holds back its vote for a call while it has another to start. So a queued call can still
-   be cancelled, and one caller's calls keep their order.
+   be cancelled. The leader may decide a run of one caller's quick calls at once, to save messages.
 5. Any rank may *propose* the other turns, such as a generator's next steps. They name a total, so
    one that two ranks have proposed has its effect once.
 6. When a caller is lost, each rank says which of its calls it has. The others are skipped.
@@ -159,6 +159,15 @@ class TurnQueue:
             self._turns.appendleft(self._skipped.pop(key))
         elif self._is_disowned(key, ticket):
             self._turns.appendleft(Turn(SKIP, key, 0, ORPHANED))
+
+    def ready_ahead(self, caller: str, ticket: Ticket) -> Vote:
+        """Vote at once for a caller's next call, which the leader alone decides."""
+        self._ready[caller, ticket.number] = ticket
+        return Vote(caller, ticket, self._rank)
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self.current or self._turns or self._held or self._ready or self.is_released)
 
     def decline(self, caller: str, ticket: Ticket, why: Failure) -> Vote:
         """Vote against a call that has never been ready, and forget it."""

@@ -80,6 +80,21 @@ async def test_some_of_the_ranks_keep_one_order_while_the_leader_is_busy(runtime
     await blocked
 
 
+async def test_bursts_of_quick_calls_from_two_processes_run_in_one_order(runtime):
+    async def bursts(_, group, name):
+        for burst in range(10):
+            calls = [(group if n % 9 else group[:2]).note((name, burst, n)) for n in range(100)]
+            al.cancel(calls.pop(50))
+            group[0].echo(al.put(1))
+            await asyncio.gather(*calls)
+
+    group, other = await asyncio.gather(ranks(3), al.spawn(Worker))
+    await asyncio.gather(bursts(None, group, "a"), al.call(other, bursts, group, "b"))
+    log = await one_log(group[:2])
+    assert await group[2].notes() == [entry for entry in log if entry[2] % 9]
+    assert sorted(log, key=lambda entry: entry[0]) == sorted(log) and len(log) >= 1980
+
+
 async def test_calls_to_one_rank_keep_their_place_among_the_groups(runtime):
     group, source = await asyncio.gather(ranks(), al.spawn(Worker))
     calls = [group[1].note(0, source.after("go"))]
