@@ -89,9 +89,8 @@ def add(
             f"This would wait for ever: {method.function.__qualname__}() runs one batch at a time, "
             "and is awaiting itself."
         )
-    batcher.waiting[
-        call := BatchCall(args, kwargs, monotonic() + method.wait, batcher, deliver)
-    ] = None
+    call = BatchCall(args, kwargs, monotonic() + method.wait, batcher, deliver)
+    batcher.waiting[call] = None
     batcher.schedule()
     return call
 

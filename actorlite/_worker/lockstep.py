@@ -78,7 +78,7 @@ class Lockstep:
         self._refused: dict[str, int] = {}  # and to be refused here, by any thread
         self._begun = asyncio.Event()
         self._deferred: list[Callable[[], object]] = []  # until then
-        self._peers: list[Link] = []
+        self._peers: list[Link] = []  # to every rank in the leader, and elsewhere only to that
         self._sequencer = Sequencer(rank.size)
         self._inbox = deque[Turn]()
         self._queue = TurnQueue(rank.rank)
@@ -114,9 +114,7 @@ class Lockstep:
 
     def _on_begin(self, link: Link, begin: messages.BeginLockstep) -> None:
         with state_lock:
-            self._peers = [
-                self._links.to(peer) for peer in begin.peers[: 1 if self._rank else None]
-            ]
+            self._peers = list(map(self._links.to, begin.peers[:1] if self._rank else begin.peers))
         for each in list(self._links.by_peer.values()):
             if each.lost:
                 self._on_lost(each.peer)

@@ -147,19 +147,17 @@ class Mailbox:
             for index in call.promised:
                 self._objects.table.expect_promise(packed.refs[index], link)
             job = Job(link, call, id, len(packed.pickle), monotonic(), packed, admitted)
-        is_late = self._stopping and (self._refusing or link.peer in self._stoppers)
+        is_stopped = self._stopping and (self._refusing or link.peer in self._stoppers)
         has_room = len(self._jobs) < self._max_pending and self._nbytes < routing.MOST_BYTES
-        is_taken = not is_late and (has_room or call.urgent)
+        is_taken = not is_stopped and (has_room or call.urgent)
         if call.ticket is not None and self.lockstep is not None:
-            job.ticket, is_taken = (
-                call.ticket,
-                self.lockstep.admit(link.peer, call.ticket, is_taken),
-            )
+            job.ticket = call.ticket
+            is_taken = self.lockstep.admit(link.peer, call.ticket, is_taken)
         if is_taken:
             self._jobs[id], self._unanswered[id] = job, call.urgent
             self._nbytes += job.nbytes
             self._arrived.append(job)
-        elif is_late:
+        elif is_stopped:
             text = f"{self._name} has been stopped, and refused {call.name}(). Spawn a new actor."
             if self.is_terminated:
                 text = (

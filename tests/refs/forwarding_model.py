@@ -227,7 +227,7 @@ class Process:
         refs = tuple(self.handles[name] for name in plan.takes)
         arguments = Arguments(Packed(b"", refs), tuple(enumerate(range(len(refs)))))
         signature = Signature(Target.METHOD, plan.name, plan.name, ())
-        transmit(self, number, slot, signature, arguments, self.links.to(plan.actor))
+        transmit(self, number, slot, signature, arguments, None, self.links.to(plan.actor))
 
     def drop(self, name):
         slot = self.handles.pop(name)._slot
