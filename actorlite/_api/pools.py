@@ -38,7 +38,7 @@ class Pool(Generic[A]):
             hint = " Await the spawn first." * isinstance(members, Operation)
             kind = type(members).__name__
             raise TypeError(f"al.Pool() takes a group, or a list of members, not {kind}.{hint}")
-        self._balancer = Balancer([], checks.limit("max_in_flight", max_in_flight, least=1))
+        self._balancer = Balancer(checks.limit("max_in_flight", max_in_flight, least=1))
         self._retries = checks.whole("retries", retries)
         self._members: dict[Handle[A] | Group[A], Member] = {}  # `state_lock` guards it
         self._any = Balanced[A](self)

@@ -10,7 +10,7 @@
 """
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Protocol
 
 from actorlite._calls import routing
@@ -37,10 +37,10 @@ def empty() -> ActorDiedError:
 class Member:
     """Is one actor or one group, as a pool sees it."""
 
-    def __init__(self, actors: list[Actor], is_group: bool, has_ended: bool = False) -> None:
+    def __init__(self, actors: list[Actor], is_group: bool) -> None:
         self.actors = actors
         self.is_group = is_group
-        self.has_ended = has_ended  # as the pool's sender knew, since we would find out too late
+        self.has_ended = False  # as the pool's sender knew, since we would find out too late
         self.methods: dict[str, Signature | GroupCall] = {}
         self.calls: set[object] = set()  # the pool's, in flight
         self.pauses = 0
@@ -81,8 +81,8 @@ class Waiting(Protocol):
 class Balancer:
     """Is safe on any thread, as `state_lock` guards it and its members."""
 
-    def __init__(self, members: Iterable[Member], max_in_flight: int | None) -> None:
-        self.members = list(members)
+    def __init__(self, max_in_flight: int | None) -> None:
+        self.members: list[Member] = []
         self.max_in_flight = max_in_flight
         self._sent = 0
         self._waiting = OrderedDict[Waiting, None]()

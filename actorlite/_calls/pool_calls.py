@@ -80,10 +80,9 @@ def call(process: Process, balancer: Balancer, plan: Plan, retries: int) -> Any:
         if not balancer.members:
             raise balancing.empty()
         member, urgent = None, plan.signature.urgent
-        is_ready = not plan.unfinished(process)
-        if is_ready or urgent or balancer.max_in_flight is None:
+        if urgent or balancer.max_in_flight is None or not plan.unfinished(process):
             member = balancer.choose(process, urgent)
-        if member is not None and member.is_group and not is_ready:
+        if member is not None and member.is_group and plan.unfinished(process):
             member = None
         if member is not None and not (retries or member.is_group):
             sent = plan.send(process, member)

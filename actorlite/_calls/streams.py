@@ -20,6 +20,7 @@ from actorlite._errors import (
     Unsendable,
 )
 from actorlite._refs.ref import Packed, Ref, ResultSlot
+from actorlite._refs.table import Arrival
 from actorlite._rpc.buffers import ReceiveBuffer
 from actorlite._rpc.link import Link
 from actorlite._rpc.messages import Credit, Item
@@ -37,7 +38,7 @@ class StreamBuffer(ResultSlot):
     def __init__(self, call: str, ahead: int) -> None:
         super().__init__(call)
         self.credit_every = max(ahead // 2, 1)  # items
-        self.items = deque[tuple[Packed, Future[None] | None]]()  # and see `RefTable.accept`
+        self.items = deque[Arrival]()
         self.signal: Future[None] = settled(None)  # the reader replaces it before it waits
         self.link: Link | None = None
 

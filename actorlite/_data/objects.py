@@ -30,7 +30,7 @@ from actorlite._errors import (
     Unsendable,
 )
 from actorlite._refs.forwarding import Forwarder
-from actorlite._refs.ref import Packed, Ref, ResultSlot
+from actorlite._refs.ref import Lifetime, Packed, Ref, ResultSlot
 from actorlite._rpc import addresses, watchdog
 from actorlite._rpc.dispatch import LinkTable
 from actorlite._rpc.link import Link
@@ -204,6 +204,12 @@ class Objects:
         slot = ResultSlot()
         slot.settle(packed)
         return Ref(self.reader, (self.links.me, -self.links.next_id()), slot)
+
+    def token(self, on_end: Callable[[int], object]) -> Ref[Any]:
+        """Make a ref with no value. Once no process has it, the I/O thread is given its number."""
+        number, slot = -self.links.next_id(), Lifetime()
+        slot.close = partial(self.links.io.call, on_end, number)
+        return Ref(self.reader, (self.links.me, number), slot)
 
     def revoke(self, ref: Ref[Any], timeout: float | None) -> Future[None]:
         owner, number = ref._id

@@ -14,9 +14,10 @@ from actorlite._errors import (
     StoreFullError,
     TransferError,
 )
-from actorlite._queues.service import Arrival, Service
+from actorlite._queues.service import Service
 from actorlite._refs.counting import Journal
 from actorlite._refs.ref import Packed, Ref
+from actorlite._refs.table import Arrival
 from actorlite._rpc.link import Link, Request
 from actorlite._rpc.messages import Cause, Confirm, Dequeue, Enqueue, GiveUp
 

@@ -3,7 +3,6 @@
 import math
 import numbers
 from collections.abc import AsyncIterator, Callable, Iterator
-from functools import partial
 from operator import itemgetter
 from typing import Any, Generic, TypeVar
 
@@ -18,7 +17,7 @@ from actorlite._errors import ActorDiedError, QueueClosedError
 from actorlite._queues import service
 from actorlite._queues.operations import Address, Get, Put, QueueRequest, ValueOf
 from actorlite._queues.state import QueueState
-from actorlite._refs.ref import Lifetime, Ref
+from actorlite._refs.ref import Ref
 from actorlite._rpc.link import BestEffortRequest
 from actorlite._rpc.messages import AskQueue, CloseQueue
 
@@ -142,10 +141,9 @@ class Queue(Generic[T]):
         mine = service.of(process)
         with state_lock:
             if self._token is None:
-                number, slot = -process.links.next_id(), Lifetime()
-                slot.close = partial(process.io.call, mine.forget, number)
-                mine.queues[number] = QueueState(self._maxsize)
-                self._token = Ref(process.objects.reader, (process.links.me, number), slot)
+                token = process.objects.token(mine.forget)
+                mine.queues[token._id[1]] = QueueState(self._maxsize)
+                self._token = token
         if self._token._resolver is not process.objects.reader:
             raise ActorDiedError("This queue's runtime has been shut down. Make a new one.")
         home, number = self._token._id

@@ -10,17 +10,15 @@ from functools import partial
 from typing import Any
 
 from actorlite._calls.process import Process
-from actorlite._core.future import Future
 from actorlite._core.lock import state_lock
 from actorlite._errors import QueueClosedError
 from actorlite._queues.state import Asker, QueueState
 from actorlite._refs.ref import Packed
+from actorlite._refs.table import Arrival
 from actorlite._rpc import messages
 from actorlite._rpc.buffers import ReceiveBuffer
 from actorlite._rpc.link import Link
 from actorlite._rpc.messages import Dequeue, Dequeued, Enqueue, Enqueued
-
-Arrival = tuple[Packed, Future[None] | None]  # see `RefTable.accept`
 
 _CONFIRM_SECONDS = 0.005  # for which a getter's confirmation waits for its next request
 

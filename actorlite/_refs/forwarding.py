@@ -19,10 +19,9 @@ from typing import Any
 
 import msgspec
 
-from actorlite._core.future import Future
 from actorlite._core.lock import state_lock
 from actorlite._refs.ref import Packed, Ref, ResultSlot
-from actorlite._refs.table import RefTable
+from actorlite._refs.table import Arrival, RefTable
 from actorlite._rpc.dispatch import LinkTable
 from actorlite._rpc.link import Link
 from actorlite._rpc.messages import (
@@ -43,8 +42,6 @@ _KEPT, _LARGEST_KEPT = 32, 128 << 10
 _LOAN_SECONDS = 0.02  # and up to twice that
 _EARLY_SECONDS = 1.0  # at most
 
-_Arrival = tuple[Packed, Future[None] | None]  # see `RefTable.accept`
-
 
 class Forwarder:
     """Plays all three parts for one process. Threads share it through single operations."""
@@ -54,7 +51,7 @@ class Forwarder:
         self._links = links
         self._table = table
         self._kept = deque[tuple[RefId, Packed]](maxlen=_KEPT)
-        self._early: dict[RefId, _Arrival] = {}  # by owner and loan; `state_lock` guards it
+        self._early: dict[RefId, Arrival] = {}  # by owner and loan; `state_lock` guards it
         self._made = deque[Loan]()  # by this process, lately
         self._due = 0  # how many of those were there at the last tick
         self._ticking = False

@@ -23,6 +23,8 @@ from actorlite._rpc.dispatch import LinkTable
 from actorlite._rpc.link import BestEffortRequest, Link
 from actorlite._rpc.messages import Failure, Fetch, Payload, Recall, RefId, Refused, Result, Value
 
+Arrival = tuple[Packed, Future[None] | None]  # a value, and any future to wait for before its use
+
 _ID_OF = operator.attrgetter("_id")
 _MOST_RELAYS = 16  # of one outcome that has not come yet
 _BATCH_SECONDS = 0.01  # for which `drop_soon` gathers refs
@@ -128,7 +130,7 @@ class RefTable:
         if any(unsent):
             self._links.io.call(undo)
 
-    def accept(self, peer: str, payload: Value) -> tuple[Packed, Future[None] | None]:
+    def accept(self, peer: str, payload: Value) -> Arrival:
         """Count a payload's refs, where no Ctrl-C comes. Return it with any future to wait for."""
         if isinstance(payload, bytes):
             return Packed(payload), None

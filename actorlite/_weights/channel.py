@@ -15,7 +15,7 @@ from actorlite._core.operation import Operation, nothing
 from actorlite._errors import (
     ObjectLostError,
 )
-from actorlite._refs.ref import Lifetime, Ref
+from actorlite._refs.ref import Ref
 from actorlite._rpc.link import BestEffortRequest
 from actorlite._rpc.messages import Close, RefId
 from actorlite_transports.arrays import libraries
@@ -143,10 +143,9 @@ class WeightChannel:
         mine = service.of(process)
         with state_lock:
             if self._token is None:
-                number, slot = -process.links.next_id(), Lifetime()
-                slot.close = partial(process.io.call, mine.table.close, number)
-                mine.table.open(number)
-                self._token = Ref(process.objects.reader, (process.links.me, number), slot)
+                token = process.objects.token(mine.table.close)
+                mine.table.open(token._id[1])
+                self._token = token
         if self._token._resolver is not process.objects.reader:
             raise ObjectLostError(
                 "This WeightChannel's runtime has been shut down. Make a new one."

@@ -22,7 +22,6 @@ from actorlite._core.future import Future, post
 from actorlite._core.lock import state_lock
 from actorlite._errors import CallCancelledError
 from actorlite._rpc import messages
-from actorlite._rpc.buffers import ReceiveBuffer, Take
 from actorlite._rpc.link import Link
 from actorlite._rpc.messages import Action, Boot, Failure, Propose, Refused, Ticket, Turn, Vote
 from actorlite._worker.job import Job
@@ -59,8 +58,12 @@ class Lockstep:
         boot: Boot,
         resume: Callable[[None], None],
         cancel: Callable[[Job], None],
+        is_taking: Callable[[], bool],
     ) -> None:
-        """`resume` calls `advance`, and then `has_turn` again. `cancel` calls `withdraw`."""
+        """`resume` calls `advance`, and then `has_turn` again. `cancel` calls `withdraw`.
+
+        `is_taking` says that the loop is acting on a message, and will then call `resume` itself.
+        """
         rank = boot.assignment.rank
         assert rank is not None
         self.is_on = False  # no further call is freed before `_begun`
@@ -68,7 +71,7 @@ class Lockstep:
         self._objects = process.objects
         self._loop = asyncio.get_running_loop()
         self._reader = links.waiter.reader_of(self._loop)
-        self._resume, self._cancel = resume, cancel
+        self._resume, self._cancel, self._is_taking = resume, cancel, is_taking
         self._name, self._ahead = boot.assignment.name, boot.stream_ahead
         self._rank, self._is_wanted = rank.rank, bool(rank.lockstep)
         # Any rank may have to make a call wait, or refuse it, and so must be asked.
@@ -89,13 +92,11 @@ class Lockstep:
         self._batch_counts = Counter[Key]()
         self._proposed: dict[tuple[Action, Key], Propose] = {}  # and not yet taken
         self._is_due = False  # `advance` is about to be called
-        self._is_taking = False  # likewise, by the loop that is reading
         links.handlers.update({Turn: self._on_turn, Vote: self._on_vote})
         links.handlers.update({Propose: self._on_propose, messages.Abandon: self._on_abandon})
         links.handlers[messages.HoldCalls] = self._on_hold
         links.handlers[messages.BeginLockstep] = self._on_begin
         links.on_lost.append(self._on_lost)
-        self.takers: dict[type, Take] = dict.fromkeys((Turn, Vote, Propose), self._take)
 
     # Going into lockstep
 
@@ -451,15 +452,6 @@ class Lockstep:
                 else:
                     self._inbox.append(turn)
 
-    def _take(self, link: Link, message: messages.Message, buffer: ReceiveBuffer) -> bool:
-        if taken := buffer.consume():
-            try:
-                self._is_taking = True
-                self._links.handlers[type(message)](link, message)
-            finally:
-                self._is_taking = False
-        return taken
-
     def _on_turn(self, link: Link, turn: Turn) -> None:
         if turn.action is Action.DISOWN:
             self._links.to(turn.key[0])  # if we have never heard from it, we now lose it too
@@ -481,7 +473,7 @@ class Lockstep:
 
     def _wake(self) -> None:
         with state_lock:  # which the loop holds while it takes messages
-            is_seen = self._is_taking
+            is_seen = self._is_taking()
         if self._inbox and not is_seen:
             post(self._loop, self._resume, None)
 

@@ -40,8 +40,11 @@ _READ_BY_THE_LOOP: tuple[type, ...] = (
     messages.Credit,
     messages.Forward,
     messages.Forwarded,
+    messages.Propose,
     messages.Release,
+    messages.Turn,
     messages.Verify,
+    messages.Vote,
 )
 
 
@@ -76,7 +79,9 @@ class Mailbox:
         self._taking = False  # the loop is acting on a message, and then looks at `_arrived`
         self.lockstep: Lockstep | None = None  # for a rank that is in lockstep, or may come to be
         if boot.assignment.rank is not None and boot.assignment.rank.lockstep is not False:
-            self.lockstep = Lockstep(process, boot, self._resume, self._cancel)
+            self.lockstep = Lockstep(
+                process, boot, self._resume, self._cancel, lambda: self._taking
+            )
         parts = process, boot, self.lockstep, self._spawn, self._count_finished
         if boot.threads is None:
             self.runner = Runner(*parts)
@@ -97,10 +102,7 @@ class Mailbox:
         others = dict.fromkeys(_READ_BY_THE_LOOP, self._take_other)
         reader.takers = {**reader.takers, **others, Call: self._take_call}
         links.poller.more_takers.append(reader.takers)
-        reader.after_read = self._queue_arrived
-        if self.lockstep is not None:
-            reader.takers |= self.lockstep.takers
-            reader.after_read = self._resume
+        reader.after_read = self._queue_arrived if self.lockstep is None else self._resume
         reader.attach()
 
     @property
