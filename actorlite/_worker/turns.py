@@ -146,7 +146,12 @@ class TurnQueue:
         return ticket.needs_all_votes or not self._rank
 
     def receive(self, turn: Turn) -> None:
-        self._turns.append(turn)
+        # A SKIP can come after the START of its caller's next call, which waits here behind that
+        # one. So it goes first, unless it is for a second vote on a call.
+        if turn.action is SKIP and all(each.key != turn.key for each in self._turns):
+            self._turns.appendleft(turn)
+        else:
+            self._turns.append(turn)
         self._starts += turn.action is START
 
     def ready(self, caller: str, ticket: Ticket) -> None:

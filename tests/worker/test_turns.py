@@ -19,6 +19,7 @@ class Rank:
         self.lanes = defaultdict(deque)
         self.seen, self.ready, self.cancelled = {}, set(), set()
         self.streams = {}  # the steps that each open one has taken
+        self.dropped = deque()
         self.log = []
 
     def tell(self, message):
@@ -47,9 +48,16 @@ class Rank:
             self.tell(self.queue.withdraw(key, WHY))
         elif ticket in self.lanes[caller] and self.queue.votes_on(ticket):
             self.lanes[caller].remove(ticket)
-            self.tell(self.queue.decline(caller, ticket, WHY))
+            self.dropped.append((caller, ticket))
+
+    def decline(self):
+        """A rank votes against a call some time after it has dropped it."""
+        self.tell(self.queue.decline(*self.dropped.popleft(), WHY))
+        return True
 
     def moves(self):
+        if self.dropped:
+            yield self.decline
         for caller, lane in self.lanes.items():
             if lane and (caller, lane[0].number) not in self.ready:
                 yield lambda caller=caller, lane=lane: self.get_ready(caller, lane[0])
