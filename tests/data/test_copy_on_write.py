@@ -31,6 +31,15 @@ async def replace_freed_objects(producer):
     await stores(producer, 0), await al.trim(producer)
 
 
+async def holds_nothing(reader):
+    """The helper that has delivered a value has it too, until that thread next gets the GIL."""
+
+    async def check():
+        return (await al.stats(reader)).held_bytes == 0
+
+    await eventually(check)
+
+
 @pytest.mark.parametrize("make", ["array", "tensor"])
 async def test_each_read_is_writable_and_disturbs_no_other(runtime, make):
     producer = await al.spawn(Worker)
@@ -75,7 +84,7 @@ async def test_what_a_reader_holds_counts_as_its_own_and_not_the_producers(runti
     assert (await al.stats(reader)).held_bytes == 8 * MIB
     assert await al.call(reader, lambda self: [a.mean() for a in self.kept]) == list(range(8))
     await reader.forget()
-    assert (await al.stats(reader)).held_bytes == 0
+    await holds_nothing(reader)
     await al.trim(reader), await al.trim(producer)
     assert slab_bytes(await producer.pid(), await reader.pid()) == 0
 
@@ -85,7 +94,7 @@ async def test_held_bytes_counts_copies_and_views_too(runtime):
     kept = [await al.get(ref, transport="tcp"), await al.get(ref, view=True)]
     assert (await al.stats()).held_bytes == 2 * MIB
     kept.clear()
-    assert (await al.stats()).held_bytes == 0
+    await holds_nothing(None)
 
 
 async def test_eight_readers_of_one_object_use_its_memory_once(runtime):
