@@ -43,13 +43,15 @@ from actorlite._queues.queue import Queue
 from actorlite._refs.ref import Ref
 from actorlite._rpc.messages import Bundle, Gpu
 from actorlite._weights.channel import WeightChannel
+from actorlite._weights.shards import Shard
+from actorlite._weights.weight_version import WeightVersion
 from actorlite._worker.context import context
 
 __all__ = [
     "ActorDiedError", "ActorExit", "ActorliteError", "Bundle", "CallCancelledError", "Gpu", "Group",
     "Handle", "ObjectLostError", "PlacementError", "PlacementGroup", "Pool", "Queue",
     "QueueClosedError", "QueueFullError", "Ref", "RemoteError", "SerializationError",
-    "StoreFullError", "Stream", "TransferError", "WeightChannel",
+    "Shard", "StoreFullError", "Stream", "TransferError", "WeightChannel", "WeightVersion",
     "as_completed", "balance", "batch", "by_ref", "call", "cancel", "cluster", "connect", "context",
     "empty", "gather", "get", "kill", "lookup", "options", "placement_group",
     "prometheus_collector", "put", "revoke", "scatter", "shutdown", "spawn", "spawn_group", "start",

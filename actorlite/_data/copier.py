@@ -2,24 +2,26 @@
 
 import bisect
 import contextlib
+import itertools
 import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 from actorlite._core import timeline
+from actorlite._data import plans
 from actorlite._data.descriptors import BufferDescriptor, Chunk
 from actorlite._data.destinations import Destination
-from actorlite._data.plans import Copy, CopyPlan, Detour, Run
+from actorlite._data.plans import Copy, CopyPlan, Move, Packing, Run
 from actorlite._errors import RouteRefused
 from actorlite._rpc.messages import Staged
-from actorlite_transports.arrays import tensors
+from actorlite_transports.arrays import libraries, tensors
 from actorlite_transports.arrays.libraries import Buffer
 from actorlite_transports.errors import Unavailable
 from actorlite_transports.interface import Export, Pair, Range, Transport
 from actorlite_transports.memory import cuda, layout
 from actorlite_transports.memory.arena import Arena
 from actorlite_transports.memory.batch import Batch
-from actorlite_transports.memory.layout import Lane
+from actorlite_transports.memory.layout import Lane, Layout, Library
 from actorlite_transports.memory.region import Region
 from actorlite_transports.registry import Route
 
@@ -27,6 +29,8 @@ from actorlite_transports.registry import Route
 # two processes take turns on it, and each turn costs a fraction of a millisecond.
 STAGED_ON_HOST = 64 << 20
 STAGED_ON_GPU = 128 << 20
+SCRATCH = 16 << 20  # holds a detour's pieces, if the library cannot read them where they are
+_MOST_SETS_OF_VIEWS = 3  # that a plan keeps; snapshots take turns in a few places
 
 Copies = Mapping[int, Sequence[Copy]]  # by buffer
 Moved = Iterable[tuple[str, int]]  # (route, nbytes)
@@ -53,8 +57,8 @@ class Step(NamedTuple):
     leg: Leg
     copies: Copies  # if the route is not staged
     window: _Window  # if it is
-    detour: Detour | None = None  # its targets are then offsets in the scratch tensor
-    ends_detour: bool = False
+    scratch: Packing | None = None  # its targets are then offsets in that
+    detours: Sequence[Move] = ()  # that follow, from the scratch memory or else from the mapping
 
 
 class Copier:
@@ -71,6 +75,7 @@ class Copier:
         self._arena = arena
         self._regions: dict[Route, dict[int, Region]] = {}  # mappings, by buffer
         self._plan = CopyPlan()
+        self._scratch: tuple[Packing, Buffer] | None = None
         self._fences: list[cuda.Fence] = []
         self._in_use: list[object] = []  # by the copies that those fences follow
 
@@ -96,41 +101,47 @@ class Copier:
         return regions[buffer]
 
     def steps(self, plan: CopyPlan, legs: Sequence[Leg]) -> list[Step]:
-        """Cut the plan into steps. Detours come one at a time, so they take one tensor's memory."""
+        """Cut the plan into steps, each of which needs one scratch buffer at most."""
         self._plan, steps = plan, []
         for leg in legs:
             planned = plan.copies.get(leg.lane, {})
             if copies := {n: planned[n] for n in leg.buffers if planned.get(n)}:
                 steps += _cut(leg, copies, None)
-        leg_of = {(leg.lane, n): leg for leg in legs for n in leg.buffers} if plan.detours else {}
-        for detour in plan.detours:
-            _, start, nbytes, buffer, offset = detour.chunk
-            leg = leg_of[detour.target.layout.lane, buffer]
-            *earlier, last = _cut(leg, {buffer: [Copy(offset, start, nbytes)]}, detour)
-            steps += [*earlier, last._replace(ends_detour=True)]
+            by_buffer = plan.detours.get(leg.lane, {})
+            if not (detours := [move for n in leg.buffers for move in by_buffer.get(n, ())]):
+                continue
+            if self.is_in_reach(leg):
+                steps.append(Step(leg, {}, [], None, detours))
+                continue
+            if (key := (leg.lane, "scratch", *leg.buffers)) not in plan.batches:
+                plan.batches[key] = list(plans.pack(detours, SCRATCH))
+            for scratch in plan.batches[key]:
+                *earlier, last = _cut(leg, scratch.copies, scratch)
+                steps += [*earlier, last._replace(detours=scratch.moves)]
         return steps
 
     def run(self, step: Step, staged: Staged | None) -> None:
         """Make a step's copies, or on a GPU queue them."""
-        leg, destination, began = step.leg, self._destination, timeline.on and timeline.now()
-        base = 0 if step.detour is None else destination.scratch(step.detour)
+        leg, scratch, began = step.leg, step.scratch, timeline.on and timeline.now()
+        base = 0 if scratch is None else self._scratch_for(leg.lane, scratch).address
         if staged is not None:
             self._copy_window(step, staged, base)
+        elif not step.copies:
+            self._detour_in_place(leg, step.detours)
         elif self._transports[leg.route.name].maps:
             self._copy_mapped(step, base)
-        elif step.detour is None and leg.lane.gpu is not None and leg.route.lands_on is not None:
+        elif scratch is None and leg.lane.gpu is not None and leg.route.lands_on is not None:
             self._submit_prepared(step)
         else:
             for buffer, copies in step.copies.items():
                 runs = _shifted(_runs(copies), self.buffers[buffer].offset, base)
                 self._submit(leg, self._export(leg, buffer), runs)
-        if step.detour is not None and step.ends_detour:
-            destination.arrived(step.detour)
-        if step.detour is not None and leg.lane.gpu is not None:
-            self._fence(leg.lane, None)
+        if scratch is not None and step.detours:
+            self._unpack(leg.lane, scratch)
         if began:
             nbytes = sum(c.nbytes * c.rows for copies in step.copies.values() for c in copies)
             nbytes += sum(entry[3] for entry in step.window)
+            nbytes += 0 if scratch else sum(move.piece.nbytes for move in step.detours)
             timeline.add("transfer", leg.route.name, began, bytes=nbytes, source=self._peer)
 
     def clone(self, plan: CopyPlan, chunks: Sequence[Chunk], sources: Mapping[int, Buffer]) -> None:
@@ -146,16 +157,16 @@ class Copier:
             offset, _, address = places[buffer][at]
             return address + run[0] - offset, run[1], run[2]
 
-        for lane, planned in plan.copies.items():
+        def copy(lane: Lane, planned: Copies, base: int) -> None:
             runs = (here(n, run) for n, copies in planned.items() for run in _runs(copies))
-            self._run_batch(lane, _batch(lane, lane.gpu, runs), 0, 0, None)
-        for detour in plan.detours:
-            (tensor, start, nbytes, _, _), lane = detour.chunk, detour.target.layout.lane
-            whole = _batch(lane, lane.gpu, [(start, start, nbytes)])
-            self._run_batch(
-                lane, whole, self._destination.scratch(detour), sources[tensor].address, None
-            )
-            self._destination.arrived(detour)
+            self._run_batch(lane, _batch(lane, lane.gpu, runs), base, 0, None)
+
+        for lane, planned in plan.copies.items():
+            copy(lane, planned, 0)
+        for lane, by_buffer in plan.detours.items():
+            for scratch in plans.pack(itertools.chain(*by_buffer.values()), SCRATCH):
+                copy(lane, scratch.copies, self._scratch_for(lane, scratch).address)
+                self._unpack(lane, scratch)
 
     def moved(self, legs: Sequence[Leg]) -> Moved:
         """Yield the bytes of tensors that the plan has moved by each leg."""
@@ -173,7 +184,47 @@ class Copier:
     def close(self) -> None:
         """Let go of the destination, and of the producer's memory."""
         self._regions.clear()
+        self._scratch = None
         del self._destination
+
+    def is_in_reach(self, leg: Leg) -> bool:
+        """Return whether the lane's library can take the producer's memory for its own."""
+        is_mapped = self._transports[leg.route.name].maps and not leg.route.staged
+        return is_mapped and leg.pair.source_gpu == leg.lane.gpu
+
+    def _scratch_for(self, lane: Lane, packing: Packing) -> Buffer:
+        if self._scratch is None or self._scratch[0] is not packing:
+            name, size = cast(Library, lane.library), packing.size
+            row, streams = (
+                Layout(name, "uint8", (size,), (1,), size, lane.gpu),
+                self._destination.streams,
+            )
+            self._scratch = packing, tensors.allocate(row, streams, self._arena)
+        return self._scratch[1]
+
+    def _unpack(self, lane: Lane, packing: Packing) -> None:
+        """Make the detours out of the scratch memory, now that it is filled."""
+        scratch, self._scratch = self._scratch_for(lane, packing), None
+        views = [_view(move, scratch.address, scratch) for move in packing.moves]
+        self._write(lane, packing.moves, views)
+
+    def _detour_in_place(self, leg: Leg, detours: Sequence[Move]) -> None:
+        """Make detours straight from the mappings. Their views are kept by address."""
+        starts = {n: self.region(leg, n).address + self.buffers[n].offset for n in leg.buffers}
+        known = self._plan.batches.setdefault((leg.lane, "views", leg.buffers[0]), {})
+        if (views := known.get(key := tuple(starts.items()))) is None:
+            if len(known) >= _MOST_SETS_OF_VIEWS:
+                known.clear()
+            views = known[key] = [_view(move, starts[move.buffer], None) for move in detours]
+        self._write(leg.lane, detours, views)
+
+    def _write(self, lane: Lane, detours: Sequence[Move], views: list[Any]) -> None:
+        pairs = zip(detours, views, strict=True)
+        try:
+            self._destination.write(lane, ((m.target, m.piece.corner, m.role, v) for m, v in pairs))
+        finally:
+            if lane.gpu is not None:
+                self._fence(lane, None)
 
     def _export(self, leg: Leg, buffer: int) -> Export:
         described, handle = self.buffers[buffer], self.handles[buffer, leg.route.name]
@@ -195,14 +246,13 @@ class Copier:
         ]
         first = starts[0]
         shape = list(step.copies), [start - first for start in starts]
-        key = leg.lane, leg.route, shape[0][0]
-        known, batch = (None, None) if step.detour else self._plan.batches.get(key, (None, None))
+        key, batches = (leg.lane, leg.route, shape[0][0]), (step.scratch or self._plan).batches
+        known, batch = batches.get(key, (None, None))
         if batch is None or known != shape:
             pairs = zip(shape[1], step.copies.values(), strict=True)
             runs = (run for start, copies in pairs for run in _shifted(_runs(copies), start, 0))
             batch = _batch(leg.lane, regions[shape[0][0]].gpu, runs)
-            if step.detour is None:
-                self._plan.batches[key] = shape, batch
+            batches[key] = shape, batch
         self._run_batch(leg.lane, batch, base, first, None)
 
     def _submit_prepared(self, step: Step) -> None:
@@ -287,12 +337,21 @@ def _shifted(runs: Iterable[Run], source: int, target: int) -> Iterator[Run]:
     return ((source + of, target + at, nbytes) for of, at, nbytes in runs)
 
 
-def _cut(leg: Leg, copies: Copies, detour: Detour | None) -> list[Step]:
+def _view(move: Move, buffer: int, keep: object) -> Any:
+    """Return a tensor of a move's piece, given the address of its buffer."""
+    piece = move.piece
+    (name, gpu), span = piece.lane, piece.stop - piece.start
+    row = Layout(cast(Library, name), piece.dtype, (span // piece.itemsize,), (1,), span, gpu)
+    tensor = tensors.over(row, buffer + move.offset + piece.start, keep).tensor
+    return libraries.BY_NAME[name].strided(tensor, piece.shape, piece.strides)
+
+
+def _cut(leg: Leg, copies: Copies, scratch: Packing | None) -> list[Step]:
     if not leg.route.staged:
-        return [Step(leg, copies, [], detour)]
+        return [Step(leg, copies, [], scratch)]
     runs = ((buffer, *run) for buffer, its in copies.items() for run in _runs(its))
     size = STAGED_ON_HOST if leg.route.lands_on is None else STAGED_ON_GPU
-    return [Step(leg, {}, window, detour) for window in _windows(runs, size)]
+    return [Step(leg, {}, window, scratch) for window in _windows(runs, size)]
 
 
 def _windows(runs: Iterable[tuple[int, int, int, int]], size: int) -> Iterator[_Window]:

@@ -1,10 +1,10 @@
 """Defines where a transfer puts what it reads: in new tensors, or in the user's own."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from actorlite._data.descriptors import Chunk, Descriptor
-from actorlite._data.plans import Copy, CopyPlan, Detour, Planner, Role, Target
+from actorlite._data.plans import Copy, CopyPlan, Overlaps, Role, Target
 from actorlite_transports.arrays import libraries, tensors
 from actorlite_transports.arrays.libraries import Buffer
 from actorlite_transports.arrays.streams import Streams
@@ -19,6 +19,8 @@ Wanted = Mapping[Lane, Collection[int]]  # the buffers that each lane reads
 # Given a lane, a buffer and some (start, stop) in it: the address here of each, and what keeps it.
 # Those that it leaves out, or gives None for, have to be copied.
 Viewer = Callable[[Lane, int, list[Span]], Sequence[tuple[int, object] | None]]
+# A target, the index in it at which a piece begins, the target's role, and a tensor of the piece.
+Write = tuple[Target, tuple[int, ...], Role, Any]
 
 LARGEST_COPIED = 256 << 10  # of an object's large host tensors. More are mapped copy-on-write.
 
@@ -44,6 +46,7 @@ class Destination:
 
     streams: Streams  # those that were current when the read was asked for
     views = False  # it would rather have the producer's memory itself
+    is_counted = True  # its bytes count as received
 
     def prepare(self, descriptor: Descriptor) -> Wanted:
         """Check the source, before anything is written, and say what is wanted of it."""
@@ -53,12 +56,9 @@ class Destination:
         """Allocate what is to be filled, and return the copies that fill it."""
         raise NotImplementedError
 
-    def scratch(self, detour: Detour) -> int:
-        """Return the address of the scratch tensor that a detour's chunk is part of."""
+    def write(self, lane: Lane, writes: Iterable[Write]) -> None:
+        """Have the lane's library make some detours, or on a GPU queue them."""
         raise NotImplementedError
-
-    def arrived(self, detour: Detour) -> None:
-        """Note that a detour's chunk has been copied, or is queued."""
 
     def finish(self) -> None:
         """Note that every copy has been made, or is queued."""
@@ -151,47 +151,44 @@ class NewTensors(Destination):
 class InPlace(Destination):
     """Fills the user's tensors. A subclass matches them with the source's, and has them planned."""
 
-    planner: Planner
+    overlaps: Overlaps
     names: Sequence[str]  # of the targets, by position
-    tensors: Sequence[Any]  # likewise
+    tensors: Sequence[Any] | Mapping[int, Any]  # likewise
 
     def __init__(self, streams: Streams) -> None:
         self.streams = streams
-        self._scratch: dict[int, Buffer] = {}  # by position, until all of a tensor has come
-        self._to_check: list[tuple[Target, Buffer]] = []
+        self._to_check: list[tuple[Target, Any, Any]] = []  # with a view of it, and what it must be
 
-    def scratch(self, detour: Detour) -> int:
-        position, (library, gpu) = detour.target.position, detour.target.layout.lane
-        if position not in self._scratch:
-            layout = tensors.moved(detour.layout, gpu, library)
-            self._scratch[position] = tensors.allocate(layout, self.streams)
-        return self._scratch[position].address
-
-    def arrived(self, detour: Detour) -> None:
-        _, start, nbytes, _, _ = detour.chunk
-        if start + nbytes == detour.layout.nbytes:
-            self.write(detour.target, detour.role, self._scratch.pop(detour.target.position))
-
-    def write(self, target: Target, role: Role, source: Buffer) -> None:
-        if role in (Role.WRITE, Role.WRITE_AND_CHECK):
-            tensor = Buffer(target.layout, target.address, self.tensors[target.position])
-            tensors.assign(tensor, source.tensor, self.streams)
-        if role in (Role.CHECK, Role.WRITE_AND_CHECK):
-            self._to_check.append((target, source))
+    def write(self, lane: Lane, writes: Iterable[Write]) -> None:
+        library = libraries.BY_NAME[lane.library]
+        library.assign(self._pairs(writes), tensors.stream_for(lane, self.streams))
 
     def check_shared_memory(self) -> None:
         """Once all is written, raise ValueError if targets that share memory got unequal values."""
         to_check, self._to_check = self._to_check, []
-        for target, source in to_check:
+        for target, view, expected in to_check:
             library = libraries.BY_NAME[target.layout.library]
-            stream = tensors.stream_for(target.layout, self.streams)
-            if not library.same_bits(self.tensors[target.position], source.tensor, stream):
-                rival = self.names[self.planner.rivals[target.position]]
+            if not library.same_bits(
+                view, expected, tensors.stream_for(target.layout, self.streams)
+            ):
+                rival = self.names[self.overlaps.rivals[target.position]]
                 raise ValueError(
                     f"{self.names[target.position]} and {rival} share memory in the target, and "
                     "the source has different values for them. Untie them in the target. It is now "
                     "partly written."
                 )
+
+    def _pairs(self, writes: Iterable[Write]) -> Iterator[tuple[Any, Any]]:
+        for target, corner, role, source in writes:
+            view, shape = self.tensors[target.position], tuple(source.shape)
+            if shape != target.layout.shape:
+                view = view[tuple(slice(at, at + n) for at, n in zip(corner, shape, strict=True))]
+            if role in (Role.WRITE, Role.WRITE_AND_CHECK):
+                yield view, source
+            if role in (Role.CHECK, Role.WRITE_AND_CHECK):  # the source may not last until then
+                expected = tensors.allocate(target.layout.resized(shape), self.streams).tensor
+                self._to_check.append((target, view, expected))
+                yield expected, source
 
 
 def target_of(position: int, name: str, tensor: Any) -> Target:

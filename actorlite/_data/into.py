@@ -4,7 +4,7 @@ from collections.abc import Mapping, MutableMapping
 from typing import Any
 
 from actorlite._core.text import listing
-from actorlite._serialize.modules import ModuleState, is_module, state_of
+from actorlite._serialize.modules import ModuleState, hand_over_extra_state, is_module, state_of
 from actorlite._serialize.outline import has_tensors
 from actorlite._serialize.pickling import Placeholder
 from actorlite_transports.arrays import libraries
@@ -42,7 +42,7 @@ class Match:
         for container, key, value in self._plain:
             container[key] = value
         for state in self._modules:
-            state.set_extra_state(streams)
+            hand_over_extra_state(state.setters, state, streams)
 
     def _match(self, value: Any, into: Any, path: str) -> None:
         if type(value) is Placeholder:

@@ -6,17 +6,23 @@ a plan serves for as long as its source has the same layout and its targets stay
 
 import enum
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import math
+import operator
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from actorlite._data.descriptors import Chunk
-from actorlite_transports.memory.layout import Lane, Layout
+import msgspec
 
-# Narrower rows cost more to copy one by one than a detour through a scratch tensor does.
+from actorlite._data.descriptors import Chunk
+from actorlite_transports.memory.layout import Lane, Layout, round_up
+
+# Narrower rows cost more to copy one by one than it costs to have the library copy them.
 NARROWEST_ROW = 32 << 10
 _MOST_COMPARED = 64  # of targets whose spans overlap; more than that are all taken to overlap
 
 Run = tuple[int, int, int]  # (source offset, target address, nbytes)
+
+_new = tuple.__new__  # a third of the cost of calling a named tuple's class
 
 
 class Copy(NamedTuple):
@@ -54,23 +60,73 @@ class Role(enum.Enum):
     WRITE_AND_CHECK = enum.auto()  # it partly overlaps others, which must leave it as it was
 
 
-class Detour(NamedTuple):
-    """Sends a chunk to a scratch tensor, from which the target's own library takes it."""
+class Piece(msgspec.Struct, eq=False, gc=False):
+    """Describes a box of a source tensor, and where in a target it goes.
 
-    chunk: Chunk
-    layout: Layout  # of the source
+    It has no address in it, so one serves all the tensors that are cut alike.
+    """
+
+    dtype: str
+    itemsize: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # of the source, in bytes
+    start: int  # the offset of its first element in the source tensor
+    stop: int  # that of the byte after its last
+    nbytes: int
+    corner: tuple[int, ...]  # the index of its first element in the target
+    lane: Lane  # of the target
+    # These count from the first bytes of the two tensors. None has the library make the copy.
+    copies: list[Copy] | None
+
+
+Read = tuple[Piece, Target, Role]
+
+
+class Move(NamedTuple):
+    """Takes a piece from a buffer to a target."""
+
+    buffer: int
+    offset: int  # that the source tensor would begin at, if all of it were in the buffer
+    piece: Piece
     target: Target
     role: Role
 
 
-class CopyPlan:
-    """Lists the copies of one transfer, by the lane that they write to and the buffer they read."""
+class Packing(NamedTuple):
+    """Lays the pieces of some moves side by side, in `size` bytes of a buffer of ours."""
 
-    def __init__(self) -> None:
+    size: int
+    copies: dict[int, list[Copy]]  # that fill it, by the source's buffer
+    moves: list[Move]  # from there on
+    batches: dict[Any, Any]  # as in `CopyPlan`
+
+
+class CopyPlan:
+    """Lists the copies of one transfer, by the lane that they write to and the buffer they read.
+
+    A *detour* is a move that is more than a few runs of bytes, such as a transpose, a narrow slice
+    or a cast. The target's own library makes it.
+    """
+
+    def __init__(self, moves: Iterable[Move] = ()) -> None:
         self.copies: dict[Lane, dict[int, list[Copy]]] = {}
-        self.nbytes: dict[Lane, dict[int, int]] = {}  # of those and the detours, likewise
-        self.detours: list[Detour] = []
+        self.detours: dict[Lane, dict[int, list[Move]]] = {}
+        self.nbytes: dict[Lane, dict[int, int]] = {}  # of both
         self.batches: dict[Any, Any] = {}  # what the copier has compiled from it
+        lane, number = None, -1
+        for move in moves:
+            buffer, offset, piece, target, role = move
+            if buffer != number or piece.lane != lane:
+                self.add(lane := piece.lane, number := buffer, 0, ())
+                copies, nbytes = self.copies[lane][buffer], self.nbytes[lane]
+                detours = self.detours.setdefault(lane, {}).setdefault(buffer, [])
+            nbytes[buffer] += piece.nbytes
+            if piece.copies is None or role is not Role.WRITE:
+                detours.append(move)
+                continue
+            for of, at, width, rows, pitch, target_pitch in piece.copies:
+                copy = offset + of, target.address + at, width, rows, pitch, target_pitch
+                copies.append(_new(Copy, copy))
 
     def add(self, lane: Lane, buffer: int, nbytes: int, copies: Iterable[Copy]) -> None:
         if lane not in self.copies:
@@ -79,36 +135,17 @@ class CopyPlan:
         self.nbytes[lane][buffer] = self.nbytes[lane].get(buffer, 0) + nbytes
 
 
-class Planner:
-    """Plans the filling of some targets, from a source whose chunks may come in several parts."""
+class Overlaps:
+    """Finds the targets that share memory, and decides which of them are written."""
 
     def __init__(self, targets: Iterable[Target]) -> None:
         self.rivals: dict[int, int] = {}  # for a target that shares memory, one that it shares with
         self._ties: dict[int, int] = {}  # for a tied target, the first position in its tie
-        self._writers: dict[int, tuple[int, int]] = {}  # by tie: the (tensor, position) to write it
+        self._writers: dict[int, tuple[Hashable, int]] = {}  # by tie: a source, and a position
         for cluster in _clusters(targets):
             self._compare(cluster)
 
-    def plan(
-        self,
-        layouts: Sequence[Layout],
-        chunks: Iterable[Chunk],
-        targets: Mapping[int, Sequence[Target]],
-    ) -> CopyPlan:
-        """Plan these chunks. `targets` lists those of each source tensor that is wanted."""
-        plan = CopyPlan()
-        for chunk in chunks:
-            tensor, _, nbytes, buffer, _ = chunk
-            for target in targets.get(tensor, ()) if nbytes else ():
-                if (role := self.role(tensor, target)) is Role.SKIP:
-                    continue
-                copies = _direct(layouts[tensor], chunk, target) if role is Role.WRITE else None
-                plan.add(target.layout.lane, buffer, nbytes, copies or ())
-                if copies is None:
-                    plan.detours.append(Detour(chunk, layouts[tensor], target, role))
-        return plan
-
-    def role(self, tensor: int, target: Target) -> Role:
+    def role(self, tensor: Hashable, target: Target) -> Role:
         """Decide a target's role. Of tied targets, the first to be asked about is written."""
         position = target.position
         if position not in self.rivals:
@@ -135,6 +172,53 @@ class Planner:
                 )
         if tied:
             self._ties.update((target.position, first.position) for target in cluster)
+
+
+def cut(
+    source: Layout,
+    offset: Sequence[int],
+    shape: tuple[int, ...],
+    corner: tuple[int, ...],
+    to: Target,
+) -> Piece:
+    """Return the piece of a tensor that begins at the index `offset`. It must not be empty."""
+    itemsize = source.itemsize
+    strides = tuple(stride * itemsize for stride in source.strides)
+    return _piece(source.dtype, itemsize, shape, strides, _dot(offset, strides), corner, to)
+
+
+def whole(source: Layout, to: Target) -> Piece:
+    corner = (0,) * len(source.shape)
+    return cut(source, corner, source.shape, corner, to)
+
+
+def moves(chunks: Iterable[Chunk], reads: Mapping[int, Sequence[Read]]) -> Iterator[Move]:
+    """Yield the moves out of these chunks. `reads` lists what is wanted of each source tensor."""
+    for tensor, start, nbytes, buffer, offset in chunks:
+        for piece, target, role in reads.get(tensor, ()):
+            if not start and piece.stop <= nbytes:
+                yield _new(Move, (buffer, offset, piece, target, role))
+            else:
+                for part in _between(piece, start, start + nbytes, target):
+                    yield Move(buffer, offset - start, part, target, role)
+
+
+def pack(moves: Iterable[Move], most: float = math.inf) -> Iterator[Packing]:
+    """Lay out the moves' pieces with no gaps in them, in buffers of up to about `most` bytes."""
+    size, copies, onward = 0, dict[int, list[Copy]](), list[Move]()
+    for buffer, offset, large, target, role in moves:
+        for piece in _in_parts(large, most, target):
+            if size and size + piece.nbytes > most:
+                yield Packing(size, copies, onward, {})
+                size, copies, onward = 0, {}, []
+            shape, itemsize, dense = piece.shape, piece.itemsize, _dense_strides(piece)
+            _, inward = strided_copies(shape, piece.strides, dense, itemsize)
+            copies.setdefault(buffer, []).extend(_moved(inward, offset + piece.start, size))
+            packed = _piece(piece.dtype, itemsize, shape, dense, 0, piece.corner, target)
+            onward.append(Move(0, size, packed, target, role))
+            size += round_up(piece.nbytes)
+    if size:
+        yield Packing(size, copies, onward, {})
 
 
 def strided_copies(
@@ -165,44 +249,69 @@ def strided_copies(
     return width, copies()
 
 
-def clip(copy: Copy, start: int, stop: int) -> Iterator[Copy]:
-    """Yield the part of a copy that reads from `start` up to `stop`."""
-    source, target, width, rows, pitch, target_pitch = copy
-    if start <= source and source + (rows - 1) * pitch + width <= stop:
-        yield copy
+def _piece(
+    dtype: str,
+    itemsize: int,
+    shape: tuple[int, ...],
+    strides: tuple[int, ...],
+    start: int,
+    corner: tuple[int, ...],
+    to: Target,
+) -> Piece:
+    nbytes, copies = math.prod(shape) * itemsize, None
+    stop = start + _dot(shape, strides) - sum(strides) + itemsize
+    if dtype == to.layout.dtype and not to.lazy_sign:
+        at = _dot(corner, to.strides)
+        if strides == to.strides and stop - start == nbytes:
+            copies = [Copy(start, at, nbytes)]
+        else:
+            width, found = strided_copies(shape, strides, to.strides, itemsize)
+            copies = list(_moved(found, start, at)) if width >= min(NARROWEST_ROW, nbytes) else None
+    lane = to.layout.lane
+    return Piece(dtype, itemsize, shape, strides, start, stop, nbytes, corner, lane, copies)
+
+
+def _between(piece: Piece, low: int, high: int, to: Target) -> Iterator[Piece]:
+    """Yield the boxes of a piece that lie between two offsets, which split no element."""
+    if low <= piece.start and piece.stop <= high:
+        yield piece
+    elif low < piece.stop and piece.start < high:
+        shape, strides, corner = piece.shape, piece.strides, piece.corner
+        step, axis = max((strides[axis], axis) for axis, n in enumerate(shape) if n > 1)
+        # The two slices that the offsets fall in may be cut, and those between them are whole.
+        first = max((low - piece.start) // step, 0)
+        last = min((high - 1 - piece.start) // step, shape[axis] - 1)
+        for begin, end in itertools.pairwise(sorted({first, first + 1, last, last + 1})):
+            lengths = (*shape[:axis], end - begin, *shape[axis + 1 :])
+            index = (*corner[:axis], corner[axis] + begin, *corner[axis + 1 :])
+            start = piece.start + begin * step
+            part = _piece(piece.dtype, piece.itemsize, lengths, strides, start, index, to)
+            yield from _between(part, low, high, to)
+
+
+def _in_parts(piece: Piece, most: float, to: Target) -> Iterator[Piece]:
+    if piece.nbytes <= most:
+        yield piece
         return
-    step = pitch or width
-    first, last = (
-        max((start - source - width) // step + 1, 0),
-        min((stop - 1 - source) // step, rows - 1),
-    )
-    if last - first > 1:
-        inner = first + 1
-        of, at = source + inner * pitch, target + inner * target_pitch
-        yield Copy(of, at, width, last - inner, pitch, target_pitch)
-    for row in {first, last} if first <= last else ():
-        begins = source + row * pitch
-        low, high = max(begins, start), min(begins + width, stop)
-        yield Copy(low, target + row * target_pitch + low - begins, high - low)
+    step = max(int(most) // piece.itemsize, 1) * piece.itemsize
+    for low in range(piece.start, piece.stop, step):
+        yield from _between(piece, low, low + step, to)
 
 
-def _direct(layout: Layout, chunk: Chunk, target: Target) -> list[Copy] | None:
-    """Return the copies of a chunk straight into its target, unless a detour would be better."""
-    _, start, nbytes, _, offset = chunk
-    if target.lazy_sign:
-        return None
-    itemsize = layout.itemsize
-    strides = tuple(stride * itemsize for stride in layout.strides)
-    if strides == target.strides:
-        return [Copy(offset, target.address + start, nbytes)]
-    width, copies = strided_copies(layout.shape, strides, target.strides, itemsize)
-    if width < min(NARROWEST_ROW, layout.nbytes):
-        return None
-    return [
-        part._replace(source=part.source - start + offset, target=part.target + target.address)
-        for copy in copies
-        for part in clip(copy, start, start + nbytes)
-    ]
+def _dense_strides(piece: Piece) -> tuple[int, ...]:
+    """Return the strides that leave no gap, and keep the axes in the source's order."""
+    strides, step = [0] * len(piece.shape), piece.itemsize
+    for axis in sorted(range(len(strides)), key=piece.strides.__getitem__):
+        strides[axis], step = step, step * piece.shape[axis]
+    return tuple(strides)
+
+
+def _moved(copies: Iterable[Copy], source: int, target: int) -> Iterator[Copy]:
+    return (Copy(copy.source + source, copy.target + target, *copy[2:]) for copy in copies)
+
+
+def _dot(index: Sequence[int], strides: Sequence[int]) -> int:
+    return sum(map(operator.mul, index, strides))
 
 
 def _span(target: Target) -> tuple[int, int]:

@@ -87,6 +87,7 @@ class Transfer:
         self.descriptor = descriptors.decode(source.descriptor) if source.descriptor else None
         self._engine = engine
         self._destination = destination
+        self._is_counted = destination.is_counted
         self._state = TransferState()
         self._lock = threading.RLock()
         self._events: deque[_Event] = deque()
@@ -217,6 +218,7 @@ class Transfer:
             self._release()
         elif do is Do.DELIVER:
             moved = [*self._copier.moved(self._legs), *self._viewed.items()]
+            moved = moved if self._is_counted else []
             self._engine.record(self.producer, moved, self._state.failed_routes)
             self.landed.settle(None)
         elif do is Do.FAIL:
@@ -297,11 +299,7 @@ class Transfer:
     ) -> Sequence[tuple[int, object] | None]:
         leg = next(leg for leg in self._legs if leg.lane == lane and buffer in leg.buffers)
         route, engine = leg.route, self._engine
-        if (
-            route.staged
-            or leg.pair.source_gpu != lane.gpu
-            or not engine.transports[route.name].maps
-        ):
+        if not self._copier.is_in_reach(leg):
             return ()
         region, offset = self._copier.region(leg, buffer), self._copier.buffers[buffer].offset
         spans = [(offset + start, offset + stop) for start, stop in spans]
@@ -403,15 +401,20 @@ class Transfer:
                 f"No route can serve this read: {error}.{f' Tried {failed}.' * bool(failed)} Allow "
                 "another route, in transport= or al.start(transports=...)."
             )
-        explained: BaseException
-        if isinstance(error, ImportError):
-            text = f"This value holds tensors, and {error.name} cannot be imported here."
-            explained = _errors.SerializationError(f"{text} Install it.")
-        elif _errors.is_out_of_memory(error):
-            explained = _errors.StoreFullError(f"The reader has no room for this value: {error}")
-        elif isinstance(error, _errors.ActorliteError | ValueError | TypeError | LookupError):
-            return error
-        else:
-            explained = TransferError(f"A read failed: {type(error).__name__}: {error}")
-        explained.__cause__ = error
-        return explained
+        return explained(error)
+
+
+def explained(error: BaseException) -> BaseException:
+    """Return what a reader is to be told of an error in its own process."""
+    told: BaseException
+    if isinstance(error, ImportError):
+        text = f"This value holds tensors, and {error.name} cannot be imported here."
+        told = _errors.SerializationError(f"{text} Install it.")
+    elif _errors.is_out_of_memory(error):
+        told = _errors.StoreFullError(f"The reader has no room for this value: {error}")
+    elif isinstance(error, _errors.ActorliteError | ValueError | TypeError | LookupError):
+        return error
+    else:
+        told = TransferError(f"A read failed: {type(error).__name__}: {error}")
+    told.__cause__ = error
+    return told

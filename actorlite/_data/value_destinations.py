@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from actorlite._data import descriptors
+from actorlite._data import descriptors, plans
 from actorlite._data.copier import Moved
 from actorlite._data.descriptors import Chunk, Descriptor
 from actorlite._data.destinations import (
@@ -17,7 +17,7 @@ from actorlite._data.destinations import (
     target_of,
 )
 from actorlite._data.into import Match
-from actorlite._data.plans import CopyPlan, Planner, Target
+from actorlite._data.plans import CopyPlan, Overlaps, Read, Role, Target
 from actorlite._refs.ref import Packed
 from actorlite._serialize import outline
 from actorlite._serialize.pickling import PICKLE, Placeholder, Sideband
@@ -132,7 +132,7 @@ class ValueInPlace(InPlace):
             match.check(target.position, target.layout, self._layout_of(placeholder))
         pairs = tuple(zip((each.index for each in match.placeholders), self._targets, strict=True))
         plan = _cached_plan if len(pairs) <= _MOST_CACHED_TARGETS else _plan
-        self.planner, self._plan, self._chunks = plan(descriptor.tensors, pairs)
+        self.overlaps, self._plan, self._chunks = plan(descriptor.tensors, pairs)
         return self._plan.nbytes
 
     def plan(self, view: Viewer) -> CopyPlan:
@@ -151,9 +151,10 @@ class ValueInPlace(InPlace):
         inline: dict[Placeholder, int] = {}  # numbered below the stored tensors
         for target, placeholder in zip(self._targets, self.match.placeholders, strict=True):
             if placeholder.index is None:
-                role = self.planner.role(inline.setdefault(placeholder, -1 - len(inline)), target)
+                role = self.overlaps.role(inline.setdefault(placeholder, -1 - len(inline)), target)
                 source = placeholder.rebuild(target.layout.library)
-                self.write(target, role, source)
+                corner = (0,) * len(source.layout.shape)
+                self.write(target.layout.lane, [(target, corner, role, source.tensor)])
                 self._count([("inline", source.layout.nbytes)])
         self.check_shared_memory()
 
@@ -189,15 +190,17 @@ class ValueInPlace(InPlace):
 
 def _plan(
     table: bytes, pairs: tuple[tuple[int | None, Target], ...]
-) -> tuple[Planner, CopyPlan, list[Chunk]]:
+) -> tuple[Overlaps, CopyPlan, list[Chunk]]:
     """Plan the filling of each target from the stored tensor that it is paired with."""
     layouts, chunks = descriptors.decode_table(table)
-    planner, targets = Planner(target for _, target in pairs), dict[int, list[Target]]()
+    overlaps, reads = Overlaps(target for _, target in pairs), dict[int, list[Read]]()
     for index, target in pairs:
         if index is not None:
-            targets.setdefault(index, []).append(target)
-    chunks = [chunk for chunk in chunks if chunk[0] in targets]
-    return planner, planner.plan(layouts, chunks, targets), chunks
+            wanted = reads.setdefault(index, [])
+            if target.layout.nbytes and (role := overlaps.role(index, target)) is not Role.SKIP:
+                wanted.append((plans.whole(layouts[index], target), target, role))
+    chunks = [chunk for chunk in chunks if chunk[0] in reads]
+    return overlaps, CopyPlan(plans.moves(chunks, reads)), chunks
 
 
 _cached_plan = functools.lru_cache(16)(_plan)

@@ -18,7 +18,7 @@ from actorlite._rpc.records import Gpu as Gpu
 from actorlite._rpc.records import Host as Host
 from actorlite._rpc.records import Load, ObjectRecord, StatusSnapshot
 
-VERSION = 8
+VERSION = 9
 RELEASE = "0.1.0"
 
 RefId = tuple[str, int]  # the owner, and a number unique in it: negative for a put
@@ -410,13 +410,42 @@ class StatsReport(_Message):
 # Weight channels. The process that made one holds its version table.
 
 
+Stamp = tuple[str, int, int]  # a group call's sender and ticket, and which of its publishes
+
+
+class MetaSummary(_Part):
+    digest: bytes  # the same for equal values
+    text: str  # for errors
+
+
 class Announce(_Message):
-    """Tells the version table that the sender has a new version. The answer is `VersionInfo`."""
+    """Tells the version table of a publish. `Numbered` comes once all its ranks have."""
 
     id: int
     channel: int
     version_id: int  # the publisher's own number for it
-    live: bool  # it is no snapshot, and so will be gone once its readers have it
+    readers: int | None  # with some it is *live*: no snapshot, and gone once they have it
+    ranks: int
+    rank: int  # only orders the publishers
+    name: str
+    host: str
+    meta: MetaSummary | None
+    stamp: Stamp | None
+    timeout: tuple[float, float] | None  # the user's, and what is left of it
+    failure: str = ""  # why this rank has nothing to publish after all
+
+
+class Numbered(_Message):
+    id: int
+    version: int
+
+
+class Withdraw(_Message):
+    """Tells a publisher that another rank of its live version has failed."""
+
+    channel: int
+    version_id: int
+    reason: str
 
 
 class Seek(_Message):
@@ -425,13 +454,23 @@ class Seek(_Message):
     id: int
     channel: int
     newer_than: int
+    host: str
+    is_exact: bool  # the next one is wanted, so a withdrawn one is no reason to wait
+
+
+class PublisherInfo(_Part):
+    peer: str
+    version_id: int
+    name: str
+    host: str
 
 
 class VersionInfo(_Message):
     id: int
     version: int
-    publisher: str
-    version_id: int
+    publishers: list[PublisherInfo]
+    is_live: bool
+    seats: tuple[int, int]  # the reader's number on its host, and that host's among the readers'
 
 
 class Subscribe(_Message):
@@ -439,18 +478,24 @@ class Subscribe(_Message):
 
     id: int
     channel: RefId
-    found: VersionInfo
+    version: int
+    version_id: int
+    ranks: int
     known: int  # the key of the manifest that the reader has
+    or_newer: bool
+    holds: bool  # it is no reader: it wants one part with no bytes, and the version kept
 
 
 class Part(_Message):
     subscription: int
     version: int
+    is_live: bool
     key: int  # of the whole manifest; 0 if each part brings its own share of it
     manifest: bytes  # empty if the reader has it
     stored: int  # the object that holds the bytes, if there are any
     descriptor: bytes  # of that object
     last: bool
+    attachment: bytes  # the pickle of the extra state in the last, or for a holder that of `meta`
 
 
 class PartsRead(_Message):
@@ -462,10 +507,54 @@ class PartsRead(_Message):
 
 
 class Quit(_Message):
-    """Gives up a `Seek` or a `Subscribe`."""
+    """Gives up an `Announce`, a `Seek` or a `Subscribe`."""
 
     request: int
     reason: str
+
+
+class RelayId(msgspec.Struct, array_like=True, frozen=True, gc=False):
+    """Names some bytes of one publisher's part, which readers on one host fetch only once."""
+
+    channel: RefId
+    publisher: str
+    version: int
+    part: int
+    digest: bytes  # of which bytes they are
+
+
+class ClaimRelay(_Message):
+    """Asks a publisher who is to fetch these bytes for a host. The answer is `RelayClaimed`."""
+
+    id: int
+    relay: RelayId
+    host: str
+
+
+class RelayClaimed(_Message):
+    id: int
+    peer: str  # the first that asked, or empty if the reader has nobody to share them with
+
+
+class AskRelay(_Message):
+    """Asks a reader for bytes that it is fetching. `Relayed` comes when that has ended."""
+
+    id: int
+    relay: RelayId
+
+
+class Relayed(_Message):
+    id: int
+    stored: int  # 0 if it does not have them
+    descriptor: bytes
+
+
+class DropRelays(_Message):
+    """Tells a reader that no other will ask for the first parts of the sender's version, or any."""
+
+    channel: RefId
+    version: int
+    parts: int | None
 
 
 class Retire(_Message):
@@ -1085,7 +1174,8 @@ Message = (
     | Forward | Forwarded | Unforwarded | Handover | Register | Registered | Release | Acknowledge
     | Lease | Grant | Declined | Stage | Staged | Verify | Done | Unmap | Trim
     | AskStats | StatsReport
-    | Announce | Seek | VersionInfo | Subscribe | Part | PartsRead | Quit | Retire | Close
+    | Announce | Numbered | Withdraw | Seek | VersionInfo | Subscribe | Part | PartsRead | Quit
+    | ClaimRelay | RelayClaimed | AskRelay | Relayed | DropRelays | Retire | Close
     | Enqueue | Enqueued | Dequeue | Dequeued | Confirm | GiveUp | CloseQueue | AskQueue
     | QueueReport | Reserve | Reserved | AskHosts | Hosts
     | Spawn | Spawned | Ready | Lookup | Found | Locate | Undo | Stop | AwaitEnd | Ended
@@ -1098,11 +1188,12 @@ Message = (
 
 OF_TRANSFERS = frozenset({  # bytes are waiting to move until the I/O thread has acted on these
     Fetch, Register, Registered, Lease, Grant, Stage, Staged, Verify,
-    Announce, Seek, VersionInfo, Subscribe, Part, PartsRead,
+    Announce, Numbered, Seek, VersionInfo, Subscribe, Part, PartsRead,
+    ClaimRelay, RelayClaimed, AskRelay, Relayed,
 })  # fmt: skip
 
 PLAIN_ANSWERS = (  # those that carry no refs
     Ok, Grant, Declined, Staged, StatsReport, Reserved, Hosts, Spawned, Found, Ended, Surveyed,
     PortHeld, Launched, VersionInfo, StatusReport, Inspected, Holders, Stack, DebugOutput, Held,
-    RanksLocated, Enqueued, QueueReport,
+    RanksLocated, Enqueued, QueueReport, Numbered, RelayClaimed, Relayed,
 )  # fmt: skip

@@ -1,12 +1,12 @@
 """Lets a torch module stand for its `state_dict()`, as a source or as a target."""
 
-import contextlib
 import sys
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from actorlite._serialize.outline import tensors_in
 from actorlite_transports.arrays import libraries
-from actorlite_transports.arrays.streams import Streams, in_torch
+from actorlite_transports.arrays.streams import Streams, in_torch_streams
 
 
 def is_module(value: object) -> bool:
@@ -23,13 +23,7 @@ class ModuleState(dict[str, Any]):
 
     def __init__(self, module: Any, path: str) -> None:
         super().__init__(state_of(module))
-        no_setter = sys.modules["torch.nn"].Module.set_extra_state
-        self.setters = {
-            key: part.set_extra_state
-            for name, part in module.named_modules(remove_duplicate=False)
-            if (key := f"{name}._extra_state" if name else "_extra_state") in self
-            and type(part).set_extra_state is not no_setter
-        }
+        self.setters = {k: f for k, f in extra_state_setters(module).items() if k in self}
         for key, again in state_of(module).items():
             if key in self.setters or again is self.get(key):
                 continue
@@ -39,14 +33,23 @@ class ModuleState(dict[str, Any]):
                     "place. Read the value without into=, and pass it to load_state_dict()."
                 )
 
-    def set_extra_state(self, streams: Streams) -> None:
-        """Hand the module its extra state, behind any fill that is queued on these streams."""
-        with contextlib.ExitStack() as stack:
-            for (library, _), stream in streams.items():
-                if library == "torch":
-                    stack.enter_context(in_torch(stream))
-            for key, setter in self.setters.items():
-                setter(self[key])
+
+def extra_state_setters(module: Any) -> dict[str, Callable[[Any], object]]:
+    no_setter = sys.modules["torch.nn"].Module.set_extra_state
+    return {
+        f"{name}._extra_state" if name else "_extra_state": part.set_extra_state
+        for name, part in module.named_modules(remove_duplicate=False)
+        if type(part).set_extra_state is not no_setter
+    }
+
+
+def hand_over_extra_state(
+    setters: Mapping[str, Callable[[Any], object]], state: Mapping[str, Any], streams: Streams
+) -> None:
+    """Call each setter, behind any fill that is queued on these streams."""
+    with in_torch_streams(streams):
+        for key, setter in setters.items():
+            setter(state[key])
 
 
 def _addresses(value: object) -> list[int]:

@@ -17,7 +17,10 @@ from actorlite._errors import (
 )
 from actorlite._refs.ref import Ref
 from actorlite._rpc.link import BestEffortRequest
-from actorlite._rpc.messages import Close, RefId
+from actorlite._rpc.messages import Close, RefId, Stamp
+from actorlite._weights.shards import is_dtensor
+from actorlite._weights.weight_version import WeightVersion
+from actorlite._worker.context import group_call
 from actorlite_transports.arrays import libraries
 from actorlite_transports.memory import layout
 
@@ -52,6 +55,9 @@ class WeightChannel:
         readers: int | None = None,
         send: Literal[True] = True,
         timeout: float | None = None,
+        ranks: int | None = None,
+        dtype: Any = None,
+        meta: Any = None,
     ) -> Operation[int]: ...
     @overload
     def publish(
@@ -61,6 +67,9 @@ class WeightChannel:
         readers: int | None = None,
         send: bool,
         timeout: float | None = None,
+        ranks: int | None = None,
+        dtype: Any = None,
+        meta: Any = None,
     ) -> Operation[int | None]: ...
     def publish(
         self,
@@ -69,54 +78,95 @@ class WeightChannel:
         readers: int | None = None,
         send: bool = True,
         timeout: float | None = None,
+        ranks: int | None = None,
+        dtype: Any = None,
+        meta: Any = None,
     ) -> Operation[int | None]:
         """Make a module, a mapping or an iterator of (name, tensor) the next version.
 
         By default it takes a snapshot, which readers pull at their own pace. With `readers=n` it
         takes none, and ends when n pulls have the version; leave the tensors unchanged till then.
         An iterator is advanced by whoever waits for this. `send=False` only drains it.
-        """
-        from actorlite._weights import manifest, publish_operation
 
-        readers = checks.limit("readers", readers, 1)
-        timeout = checks.seconds("timeout", timeout)
-        mapping = manifest.as_mapping(source)
-        lazy = _lazy(source) if mapping is None else _gathering(mapping)
-        if not checks.flag("send", send):
-            return publish_operation.draining(lazy or iter(()))
-        named = manifest.Named(mapping) if mapping is not None and lazy is None else None
+        With `ranks=n`, n processes each publish the shards that they hold. Without it, DTensors are
+        gathered. `dtype` casts floating-point tensors, and `meta` travels with the version.
+        """
+        from actorlite._weights import attachments, casts, named, publish_operation
+        from actorlite._weights.version import PublishOptions
+
+        readers, ranks = checks.limit("readers", readers, 1), checks.limit("ranks", ranks, 1)
+        timeout, float_type = checks.seconds("timeout", timeout), casts.float_type(dtype)
+        if not checks.flag("send", send) and ranks is not None:
+            raise ValueError("With ranks=, every rank sends what it holds. Leave out send=False.")
+        mapping = named.as_mapping(source)
+        items = _lazy(source) if mapping is None else None
+        if ranks is None and (mapping is None or _has_dtensors(mapping)):
+            items = _gathering(items or iter((mapping or {}).items()))
+        # A mapping's snapshot is taken now, as its caller may change it as soon as we return.
+        is_eager = mapping is not None and readers is None
+        if not send:
+            return publish_operation.draining(items or iter(()), is_eager)
         service, channel = self._bind()
-        publisher = service.publisher(channel)
-        version = publisher.begin(readers)
+        publisher, pickled = service.publisher(channel), attachments.dump_meta(meta)
+        stamp = None if ranks is None else _stamp(channel)
+        version = publisher.begin(
+            PublishOptions(readers, ranks or 1, float_type, *pickled, timeout, stamp)
+        )
         version.outcome.subscribe(lambda: self)  # the channel stays open until then
         if timeout is not None:
             service.objects.links.io.call(_set_timer, service, version, timeout)
-        if named is not None:
-            steps = publisher.from_mapping(version, named, self._bucket_bytes)
+        if items is None:
+            steps = publisher.from_mapping(version, mapping or {}, self._bucket_bytes)
         else:
-            steps = publisher.from_iterator(version, lazy or iter(()), self._bucket_bytes)
-        return publish_operation.PublishOperation(version, steps, lazy, service.helpers)
+            steps = publisher.from_iterator(version, items, self._bucket_bytes)
+        return publish_operation.PublishOperation(version, steps, items, is_eager, service.helpers)
+
+    def latest(
+        self, *, newer_than: int = 0, timeout: float | None = None
+    ) -> Operation[WeightVersion]:
+        """Wait for a version newer than that. Its snapshot stays readable while it is held."""
+        from actorlite._weights.holding import Latest
+
+        _, state = self._reader_state(newer_than, None, timeout)
+        assert self._token is not None
+        return Latest(state, self._token)
 
     def pull(
-        self, target: Target, *, newer_than: int = 0, timeout: float | None = None
+        self,
+        target: Target,
+        *,
+        newer_than: int = 0,
+        timeout: float | None = None,
+        version: WeightVersion | int | None = None,
+        cast: bool = False,
+        strict: bool = True,
     ) -> Operation[int]:
-        """Wait for a version newer than that, and write it into a module or a mapping, in place.
+        """Wait for a newer version, or exactly `version`, and write it into a target in place.
 
         Do not use the target meanwhile. After a failure it is undefined until a pull succeeds.
+        `cast` converts between floating-point types. `strict=False` skips names that a side lacks.
         """
-        from actorlite._weights import manifest, pulling
+        from actorlite._weights import loaders, named, pulling, target_plan
 
-        if (mapping := manifest.as_mapping(target)) is None:
+        if (mapping := named.as_mapping(target)) is None:
             raise TypeError(f"pull() fills a module or a mapping, not a {type(target).__name__}.")
-        _, reader_state = self._reader_state(newer_than, timeout)
-        return pulling.Pull(reader_state, target, manifest.Named(mapping))
+        cast = checks.flag("cast", cast) or isinstance(target, loaders.LoaderTarget)
+        rules = target_plan.Rules(cast, checks.flag("strict", strict))
+        service, state = self._reader_state(newer_than, version, timeout)
+        return pulling.Pull(state, service.relays, target, named.Named(mapping), rules)
 
-    def stream(self, *, newer_than: int = 0, timeout: float | None = None) -> WeightStream:
-        """Give the next version as (name, tensor), for an engine that has a loader of its own."""
+    def stream(
+        self,
+        *,
+        newer_than: int = 0,
+        timeout: float | None = None,
+        version: WeightVersion | int | None = None,
+    ) -> WeightStream:
+        """Give the next version, or exactly `version`, as (name, whole tensor)."""
         from actorlite._weights import streaming
 
-        service, reader_state = self._reader_state(newer_than, timeout)
-        return streaming.WeightStream(service.objects, reader_state, self._bucket_bytes)
+        service, state = self._reader_state(newer_than, version, timeout)
+        return streaming.WeightStream(state, service.relays, self._bucket_bytes)
 
     def close(self) -> Operation[None]:
         """Free its snapshots and buckets, in every process. Whatever is in progress fails."""
@@ -152,17 +202,36 @@ class WeightChannel:
             )
         return mine, self._token._id
 
-    def _reader_state(self, newer_than: int, timeout: float | None) -> tuple[Service, ReaderState]:
-        from actorlite._weights.reader_state import ReaderState
+    def _reader_state(
+        self, newer_than: int, version: WeightVersion | int | None, timeout: float | None
+    ) -> tuple[Service, ReaderState]:
+        from actorlite._weights.reader_state import Choice, ReaderState
 
-        newer_than = checks.whole("newer_than", newer_than)
-        limit = checks.seconds("timeout", timeout)
-        service, channel = self._bind()
-        reader_state = ReaderState(
-            service.objects, service.helpers, channel, service.known(channel), newer_than, limit
+        choice, limit = (
+            Choice(checks.whole("newer_than", newer_than)),
+            checks.seconds("timeout", timeout),
         )
-        reader_state.stop.subscribe(lambda: self)  # the channel stays open for as long as it lives
-        return service, reader_state
+        service, channel = self._bind()
+        if version is not None and newer_than:
+            raise ValueError("version= asks for exactly one version. Leave out newer_than=.")
+        if isinstance(version, WeightVersion):
+            if version._channel._id != channel:
+                raise ValueError(f"{version!r} is of another WeightChannel. Pull it from that one.")
+            choice = Choice(version.number - 1, True, version._publishers)
+        elif version is not None:
+            choice = Choice(checks.whole("version", version, least=1) - 1, True)
+        known = service.known(channel)
+        state = ReaderState(service.objects, service.helpers, channel, known, choice, limit)
+        state.stop.subscribe(lambda: (self, version))  # both last for as long as it lives
+        return service, state
+
+
+def _stamp(channel: RefId) -> Stamp | None:
+    if (call := group_call.get(None)) is None:
+        return None
+    caller, ticket, counts = call
+    counts[channel] = counts.get(channel, 0) + 1
+    return caller, ticket, counts[channel]
 
 
 def _lazy(source: Any) -> Iterator[Any]:
@@ -178,23 +247,32 @@ def _lazy(source: Any) -> Iterator[Any]:
     return iter(source)
 
 
-def _gathering(mapping: Mapping[str, Any]) -> Iterator[Any] | None:
-    """Return a lazy source that gathers each DTensor, or None if there are none."""
-    sharded: Any = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
-    if sharded not in set(map(type, mapping.values())):
-        return None
-    return ((n, _gather(n, t) if type(t) is sharded else t) for n, t in mapping.items())
+def _has_dtensors(mapping: Mapping[str, Any]) -> bool:
+    dtensor = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())
+    return any(issubclass(kind, dtensor) for kind in set(map(type, mapping.values())))
 
 
-def _gather(name: str, tensor: Any) -> Any:
+def _gathering(items: Iterator[Any]) -> Iterator[Any]:
+    """Gather each DTensor. `map` keeps no item alive while the next is made."""
+    yield from map(_gathered, items)
+
+
+def _gathered(item: Any) -> Any:
+    if not (isinstance(item, tuple | list) and len(item) == 2 and is_dtensor(item[1])):
+        return item
+    name, tensor = item
     local = libraries.completed(tensor._local_tensor)
     if reason := libraries.BY_NAME["torch"].why_unreadable(local):
         raise ValueError(f"{name!r} cannot be published: {reason}.")
-    return tensor.detach().full_tensor()
+    return name, tensor.detach().full_tensor()
 
 
 def _set_timer(service: Service, version: Version, timeout: float) -> None:
     def expire() -> None:
+        if version.options.ranks > 1 and version.announcement and not version.number:
+            # Only the version table knows whether the last rank has come, and it has our time-out.
+            version.on_numbered = expire if version.readers else None
+            return
         state = f": {version.describe_wait()}" if version.readers else ""
         version.fail(TimeoutError(f"publish() did not end in {timeout:g} s{state}."))
 

@@ -24,18 +24,31 @@ class PublishOperation(Operation[int]):
     """Waits for one publish. `lazy` is the user's iterator, if the source is one.
 
     Only whoever waits advances that, and always to its end, since other ranks may be waiting in its
-    collectives.
+    collectives. If it `is_eager`, that is done here instead.
     """
 
     def __init__(
-        self, version: Version, packing: Packing, lazy: Iterator[Any] | None, helpers: ThreadPool
+        self,
+        version: Version,
+        packing: Packing,
+        lazy: Iterator[Any] | None,
+        is_eager: bool,
+        helpers: ThreadPool,
     ) -> None:
         super().__init__("publish()", version.outcome)
         self._version = version
         self._lazy = lazy
         self._waited = False
         self._packer = _Packer(version, packing)
-        if lazy is None and self._packer.advance() is not None:  # a snapshot is taken by now
+        if lazy is not None and is_eager:
+            try:
+                self._packer.advance()
+            except KeyboardInterrupt:
+                self._lazy = None
+                raise
+            finally:
+                self._drain()
+        elif lazy is None and self._packer.advance() is not None:  # a snapshot is taken by now
             helpers.submit(self._packer.run)
 
     def _steps(self) -> Steps[int]:
@@ -96,8 +109,10 @@ class _Packer:
             self.close()
 
 
-def draining(lazy: Iterator[Any]) -> Operation[None]:
+def draining(lazy: Iterator[Any], is_eager: bool) -> Operation[None]:
     """Return the operation of `publish(send=False)`, whose waiter runs the source to its end."""
+    if is_eager:
+        _drain(lazy)
     return Operation("publish()", settled(lazy), _drain)
 
 

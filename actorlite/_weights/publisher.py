@@ -1,6 +1,7 @@
 """Turns a source into a version's parts, in the process that publishes it."""
 
-from collections.abc import Generator, Iterable, Iterator
+import time
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -12,13 +13,27 @@ from actorlite._errors import (
     TransferError,
 )
 from actorlite._rpc.link import Link, Request
-from actorlite._rpc.messages import Announce, Ok, RefId, Subscribe, VersionInfo
-from actorlite._weights import manifest, version_table
+from actorlite._rpc.messages import (
+    Announce,
+    ClaimRelay,
+    Failure,
+    Numbered,
+    Ok,
+    Quit,
+    RefId,
+    RelayClaimed,
+    Subscribe,
+)
+from actorlite._weights import attachments, version_table
 from actorlite._weights.buckets import Bucket
-from actorlite._weights.manifest import Manifest, Named
+from actorlite._weights.casts import FloatType
+from actorlite._weights.manifest import ManifestWriter, ShardLayout
+from actorlite._weights.named import Named, check_count, describe, laid_out
 from actorlite._weights.sources import SourcePlan
-from actorlite._weights.version import Version, was_changed
+from actorlite._weights.version import PublishOptions, Version, was_changed
+from actorlite._worker.context import own_rank
 from actorlite_transports.arrays import libraries, tensors
+from actorlite_transports.arrays.libraries import Buffer
 from actorlite_transports.arrays.streams import await_pinned, current_streams
 from actorlite_transports.memory import cuda, layout
 from actorlite_transports.memory.batch import Batch
@@ -26,6 +41,7 @@ from actorlite_transports.memory.batch import Batch
 Packing = Generator[Future[Any], None, None]  # its driver waits for each future that it yields
 
 _FIRST_BLOCK = 1 << 20  # of a snapshot of a lazy source, whose size is not known; they double
+_MOST_REMEMBERED = 100_000  # sets of bytes that readers have asked to relay
 
 
 class Publisher:
@@ -42,30 +58,37 @@ class Publisher:
         self._newest: Version | None = None
         self._plan: SourcePlan | None = None
         self._buckets: dict[tuple[str | None, int], Bucket] = {}
+        self._askers: dict[tuple[str, bytes], set[str]] = {}  # by host and digest; the I/O thread's
 
-    def begin(self, readers: int | None) -> Version:
+    def begin(self, options: PublishOptions) -> Version:
         with state_lock:
             if any(e.readers and not e.outcome.done for e in self.versions.values()):
                 raise ValueError(
                     "This process is still publishing with readers=. Await that first."
                 )
-            version = Version(
-                self._objects.links.next_id(), readers, self._objects.store.descriptor_of
-            )
+            number, describe = self._objects.links.next_id(), self._objects.store.descriptor_of
+            version = Version(number, self._channel, options, describe)
             self.versions[version.id] = version
-            if readers is not None:  # ours again only if it succeeds, so no stray fill reaches them
+            if options.readers:  # ours again only if it succeeds, so no stray fill reaches them
                 version.buckets, self._buckets = self._buckets, {}
         version.outcome.subscribe(partial(self._on_outcome, version))
         return version
 
-    def from_mapping(self, version: Version, named: Named, bucket_bytes: int) -> Packing:
+    def from_mapping(
+        self, version: Version, mapping: Mapping[Any, Any], bucket_bytes: int
+    ) -> Packing:
+        named = Named(mapping, may_be_empty=version.options.ranks > 1)
         streams, live = current_streams(), version.readers is not None
         plan, limit = self._plan, bucket_bytes if live else None
-        if live:
+        dtype, is_alone = version.options.dtype, version.options.ranks == 1
+        version.extras = attachments.dump_extras(named.extras)
+        if live and is_alone:
             self._announce_in_turn(version)  # readers can be on their way while we check the plan
-        if plan is None or not plan.serves(named, limit):
+        if plan is None or not plan.serves(named, limit, dtype):
             self.drop_plan()
-            plan = self._plan = SourcePlan(self._objects, named, limit)
+            plan = self._plan = SourcePlan(self._objects, named, limit, dtype)
+        if live and not is_alone:
+            self._announce_in_turn(version)
         await_pinned(plan.pinned, streams)
         version.keep += [plan, named] if live else [plan]
         sent = int(plan.in_place is not None or not plan.loads)
@@ -94,6 +117,8 @@ class Publisher:
         """Pack a lazy source. Each tensor is copied before the next, which may reuse its memory."""
         queues: set[tuple[str | None, int]] = set()
         memory = version.keep, version.buckets
+        # A reader must know what every rank holds before it writes, so all is packed first.
+        version.is_snapshot |= version.options.ranks > 1
         try:
             yield from self._pack(version, source, bucket_bytes, queues)
         except BaseException:  # copies into a bucket that was never sent may still be queued
@@ -107,32 +132,27 @@ class Publisher:
         bucket_bytes: int,
         queues: set[tuple[str | None, int]],
     ) -> Packing:
-        live, whole, part = version.readers is not None, Manifest(), Manifest(parts=[[]])
-        names: set[str] = set()
+        live, writer, dtype = not version.is_snapshot, ManifestWriter(), version.options.dtype
+        names, extras = set[str](), dict[str, Any]()
         bucket, gpu, used, turn, stored = None, None, 0, 0, []
 
         def flush(last: bool) -> None:
-            nonlocal part, bucket, turn
+            nonlocal bucket, turn
             number = bucket.number if bucket is not None else 0
             if live:
-                self._send(version, list(queues), 0, manifest.encode(part), number, last, bucket)
+                self._send(version, list(queues), 0, writer.take(), number, last, bucket)
             else:
-                whole.extend(part)
                 stored.append(number)
-            part, bucket, turn = Manifest(parts=[[]]), None, turn + 1
+            writer.parts += [] if last else [[]]
+            bucket, turn = None, turn + 1
 
-        if live:
-            self._announce_in_turn(version)
-        for item in source:
-            name, buffer = _next_tensor(item, names)
-            del item
-            number, start, streams = len(names) - 1, 0, current_streams()
+        def copy_in(number: int, buffer: Buffer) -> Packing:
+            nonlocal bucket, gpu, used
+            start, streams = 0, current_streams()
             stream = tensors.stream_handle(buffer.layout, streams)
             if bucket is not None and buffer.layout.gpu not in (None, gpu):
                 flush(last=False)
             gpu = buffer.layout.gpu or gpu  # once on a GPU, buckets stay there
-            part.names.append((name, number))
-            part.layouts.append(buffer.layout)
             while left := buffer.layout.nbytes - start:
                 if bucket is None:
                     if live and turn >= 2:
@@ -147,31 +167,67 @@ class Publisher:
                 if buffer.layout.gpu is None and via is not None:
                     cuda.Fence(via, stream).wait()  # pinned memory is read only later
                 queues.add((via, stream))
-                part.parts[0].append((number, start, nbytes, 0, used))
+                writer.parts[-1].append((number, start, nbytes, 0, used))
                 start, used = start + nbytes, used + layout.round_up(nbytes)
                 if used == bucket.size:
                     flush(last=False)
             tensors.keep_until_read(buffer, streams)
-            del buffer
-        manifest.check_count(len(names))
+
+        writer.parts.append([])
+        if live:
+            version.list_tensors(0, b"")
+            self._announce_in_turn(version)
+        for item in source:
+            name, named = _next_item(item, names)
+            extras |= attachments.copied(named.extras)
+            writer.extras += named.extras
+            buffers, shards = _shards(name, named, dtype)
+            del item, named
+            first = writer.add(name, shards) if shards else 0
+            for number in range(first, first + len(buffers)):
+                yield from copy_in(number, laid_out(buffers.pop(0)))
+            check_count(writer.shards, may_be_empty=True)
+        check_count(len(names), may_be_empty=version.options.ranks > 1)
+        version.extras = attachments.dump_extras(extras)
         flush(last=True)
-        key, encoded = self._objects.links.next_id(), b"" if live else manifest.encode(whole)
+        key, encoded = self._objects.links.next_id(), b"" if live else writer.take()
         for turn, number in enumerate(stored, 1):
             self._send(version, list(queues), key, encoded, number, turn == len(stored), None)
 
-    def subscribe(self, link: Link, subscribe: Subscribe) -> None:
-        """Admit a reader. If its snapshot has been replaced meanwhile, it gets the newest."""
+    def subscribe(self, link: Link, ask: Subscribe) -> None:
+        """Admit a reader. If its snapshot has been replaced meanwhile, it may get the newest."""
         with state_lock:
-            version = self.versions.get(subscribe.found.version_id)
-            if version is not None:
+            if (version := self.versions.get(ask.version_id)) is not None:
                 # The version table's own answer to us may come later.
-                version.number = subscribe.found.version
-            if version is None or not version.is_open:
+                version.number = version.number or ask.version
+            version = self._numbered(ask.version)
+            if (version is None or not version.is_open) and ask.or_newer:
                 version = self._newest
-            if version is None or not version.is_open or version.number < subscribe.found.version:
-                link.send(Ok(subscribe.id))
+            is_there = version is not None and version.is_open and version.number >= ask.version
+            if version is not None and is_there and version.options.ranks == ask.ranks:
+                version.subscribe(link, ask)
             else:
-                version.subscribe(link, subscribe)
+                link.send(Ok(ask.id))
+
+    def claim_relay(self, link: Link, claim: ClaimRelay) -> None:
+        """Choose who fetches some bytes for a host, unless this reader has always been alone."""
+        if len(self._askers) > _MOST_REMEMBERED:
+            self._askers.clear()
+        relay, first = claim.relay, None
+        askers = self._askers.setdefault((claim.host, relay.digest), set())
+        with state_lock:
+            version = self._numbered(relay.version)
+            if version is not None and version.readers != 1 and askers != {link.peer}:
+                first = version.relays.setdefault((claim.host, relay.part, relay.digest), link)
+        askers.add(link.peer)
+        link.send(RelayClaimed(claim.id, "" if first is None else first.peer))
+
+    def forget_reader(self, peer: str) -> None:
+        for askers in self._askers.values():
+            askers.discard(peer)
+
+    def _numbered(self, number: int) -> Version | None:
+        return next((each for each in self.versions.values() if each.number == number), None)
 
     def sweep(self, before: int = 0) -> None:
         """Free the versions that are neither the newest, nor being read."""
@@ -186,9 +242,10 @@ class Publisher:
             text = f"Another process published version {before} before this had its readers."
             version.fail(TransferError(text))
         kept = version is self._newest and version.is_open
-        if version.outcome.done and not version.subscribers and not kept:
+        kept |= bool(version.subscribers) or (bool(version.holders) and version.is_open)
+        if version.outcome.done and not kept:
             del self.versions[version.id]
-            version.keep = []
+            version.let_go()
 
     def drop_plan(self) -> Future[Any] | None:
         plan, self._plan = self._plan, None
@@ -210,7 +267,7 @@ class Publisher:
         return until(filter(None, [self.drop_plan()]), has_failed)
 
     def _bucket(self, version: Version, gpu: str | None, size: int, turn: int) -> Bucket:
-        if version.readers is None:
+        if version.is_snapshot:
             version.keep.append(bucket := Bucket(self._objects, gpu, size))
             return bucket
         key, buckets = (gpu, turn % 2), version.buckets
@@ -236,28 +293,49 @@ class Publisher:
             try:
                 _outlast(fences, held)
                 version.add(key, encoded, stored, last)
-                if last and version.readers is None and not version.outcome.done:
+                if last and version.is_snapshot and not version.outcome.done:
                     self._announce(version)
             except Exception as error:
                 version.fail(error)
 
         self._sender.submit(send, held)
 
-    def _announce_in_turn(self, version: Version) -> None:
+    def _announce_in_turn(self, version: Version, failure: str = "") -> None:
         """Announce a version after any earlier snapshot, which must get the lower number."""
         if any(e is not version and not e.outcome.done for e in list(self.versions.values())):
-            self._sender.submit(self._announce, version)
+            self._sender.submit(self._announce, version, failure)
         else:
-            self._announce(version)
+            self._announce(version, failure)
 
-    def _announce(self, version: Version) -> None:
-        links, (home, number) = self._objects.links, self._channel
-        request = links.to(home).ask(
-            Announce(links.next_id(), number, version.id, version.readers is not None)
-        )
+    def _announce(self, version: Version, failure: str = "") -> None:
+        objects, (home, number), options = self._objects, self._channel, version.options
+        rank, link, timeout = own_rank(), objects.links.to(home), None
+        if options.timeout is not None:
+            timeout = options.timeout, options.timeout - (time.monotonic() - version.began)
+        with state_lock:
+            if version.announcement or (version.outcome.done and not failure):
+                return
+            version.announcement = objects.links.next_id()
+            announce = Announce(
+                id=version.announcement,
+                channel=number,
+                version_id=version.id,
+                readers=options.readers,
+                ranks=options.ranks,
+                rank=rank or 0,
+                name=objects.name if rank is None else f"rank {rank} of {objects.name}",
+                host=objects.engine.reader.place.host,
+                meta=options.meta_summary,
+                stamp=options.stamp,
+                timeout=timeout,
+                failure=failure,
+            )
+            request = link.ask(announce)
         request.subscribe(partial(self._on_announced, version, request))
+        if options.ranks > 1:  # whose time-out is for the version table to decide
+            objects.reader.liveness.watch(link, request, version.fail)
 
-    def _on_announced(self, version: Version, request: Request[VersionInfo]) -> None:
+    def _on_announced(self, version: Version, request: Request[Numbered]) -> None:
         if request.error is not None:
             version.fail(request.error)
             return
@@ -268,12 +346,23 @@ class Publisher:
             self.sweep()
         if version.readers is None and not version.outcome.done:
             version.outcome.settle(version.number)
+        elif version.on_numbered is not None:
+            version.on_numbered()
 
     def _on_outcome(self, version: Version) -> None:
         buckets, version.buckets = version.buckets, {}
         if buckets and version.outcome.error is None and version.id in self.versions:
             self._buckets = buckets
         self._objects.links.io.call(self.sweep)
+        if version.outcome.error is not None and version.options.ranks > 1:
+            self._tell_other_ranks(version, Failure.of(version.outcome.error).message)
+
+    def _tell_other_ranks(self, version: Version, reason: str) -> None:
+        with state_lock:
+            if version.announcement:
+                self._objects.links.to(self._channel[0]).send(Quit(version.announcement, reason))
+            else:
+                self._announce_in_turn(version, reason or "It was interrupted.")
 
 
 def _fences(queues: Iterable[tuple[str | None, int]]) -> list[cuda.Fence]:
@@ -285,13 +374,23 @@ def _outlast(fences: list[cuda.Fence], memory: object) -> None:
         fence.wait()
 
 
-def _next_tensor(item: Any, names: set[str]) -> tuple[str, Any]:
+def _next_item(item: Any, names: set[str]) -> tuple[str, Named]:
     if not isinstance(item, tuple | list) or len(item) != 2:
         raise TypeError(f"A lazy source yields (name, tensor), not a {type(item).__name__}.")
-    name, buffer = item[0], manifest.describe(item[0], libraries.completed(item[1]))
+    name, named = item[0], Named({item[0]: item[1]})
     if name in names:
         raise ValueError(f"The source has yielded {name!r} twice.")
     names.add(name)
-    manifest.check_count(len(names))
-    await_pinned([libraries.host_address(buffer.layout.library, buffer.tensor)])
-    return name, manifest.laid_out(buffer)
+    return name, named
+
+
+def _shards(
+    name: str, named: Named, dtype: FloatType | None
+) -> tuple[list[Buffer], list[ShardLayout]]:
+    buffers, shards = [], []
+    for tensor, location in zip(named.tensors, named.locations or [None], strict=False):
+        buffer, itemsize = describe(name, tensor, dtype)
+        await_pinned([libraries.host_address(buffer.layout.library, tensor)])
+        buffers.append(buffer)
+        shards.append((buffer.layout, itemsize, location))
+    return buffers, shards

@@ -16,6 +16,7 @@ from actorlite._rpc.messages import RefId
 from actorlite._weights import reader_state
 from actorlite._weights.publisher import Publisher
 from actorlite._weights.reader_state import Known
+from actorlite._weights.relays import Relays
 from actorlite._weights.version import Version
 from actorlite._weights.version_table import VersionTable, closed
 
@@ -32,7 +33,8 @@ class Service:
 
     def __init__(self, process: Process) -> None:
         self.objects, links = process.objects, process.links
-        self.table = VersionTable(links)
+        self.table = VersionTable(links, self.objects.settings.read_timeout)
+        self.relays = Relays(self.objects)
         self.helpers = ThreadPool("weights", most=1024)  # one for each publish or pull
         self._process = process
         self._sender = ThreadPool("weights-sender", most=1)
@@ -44,7 +46,10 @@ class Service:
         links.handlers.update(
             {messages.Subscribe: self._on_subscribe, messages.Quit: self._on_quit}
         )
-        links.handlers[messages.Retire] = self._on_retire
+        links.handlers.update(
+            {messages.Retire: self._on_retire, messages.Withdraw: self._on_withdraw}
+        )
+        links.handlers[messages.ClaimRelay] = self._on_claim
         links.on_lost.append(self._on_lost)
         self.objects.on_trim.append(self._on_trim)
         self.objects.on_close.append(self._close)
@@ -68,6 +73,17 @@ class Service:
         else:
             publisher.subscribe(link, subscribe)
 
+    def _on_claim(self, link: Link, claim: messages.ClaimRelay) -> None:
+        if (publisher := self._publishers.get(claim.relay.channel)) is None:
+            link.refuse(claim.id, closed())
+        else:
+            publisher.claim_relay(link, claim)
+
+    def _on_withdraw(self, link: Link, withdraw: messages.Withdraw) -> None:
+        publisher = self._publishers.get((link.peer, withdraw.channel))
+        if publisher is not None and (version := publisher.versions.get(withdraw.version_id)):
+            version.fail(TransferError(withdraw.reason))
+
     def _on_acknowledge(self, link: Link, acknowledge: messages.PartsRead) -> None:
         for publisher, version in self._versions():
             if (link, acknowledge.subscription) in version.subscribers:
@@ -77,7 +93,7 @@ class Service:
         link.refuse(acknowledge.id, TransferError("The version was withdrawn."))
 
     def _on_quit(self, link: Link, quit: messages.Quit) -> None:
-        self.table.forget(link, quit.request)
+        self.table.quit(link, quit.request, quit.reason)
         for publisher, version in self._versions():
             version.quit((link, quit.request), TransferError(quit.reason))
             publisher.sweep()
@@ -93,10 +109,13 @@ class Service:
 
     def _on_lost(self, peer: str) -> None:
         link = self._process.links.to(peer)
-        self.table.forget(link, None)
+        self.table.lose(link)
+        self.relays.drop(lambda relay: relay.publisher == peer)
+        for publisher in list(self._publishers.values()):
+            publisher.forget_reader(peer)
         text = f"A reader that had joined has died: {peer}. Publish again when it is replaced."
         for publisher, version in self._versions():
-            for key in [key for key in list(version.subscribers) if key[0] is link]:
+            for key in [key for key in (*version.subscribers, *version.holders) if key[0] is link]:
                 version.quit(key, ActorDiedError(text))
             publisher.sweep()
         ended = ActorDiedError("The process that made this WeightChannel has ended.")
@@ -105,11 +124,13 @@ class Service:
                 self._forget(channel, ended)
 
     def _on_trim(self) -> None:
+        self.relays.drop(lambda _: True)
         for publisher in list(self._publishers.values()):
             publisher.trim()
 
     def _forget(self, channel: RefId, error: BaseException | None) -> Future[Any]:
         self._known.pop(channel, None)
+        self.relays.drop(lambda relay: relay.channel == channel)
         publisher = self._publishers.pop(channel, None)
         freed = settled(None) if publisher is None else publisher.close(error)
         self.objects.table.collect()

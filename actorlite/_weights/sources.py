@@ -2,7 +2,7 @@
 
 import contextlib
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from actorlite._core.future import Future, settled
@@ -12,10 +12,11 @@ from actorlite._data.descriptors import Chunk
 from actorlite._data.objects import Objects
 from actorlite._data.pool import UNMAP_TIMEOUT
 from actorlite._refs.ref import Ref
-from actorlite._weights import manifest
 from actorlite._weights.buckets import ORIGIN, Bucket, UserMemory
-from actorlite._weights.manifest import Manifest, Named
-from actorlite_transports.arrays import tensors
+from actorlite._weights.casts import FloatType
+from actorlite._weights.manifest import ManifestWriter
+from actorlite._weights.named import Named, describe, laid_out, pinned_address
+from actorlite_transports.arrays import libraries, tensors
 from actorlite_transports.arrays.libraries import Buffer
 from actorlite_transports.arrays.streams import Streams
 from actorlite_transports.memory import device, layout
@@ -40,7 +41,8 @@ class Load:
         self.positions = (0, 0)  # the range of the source that its tensors are in
         self.chunks: list[Chunk] = []
         self.moves: list[Move] = []
-        self.awkward: list[tuple[int, Chunk]] = []  # to be laid out first, with their positions
+        # To be laid out or cast, each with its position and the layout that it travels in.
+        self.awkward: list[tuple[int, layout.Layout, Chunk]] = []
         self._batches: dict[str | None, Batch] = {}
 
     def fill(self, bucket: Bucket, named: Named, streams: Streams) -> int:
@@ -49,13 +51,31 @@ class Load:
         if bucket.gpu not in self._batches:
             self._batches[bucket.gpu] = Batch(self.moves, gpu, within=bucket.gpu == gpu)
         self._batches[bucket.gpu].run(bucket.address, 0, stream, (bucket, named))
-        for position, (_, start, nbytes, _, offset) in self.awkward:
+        if bucket.gpu == gpu:
+            library = libraries.BY_NAME[self.like.library]
+            library.assign(self._pairs(bucket, named), tensors.stream_for(self.like, streams))
+            return stream
+        for position, travels, (_, start, nbytes, _, offset) in self.awkward:
             with tensors.on_stream(self.like, streams):
-                copy = manifest.laid_out(manifest.describe("", named.tensors[position]))
+                copy = laid_out(Buffer(travels, 0, named.tensors[position]))
             Batch([(offset, start, nbytes)], gpu, False).run(
                 bucket.address, copy.address, stream, (bucket, copy)
             )
         return stream
+
+    def _pairs(self, bucket: Bucket, named: Named) -> Iterator[tuple[Any, Any]]:
+        """Yield each awkward chunk's place in the bucket, and its elements."""
+        rows: dict[str, Any] = {}  # the whole bucket, by dtype
+        for position, travels, (_, start, nbytes, _, offset) in self.awkward:
+            size, tensor = travels.itemsize, named.tensors[position]
+            if travels.dtype not in rows:
+                row = travels.resized((bucket.size // size,))
+                rows[travels.dtype] = tensors.over(row, bucket.address, bucket).tensor
+            place = rows[travels.dtype][offset // size : (offset + nbytes) // size]
+            if nbytes == travels.nbytes:
+                yield place.reshape(travels.shape), tensor
+            else:
+                yield place, tensor.reshape(-1)[start // size : (start + nbytes) // size]
 
 
 class SourcePlan:
@@ -65,15 +85,18 @@ class SourcePlan:
     pins no memory, the plan ends, and waits for them to unmap, when any such tensor is freed.
     """
 
-    def __init__(self, objects: Objects, named: Named, bucket_bytes: int | None) -> None:
+    def __init__(
+        self, objects: Objects, named: Named, bucket_bytes: int | None, dtype: FloatType | None
+    ) -> None:
         """With no `bucket_bytes` it is for snapshots: one load for each device."""
         self.key = objects.links.next_id()
         self.fingerprint = named.fingerprint()
         self.bucket_bytes = bucket_bytes
+        self.dtype = dtype
         self.loads: list[Load] = []
         self.in_place: Ref[Any] | None = None
         self.queues: dict[tuple[str, str | None], layout.Layout] = {}  # one of each kind
-        self.pinned = manifest.pinned_address(named)
+        self.pinned = pinned_address(named)
         self._objects = objects
         self._ended = False
         self._allocations: dict[Key, int] = {}  # and the span of each
@@ -93,12 +116,13 @@ class SourcePlan:
                 UserMemory(objects.pool.arenas, store.allocations, keys), 0, ORIGIN
             )
         whole.parts = [in_place] * bool(in_place) + [load.chunks for load in self.loads] or [[]]
-        self.manifest = manifest.encode(whole)
+        whole.extras = list(named.extras)
+        self.manifest = whole.take()
 
-    def serves(self, named: Named, bucket_bytes: int | None) -> bool:
-        if self._ended or self.bucket_bytes != bucket_bytes or not named.fits(self.fingerprint):
+    def serves(self, named: Named, bucket_bytes: int | None, dtype: FloatType | None) -> bool:
+        if self._ended or (self.bucket_bytes, self.dtype) != (bucket_bytes, dtype):
             return False
-        if named.first_short(self.fingerprint) is not None:
+        if not named.fits(self.fingerprint) or named.first_short(self.fingerprint) is not None:
             return False
         # resize_() frees memory under a storage that lives on, and the address may come back.
         return all(serials.unchanged() for serials in self._serials)
@@ -114,20 +138,13 @@ class SourcePlan:
 
     def _sort(
         self, named: Named
-    ) -> tuple[Manifest, list[Chunk], dict[Any, list[tuple[int, int, Buffer]]]]:
-        whole, in_place, seen = Manifest(), list[Chunk](), dict[object, int]()
+    ) -> tuple[ManifestWriter, list[Chunk], dict[Any, list[tuple[int, int, Buffer]]]]:
+        whole, in_place = ManifestWriter(), list[Chunk]()
         packed: dict[Any, list[tuple[int, int, Buffer]]] = {}
         key = Key(0, 0)
         on_freed = _weakly(self._on_freed)
-        for position, (name, tensor) in enumerate(zip(named.names, named.tensors, strict=True)):
-            buffer = manifest.describe(name, tensor)
-            view, nbytes = (buffer.address or -position, buffer.layout), buffer.layout.nbytes
-            number = seen.setdefault(view, len(whole.layouts))
-            whole.names.append((name, number))
-            if number < len(whole.layouts):
-                continue
-            whole.layouts.append(buffer.layout)
-            kind = buffer.layout.library, buffer.layout.gpu
+        for number, position, buffer in self._list(named, whole):
+            kind, nbytes = (buffer.layout.library, buffer.layout.gpu), buffer.layout.nbytes
             self.queues.setdefault(kind, buffer.layout)
             if self.bucket_bytes is not None and buffer.address and nbytes and can_export(buffer):
                 if not key.address <= buffer.address <= key.address + key.size - nbytes:
@@ -140,6 +157,21 @@ class SourcePlan:
             if nbytes:
                 packed.setdefault(kind, []).append((number, position, buffer))
         return whole, in_place, packed
+
+    def _list(self, named: Named, writer: ManifestWriter) -> Iterator[tuple[int, int, Buffer]]:
+        """Add the names to a manifest, and yield each shard that is not tied to an earlier one."""
+        seen: dict[object, int] = {}
+        for name, places in named.by_name():
+            buffers, shards, views = [], [], []
+            for position, location in places:
+                buffer, itemsize = describe(name, named.tensors[position], self.dtype)
+                buffers.append((position, buffer))
+                shards.append((buffer.layout, itemsize, location))
+                views.append((buffer.address or _identity(buffer), buffer.layout, location))
+            tied = seen.get(key := tuple(views))
+            seen[key] = first = writer.add(name, shards, tied)
+            for number, (position, buffer) in enumerate(buffers if tied is None else (), first):
+                yield number, position, buffer
 
     def _pack(self, group: list[tuple[int, int, Buffer]]) -> None:
         limit, load, first = self.bucket_bytes or 1 << 62, None, 0
@@ -155,7 +187,7 @@ class SourcePlan:
                 if buffer.address:
                     load.moves.append((load.size, buffer.address + start, nbytes))
                 else:
-                    load.awkward.append((position, load.chunks[-1]))
+                    load.awkward.append((position, buffer.layout, load.chunks[-1]))
                 start += nbytes
                 load.size += layout.round_up(nbytes)
 
@@ -172,6 +204,12 @@ def _weakly(method: Callable[[], None]) -> Callable[[object], None]:
             alive()
 
     return callback
+
+
+def _identity(buffer: Buffer) -> object:
+    """Return what is equal for two tensors only if they are the same view of the same memory."""
+    library, tensor = libraries.BY_NAME[buffer.layout.library], buffer.tensor
+    return library.describe(tensor)[:2], library.byte_strides(tensor), library.has_lazy_sign(tensor)
 
 
 def _owner(buffer: Buffer) -> Any:

@@ -1,9 +1,25 @@
-"""Checks a pull's target against a manifest, and plans the copies of each part."""
+"""Checks a pull's target against a version, and plans the copies of each part."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from actorlite._core.text import listing
+from actorlite._data import plans
 from actorlite._data.destinations import target_of
-from actorlite._data.plans import CopyPlan, Planner, Target
-from actorlite._weights.manifest import Manifest, Named, pinned_address
+from actorlite._data.plans import Overlaps, Role, Target
+from actorlite._weights import casts, manifest
+from actorlite._weights.named import Named, pinned_address
+from actorlite._weights.relays import PartPlan
+from actorlite._weights.reshard import Catalog, Rank, Resharder, Unreadable
+from actorlite._weights.shards import Location
+from actorlite_transports.memory.layout import Layout
+
+
+class Rules(NamedTuple):
+    """Says how far a target may differ from the version."""
+
+    cast: bool
+    strict: bool
 
 
 class TargetPlan:
@@ -12,43 +28,87 @@ class TargetPlan:
     def __init__(self, named: Named) -> None:
         self.fingerprint = named.fingerprint()
         self.pinned = pinned_address(named)
-        self.manifest: Manifest | None = None
         self.labels = list(map(repr, named.names))
-        found = map(target_of, range(len(named.names)), self.labels, named.tensors)
-        self._by_name = dict(zip(named.names, found, strict=True))
-        self.planner = Planner(self._by_name.values())
-        self._matched = 0  # of the manifest's names
-        self._targets: dict[int, list[Target]] = {}  # of each of the manifest's tensors
-        self._parts: dict[int, CopyPlan] = {}
+        self._targets = list(map(target_of, range(len(named.names)), self.labels, named.tensors))
+        self._extras = dict.fromkeys(named.extras)
+        self._by_name: dict[str, list[tuple[Target, Location | None]]] = {
+            name: [] for name in named.keys if name not in self._extras
+        }
+        for name, places in named.by_name():
+            self._by_name[name] = [(self._targets[n], location) for n, location in places]
+        self._planned_for: tuple[Catalog | None, Sequence[Rank], Rules] | None = None
 
-    def match(self, version: Manifest, complete: bool, untouched: bool) -> None:
-        """Check the names that are new in the manifest and, if it is complete, that none lacks."""
-        if self.manifest is version and self._matched == len(version.names) == len(self._by_name):
+    def begin(self, catalog: Catalog | None, ranks: Sequence[Rank], rules: Rules) -> None:
+        """Plan for a version, unless that is done. With no catalog, `add` has to follow."""
+        if catalog is not None and self._planned_for == (catalog, ranks, rules):
             return
-        missing, different = [], []
-        for name, number in version.names[self._matched :]:
-            theirs = version.layouts[number]
-            if (found := self._by_name.get(name)) is None:
-                missing.append(name)
-            elif (ours := found.layout).shape != theirs.shape or ours.dtype != theirs.dtype:
-                different.append(
-                    f"{name!r} is {ours.dtype} {ours.shape}, not {theirs.dtype} {theirs.shape}"
-                )
-            else:
-                self._targets.setdefault(number, []).append(found)
-        theirs_named = {name for name, _ in version.names} if complete else self._by_name
-        extra = [name for name in self._by_name if name not in theirs_named] if complete else []
-        if missing or extra or different:
-            faults = [f"it is missing {listing(missing)}"] * bool(missing)
-            faults += [f"it has extra {listing(extra)}"] * bool(extra)
-            faults += different[:8] + [f"{len(different) - 8:,} more differ"] * (len(different) > 8)
-            state = "Nothing has been written." if untouched else "It is now partly written."
-            raise ValueError(f"The target does not match the weights: {'; '.join(faults)}. {state}")
-        self.manifest, self._matched = version, len(version.names)
+        self.overlaps = Overlaps(self._targets)
+        self._ranks, self._rules, self._planned_for = ranks, rules, None
+        self._resharder = Resharder(ranks)
+        self._seen: set[str] = set()
+        self._parts: dict[tuple[int, int], PartPlan] = {}
+        if catalog is not None:
+            self.add(catalog, is_last=True, untouched=True)
+            self._planned_for = catalog, ranks, rules
 
-    def part(self, index: int) -> CopyPlan:
-        if index not in self._parts:
-            assert self.manifest is not None
-            layouts, chunks = self.manifest.layouts, self.manifest.parts[index]
-            self._parts[index] = self.planner.plan(layouts, chunks, self._targets)
-        return self._parts[index]
+    def add(self, catalog: Catalog, is_last: bool, untouched: bool) -> None:
+        """Check and plan these names and, if they are the last, check that none lacks."""
+        state = "Nothing has been written." if untouched else "It is now partly written."
+        self._resharder.use(catalog)
+        self._seen.update(catalog.entries, catalog.extras)
+        try:
+            different = [
+                fault
+                for name in catalog.entries
+                if self._by_name.get(name) and (fault := self._add(catalog, name))
+            ]
+        except Unreadable as error:
+            raise ValueError(f"{error} {state}") from None
+        faults = self._unmatched(catalog, is_last) + different[:8]
+        if faults := faults + [f"{len(different) - 8:,} more differ"] * (len(different) > 8):
+            raise ValueError(f"The target does not match the weights: {'; '.join(faults)}. {state}")
+
+    def part(self, rank: int, index: int, chunks: bytes) -> PartPlan:
+        if (plan := self._parts.get((rank, index))) is None:
+            moves = plans.moves(manifest.chunks_in(chunks), self._resharder.reads[rank])
+            plan = self._parts[rank, index] = PartPlan(moves, self._ranks[rank].is_near)
+        return plan
+
+    def _add(self, catalog: Catalog, name: str) -> str | None:
+        """Plan one name, or say how the target differs."""
+        self._resharder.check(name)
+        entry = catalog.entries[name]
+        theirs = catalog.whole(entry)
+        for target, location in self._by_name[name]:
+            ours = target.layout
+            shape, offset = location or (ours.shape, (0,) * len(ours.shape))
+            if shape != theirs.shape or not self._can_take(ours, theirs):
+                could = shape == theirs.shape and _converts(ours, theirs)
+                fault = f"{name!r} is {ours.dtype} {shape}, not {theirs.dtype} {theirs.shape}"
+                return fault + " (cast=True would convert it)" * could
+            role = self.overlaps.role((entry, offset), target)
+            if ours.nbytes and role is not Role.SKIP:
+                self._resharder.add(name, offset, target, role)
+        return None
+
+    def _can_take(self, ours: Layout, theirs: Layout) -> bool:
+        return ours.dtype == theirs.dtype or (self._rules.cast and _converts(ours, theirs))
+
+    def _unmatched(self, catalog: Catalog, is_last: bool) -> list[str]:
+        ours = self._by_name | self._extras
+        if self._rules.strict:
+            missing = [name for name in (*catalog.entries, *catalog.extras) if name not in ours]
+            extra = [name for name in ours if name not in self._seen] if is_last else []
+            faults = [f"it is missing {listing(missing)}"] * bool(missing)
+            return faults + [f"it has extra {listing(extra)}"] * bool(extra)
+        if is_last and self._seen.isdisjoint(ours):
+            theirs = listing(sorted(self._seen), 3)
+            return [
+                f"they have no name in common, as it has {listing([*ours], 3)}, and they {theirs}"
+            ]
+        return []
+
+
+def _converts(ours: Layout, theirs: Layout) -> bool:
+    are_floats = casts.is_float(ours.dtype) and casts.is_float(theirs.dtype)
+    return are_floats and casts.has(ours.library, theirs.dtype)

@@ -1,6 +1,8 @@
 """Tracks one version in its publisher: the parts made so far, and who is reading them."""
 
+import time
 from collections.abc import Callable
+from typing import NamedTuple
 
 from actorlite._core.future import Future
 from actorlite._core.lock import state_lock
@@ -8,14 +10,38 @@ from actorlite._errors import (
     TransferError,
 )
 from actorlite._rpc.link import Link
-from actorlite._rpc.messages import Failure, Ok, Part, PartsRead, Refused, Subscribe
+from actorlite._rpc.messages import (
+    DropRelays,
+    Failure,
+    MetaSummary,
+    Ok,
+    Part,
+    PartsRead,
+    RefId,
+    Refused,
+    Stamp,
+    Subscribe,
+)
 from actorlite._weights.buckets import Bucket
+from actorlite._weights.casts import FloatType
 
 
 def was_changed(name: str) -> TransferError:
     return TransferError(
         f"{name!r} was changed while it was being published. Await publish() first."
     )
+
+
+class PublishOptions(NamedTuple):
+    """Says what the user has asked of a publish."""
+
+    readers: int | None
+    ranks: int
+    dtype: FloatType | None
+    meta: bytes  # its pickle
+    meta_summary: MetaSummary | None
+    timeout: float | None
+    stamp: Stamp | None
 
 
 class _Subscriber:
@@ -30,17 +56,29 @@ class Version:
     With `readers` None it is a snapshot, which anyone may read for as long as it is the newest.
     """
 
-    def __init__(self, id: int, readers: int | None, describe: Callable[[int], bytes]) -> None:
+    def __init__(
+        self, id: int, channel: RefId, options: PublishOptions, describe: Callable[[int], bytes]
+    ) -> None:
         """`describe` returns the descriptor of a stored object."""
         self._describe = describe
         self.id = id
-        self.readers = readers
+        self.options = options
+        self.readers = options.readers
+        self.is_snapshot = options.readers is None  # it is all packed before it is announced
+        self.began = time.monotonic()
+        self.announcement = 0  # the id of its `Announce`, once that has been sent
+        self.on_numbered: Callable[[], None] | None = None
+        self.extras = b""  # the pickle of its extra state
+        self.relays: dict[tuple[str, int, bytes], Link] = {}  # who fetches each, by host and part
+        self._channel = channel
         self.number = 0  # until the version table has given it one
         self.outcome = Future[int]()  # that of `publish`
         self.keep: list[object] = []  # what its parts lie in
         self.buckets: dict[tuple[str | None, int], Bucket] = {}  # by device, and which of the two
         self._changed: Callable[[], str | None] = lambda: None
         self.subscribers: dict[tuple[Link, int], _Subscriber] = {}
+        self.holders: dict[tuple[Link, int], int | None] = {}  # until answered, the key each knows
+        self._manifest: tuple[int, bytes] | None = None  # with its key, for those
         self._parts: list[tuple[int, bytes, int, bool]] = []  # the fields of `Part`, from `key` on
         self._taken: dict[int, Future[None]] = {}
         self._joined = 0
@@ -55,8 +93,20 @@ class Version:
     def add(self, key: int, manifest: bytes, stored: int, last: bool) -> None:
         with state_lock:
             self._parts.append((key, manifest, stored, last))
+            if key:
+                self.list_tensors(key, manifest)
             for (link, number), subscriber in self.subscribers.items():
                 self._send(link, number, subscriber, self._parts[-1])
+
+    def list_tensors(self, key: int, manifest: bytes) -> None:
+        """Give holders the whole manifest, or with no key say that there will be none."""
+        with state_lock:
+            self._manifest = key, manifest
+            for (link, number), known in self.holders.items():
+                if known is not None:
+                    self.holders[link, number] = None
+                    fields = key, b"" if key == known else manifest, 0, b"", True, self.options.meta
+                    link.send(Part(number, self.number, self.readers is not None, *fields))
 
     def watch(self, changed: Callable[[], str | None]) -> None:
         """Check the source with `changed`, which names any tensor that has been written to."""
@@ -73,6 +123,11 @@ class Version:
 
     def subscribe(self, link: Link, subscribe: Subscribe) -> None:
         with state_lock:
+            if subscribe.holds:
+                self.holders[link, subscribe.id] = subscribe.known
+                if self._manifest is not None:
+                    self.list_tensors(*self._manifest)
+                return
             self._joined += 1
             subscriber = self.subscribers[link, subscribe.id] = _Subscriber(subscribe.known)
             for part in self._parts:
@@ -99,12 +154,13 @@ class Version:
                 del self.subscribers[key]
                 self._finished += 1
                 if self._finished == self.readers:
-                    self._let_go()
+                    self.let_go()
                     self.outcome.settle(self.number)
             self._wake()
 
     def quit(self, key: tuple[Link, int], error: BaseException) -> None:
         with state_lock:
+            self.holders.pop(key, None)
             if self.subscribers.pop(key, None) is not None and self.readers is not None:
                 self.fail(error)
 
@@ -120,14 +176,24 @@ class Version:
             subscribers, self.subscribers = self.subscribers, {}
             for link, number in subscribers:
                 link.refuse(number, error)
-            self._let_go()
+            holders, self.holders = self.holders, {}
+            for link, number in (key for key, known in holders.items() if known is not None):
+                link.send(Ok(number))
+            self.let_go()
             self._wake()
 
     def describe_wait(self) -> str:
         return f"{self._joined} of {self.readers} readers had joined, and {self._finished} had it"
 
-    def _let_go(self) -> None:
+    def let_go(self) -> None:
+        """Free its memory, here and in the readers that relay it."""
         self.keep, self._changed = [], lambda: None
+        self._drop_relays(None)
+
+    def _drop_relays(self, parts: int | None) -> None:
+        spent = [key for key in self.relays if parts is None or key[1] < parts]
+        for link in set(map(self.relays.pop, spent)):
+            link.send(DropRelays(self._channel, self.number, parts))
 
     def _for_readers(self) -> BaseException:
         assert self.outcome.error is not None
@@ -140,10 +206,12 @@ class Version:
         key, manifest, stored, last = part
         manifest = b"" if key and key == subscriber.known else manifest
         subscriber.known = key
-        link.send(Part(number, self.number, key, manifest, stored, self._describe(stored), last))
+        fields = key, manifest, stored, self._describe(stored), last, self.extras if last else b""
+        link.send(Part(number, self.number, self.readers is not None, *fields))
 
     def _wake(self) -> None:
         least = min((each.acknowledged for each in self.subscribers.values()), default=0)
         least = least if self._joined == self.readers else 0
+        self._drop_relays(least)
         for count in [n for n in self._taken if n <= least or self.outcome.done]:
             self._taken.pop(count).settle(None)

@@ -1,9 +1,23 @@
 """The process that made a channel numbers its versions, and tells readers who has the newest."""
 
+import asyncio
+
 from actorlite._core.future import Future, has_failed, settled, until
 from actorlite._rpc.dispatch import LinkTable
 from actorlite._rpc.link import BestEffortRequest, Link
-from actorlite._rpc.messages import Announce, Close, Retire, Seek, VersionInfo
+from actorlite._rpc.messages import (
+    Announce,
+    Close,
+    Numbered,
+    PublisherInfo,
+    Retire,
+    Seek,
+    VersionInfo,
+    Withdraw,
+)
+from actorlite._weights.rounds import Round, Rounds, Verdict
+
+LONGEST_WAIT = 600.0  # for the other ranks, without timeout=. It is what torch gives NCCL.
 
 
 def closed() -> ValueError:
@@ -11,42 +25,59 @@ def closed() -> ValueError:
 
 
 class _Channel:
-    def __init__(self) -> None:
-        self.newest = VersionInfo(0, 0, "", 0)
-        self.live = False
-        self.withdrawn = False  # it was live, and its publisher has ended
-        self.seekers: dict[tuple[Link, int], int] = {}  # and what each has already
+    def __init__(self, number: int) -> None:
+        self.number = number
+        self.rounds = Rounds()
+        self.version = 0  # the newest
+        self.newest: Round = {}
+        self.publishers: list[PublisherInfo] = []  # of that, by rank
+        self.is_live = False
+        self.is_withdrawn = False  # it was live, and one of its publishers has failed
+        self.seekers: dict[tuple[Link, int], Seek] = {}
         self.users: set[Link] = set()
+        self.seats: dict[str, dict[str, int]] = {}  # of the readers, by host and peer
 
 
 class VersionTable:
     """Tracks this process's channels on the I/O thread. Any thread may call `open`."""
 
-    def __init__(self, links: LinkTable) -> None:
+    def __init__(self, links: LinkTable, read_timeout: float) -> None:
         self._links = links
+        self._read_timeout = read_timeout
         self._channels: dict[int, _Channel] = {}
+        self._timers: dict[tuple[str, int], asyncio.TimerHandle] = {}  # by `Announce`
         links.handlers.update({Announce: self._on_announce, Seek: self._on_seek})
         links.handlers[Close] = lambda link, ask: link.confirm(ask.id, self.close(ask.channel))
 
     def open(self, number: int) -> None:
-        self._channels[number] = _Channel()
+        self._channels[number] = _Channel(number)
 
     def close(self, number: int) -> Future[object]:
         if (channel := self._channels.pop(number, None)) is None:
             return settled(None)
+        self._conclude(channel, channel.rounds.close(closed()))
         for link, request in channel.seekers:
             link.refuse(request, closed())
         ends = [self._retire(link, number, None) for link in channel.users]
         return until(ends, has_failed)  # type: ignore[return-value]
 
-    def forget(self, link: Link, request: int | None) -> None:
-        """Drop one of a peer's searches for a version, or all of them."""
+    def quit(self, link: Link, request: int, reason: str) -> None:
+        """Drop a peer's search for a version, or its publish."""
         for channel in list(self._channels.values()):
-            for key in [k for k in channel.seekers if k[0] is link and request in (None, k[1])]:
-                del channel.seekers[key]
-            if request is None:
-                channel.users.discard(link)
-                channel.withdrawn |= channel.live and channel.newest.publisher == link.peer
+            channel.seekers.pop((link, request), None)
+            self._conclude(channel, channel.rounds.quit(link.peer, request, reason))
+            if (announce := channel.newest.get(link.peer)) is not None and announce.id == request:
+                self._withdraw(channel, f"The publish of {announce.name} failed: {reason}")
+
+    def lose(self, link: Link) -> None:
+        for channel in list(self._channels.values()):
+            channel.seekers = {key: s for key, s in channel.seekers.items() if key[0] is not link}
+            channel.users.discard(link)
+            self._conclude(channel, channel.rounds.lose(link.peer))
+            if (announce := channel.newest.get(link.peer)) is not None:
+                self._withdraw(
+                    channel, f"{announce.name} died before every reader had the version."
+                )
 
     def _find(self, link: Link, ask: Announce | Seek) -> _Channel | None:
         if (channel := self._channels.get(ask.channel)) is None:
@@ -58,23 +89,58 @@ class VersionTable:
     def _on_announce(self, link: Link, announce: Announce) -> None:
         if (channel := self._find(link, announce)) is None:
             return
-        earlier, version = channel.newest.publisher, channel.newest.version + 1
-        channel.newest = VersionInfo(announce.id, version, link.peer, announce.version_id)
-        channel.live, channel.withdrawn = announce.live, False
-        link.send(channel.newest)
-        for key in [key for key, has in channel.seekers.items() if has < version]:
-            del channel.seekers[key]
-            key[0].send(VersionInfo(key[1], version, link.peer, announce.version_id))
-        if earlier not in ("", link.peer):
-            self._retire(self._links.to(earlier), announce.channel, version)
+        peer, rounds = link.peer, channel.rounds
+        if announce.ranks == 1:
+            self._add(channel, {peer: announce})
+            return
+        # A rank that has died may be replaced, but its fellows do not wait long for that.
+        patience = self._read_timeout if rounds.dead_fellows(peer) else LONGEST_WAIT
+        limit, left = announce.timeout or (patience, patience)
+        self._timers[peer, announce.id] = self._links.io.loop.call_later(
+            left, lambda: self._conclude(channel, rounds.expire(peer, announce.id, limit))
+        )
+        self._conclude(channel, rounds.join(peer, announce))
+
+    def _conclude(self, channel: _Channel, verdicts: list[Verdict]) -> None:
+        for round, error in verdicts:
+            for peer, announce in round.items():
+                self._timers.pop((peer, announce.id)).cancel()
+                if error is not None:
+                    self._links.to(peer).refuse(announce.id, error)
+            if error is None:
+                self._add(channel, round)
+
+    def _add(self, channel: _Channel, round: Round) -> None:
+        earlier, channel.newest, channel.is_withdrawn = channel.newest, round, False
+        channel.version, channel.publishers = channel.version + 1, []
+        for peer, each in sorted(round.items(), key=lambda item: (item[1].rank, item[0])):
+            channel.is_live = each.readers is not None
+            channel.publishers.append(PublisherInfo(peer, each.version_id, each.name, each.host))
+            self._links.to(peer).send(Numbered(each.id, channel.version))
+        seekers, channel.seekers = channel.seekers, {}
+        for (link, _), seek in seekers.items():
+            self._on_seek(link, seek)
+        for peer in earlier.keys() - round.keys():
+            self._retire(self._links.to(peer), channel.number, channel.version)
+
+    def _withdraw(self, channel: _Channel, reason: str) -> None:
+        if channel.is_live and not channel.is_withdrawn:
+            channel.is_withdrawn = True
+            for peer, announce in channel.newest.items():
+                self._links.to(peer).send(Withdraw(channel.number, announce.version_id, reason))
 
     def _on_seek(self, link: Link, seek: Seek) -> None:
         if (channel := self._find(link, seek)) is None:
             return
-        if (newest := channel.newest).version > seek.newer_than and not channel.withdrawn:
-            link.send(VersionInfo(seek.id, newest.version, newest.publisher, newest.version_id))
-        else:
-            channel.seekers[link, seek.id] = seek.newer_than
+        if channel.version <= seek.newer_than or (channel.is_withdrawn and not seek.is_exact):
+            channel.seekers[link, seek.id] = seek
+            return
+        on_its_host = channel.seats.setdefault(seek.host, {})
+        seats = (
+            on_its_host.setdefault(link.peer, len(on_its_host)),
+            [*channel.seats].index(seek.host),
+        )
+        link.send(VersionInfo(seek.id, channel.version, channel.publishers, channel.is_live, seats))
 
     def _retire(self, link: Link, number: int, before: int | None) -> Future[object]:
         return link.ask(Retire(self._links.next_id(), number, before), BestEffortRequest())

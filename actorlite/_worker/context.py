@@ -1,5 +1,6 @@
 """Tells an actor about itself, through `al.context`."""
 
+import contextvars
 import os
 from typing import Any
 
@@ -7,7 +8,7 @@ import msgspec
 
 from actorlite._calls.handles import Handle
 from actorlite._calls.placement_group import PlacementGroup
-from actorlite._rpc.messages import Boot, Bundle, Gpu
+from actorlite._rpc.messages import Boot, Bundle, Gpu, RefId
 
 
 class Context(msgspec.Struct, frozen=True):
@@ -26,6 +27,9 @@ class Context(msgspec.Struct, frozen=True):
 
 
 _context: Context | None = None
+
+# In a call to several ranks: its sender, its ticket, and its count of publishes to each channel.
+group_call = contextvars.ContextVar[tuple[str, int, dict[RefId, int]]]("group_call")
 
 
 def set_context(handle: Handle[Any], boot: Boot) -> None:
@@ -49,6 +53,10 @@ def set_context(handle: Handle[Any], boot: Boot) -> None:
 
 def own_placement_group() -> PlacementGroup | None:
     return None if _context is None else _context.placement_group
+
+
+def own_rank() -> int | None:
+    return None if _context is None or _context.world_size == 1 else _context.rank
 
 
 def context() -> Context:

@@ -20,6 +20,7 @@ from actorlite._rpc.link import Link
 from actorlite._rpc.messages import Boot, Failure, Result, Target
 from actorlite._serialize import exceptions
 from actorlite._worker import batching, mistakes
+from actorlite._worker.context import group_call
 from actorlite._worker.job import Job
 from actorlite._worker.lockstep import Lockstep
 from actorlite._worker.stream_sender import TURN, RunStep, StreamSender
@@ -255,6 +256,8 @@ class Runner:
             return None
 
     def _take_call(self, job: Job) -> tuple[Callable[..., Any], Any, dict[str, Any]]:
+        if job.call.ticket is not None:
+            group_call.set((job.link.peer, job.call.ticket.number, {}))
         args, kwargs = job.take_arguments(self._objects)
         if job.call.target is not _METHOD:
             return args[0], (self.instance, *args[1:]), kwargs

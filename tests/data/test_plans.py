@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from actorlite._data import plans
 from actorlite._data.destinations import target_of
-from actorlite._data.plans import Planner, Role
+from actorlite._data.plans import CopyPlan, Overlaps, Role
 from actorlite_transports.arrays.libraries import BY_NAME
 from actorlite_transports.memory.region import window
 
@@ -33,20 +33,41 @@ def views(draw, shape, gaps):
     return view[tuple(map(slice, shape))], base
 
 
+def moves_for(source, target, chunks):
+    read = plans.whole(layout_of(source), target), target, Role.WRITE
+    return list(plans.moves(chunks, {0: [read]}))
+
+
+def unpacked(packings, buffer):
+    """Fill each scratch buffer, and return the moves out of them all, laid end to end."""
+    moves, scratch = [], bytearray()
+    for packing in packings:
+        base = len(scratch)
+        scratch += bytes(packing.size)
+        for offset, at, nbytes in (run for copy in packing.copies[0] for run in copy.runs()):
+            scratch[base + at : base + at + nbytes] = buffer[offset : offset + nbytes]
+        moves += (move._replace(offset=base + move.offset) for move in packing.moves)
+    return moves, scratch
+
+
 @settings(max_examples=500)
 @given(st.data(), st.lists(st.integers(1, 5), min_size=1, max_size=4))
 def test_a_plan_writes_each_element_once_however_the_source_is_cut(data, shape):
     source, dense = data.draw(views(shape, gaps=False))
     target, whole = data.draw(views(shape, gaps=True))
     source[...] = np.arange(1, source.size + 1).reshape(shape)
-    cuts = sorted({0, source.nbytes, *data.draw(st.lists(st.integers(0, source.nbytes)))})
+    cuts = sorted({0, source.size, *data.draw(st.lists(st.integers(0, source.size)))})
+    cuts = [cut * source.itemsize for cut in cuts]
     # Each chunk lies 7 bytes further into the buffer than the one before it would suggest.
     chunks = [(0, a, b - a, 0, a + 7 * n) for n, (a, b) in enumerate(itertools.pairwise(cuts))]
     buffer = bytes(7).join(dense.tobytes()[start : start + n] for _, start, n, _, _ in chunks)
     wanted = target_of(0, "target", target)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(plans, "NARROWEST_ROW", 1)
-        plan = Planner([wanted]).plan([layout_of(source)], chunks, {0: [wanted]})
+        moves = moves_for(source, wanted, chunks)
+        if most := data.draw(st.sampled_from([0, 2, 20, 600])):  # by way of scratch buffers
+            moves, buffer = unpacked(plans.pack(moves, most), buffer)
+        plan = CopyPlan(moves)
     runs = [run for copy in copies_of(plan) for run in copy.runs()]
     for offset, address, nbytes in runs:
         window(address, nbytes)[:] = buffer[offset : offset + nbytes]
@@ -56,7 +77,7 @@ def test_a_plan_writes_each_element_once_however_the_source_is_cut(data, shape):
 
 def plan_for(source, target):
     wanted, chunk = target_of(0, "target", target), (0, 0, source.nbytes, 0, 0)
-    return Planner([wanted]).plan([layout_of(source)], [chunk], {0: [wanted]})
+    return CopyPlan(moves_for(source, wanted, [chunk]))
 
 
 def test_half_of_a_wide_matrix_takes_one_strided_copy():
@@ -64,14 +85,14 @@ def test_half_of_a_wide_matrix_takes_one_strided_copy():
     assert copy[2:] == (8 * 8192, 100, 8 * 8192, 8 * 16384)
 
 
-def test_narrow_rows_go_through_a_scratch_tensor():
+def test_narrow_rows_are_left_to_the_library():
     plan = plan_for(np.empty((100, 100)), np.empty((100, 100)).T)
-    assert (copies_of(plan), len(plan.detours)) == ([], 1)
+    assert (copies_of(plan), len(plan.detours["numpy", None][0])) == ([], 1)
 
 
 def roles(sources, *arrays):
     targets = [target_of(n, "target", array) for n, array in enumerate(arrays)]
-    return list(map(Planner(targets).role, sources, targets))
+    return list(map(Overlaps(targets).role, sources, targets))
 
 
 def test_targets_that_share_memory_are_written_once_or_checked():

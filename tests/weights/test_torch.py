@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import actorlite as al
-from actorlite._weights.manifest import RUN
+from actorlite._weights.named import RUN
 from cast import Worker
 from support import offline, run_script
 
@@ -295,3 +295,191 @@ async def test_a_module_whose_state_dict_makes_copies_is_refused_as_a_target(run
     )
     with pytest.raises(ValueError, match="new copy of 'bias' each time"):
         al.WeightChannel().pull(target)
+
+
+class Scaled(nn.Linear):
+    """Has extra state, as Transformer Engine's layers do."""
+
+    def __init__(self, state):
+        super().__init__(3, 3)
+        self.state = state
+
+    def get_extra_state(self):
+        return self.state.clone() if torch.is_tensor(self.state) else self.state
+
+    def set_extra_state(self, state):
+        self.state = state
+
+
+@pytest.mark.parametrize("readers", [None, 1])
+@pytest.mark.parametrize("lazy", [False, True])
+async def test_extra_state_travels_with_each_version(runtime, readers, lazy):
+    channel = al.WeightChannel()
+    source, target = (nn.Sequential(Scaled(None), Scaled(torch.ones(1))) for _ in range(2))
+    mapping = target.state_dict()
+    for n, read in enumerate([target, target, mapping, None], 1):
+        source[0].state, source[1].state = {"amax": n}, torch.arange(n)
+        items = iter(source.state_dict().items()) if lazy else source
+        publishing = asyncio.ensure_future(channel.publish(items, readers=readers))
+        if read is None:
+            state = {name: value async for name, value in channel.stream(newer_than=n - 1)}
+        else:
+            await channel.pull(read, newer_than=n - 1)
+            state = mapping if read is mapping else target.state_dict()
+        assert await publishing == n and state["0._extra_state"] == {"amax": n}
+        assert state["1._extra_state"].tolist() == [*range(n)]
+        assert torch.equal(state["1.weight"], source[1].weight)
+
+
+class Resharding:
+    """Holds rows in fp32, or fused tensor-parallel slices in bf16."""
+
+    def __init__(self, channel):
+        self.channel, self.rank, self.device = channel, al.context().rank, al.context().device
+
+    def whole(self, seed):
+        generator = torch.Generator().manual_seed(seed)
+        shapes = {"q": (1024, 512), "k": (256, 512), "o": (512, 1024)}
+        return {n: torch.randn(s, generator=generator).to(self.device) for n, s in shapes.items()}
+
+    def publish(self, seed, source_dtype, **options):
+        source = {}
+        for name, whole in self.whole(seed).items():
+            rows = whole.chunk(2)[self.rank].to(source_dtype, copy=True)
+            source[name] = al.Shard(rows, shape=whole.shape, offset=(self.rank * len(rows), 0))
+        return self.channel.publish(source, ranks=2, **options).result()
+
+    def pull(self, seed):
+        if seed == 1:
+            like = {"dtype": torch.bfloat16, "device": self.device}
+            self.qk, self.o = torch.zeros(640, 512, **like), torch.zeros(512, 512, **like)
+        target = {
+            "q": al.Shard(self.qk[:512], shape=(1024, 512), offset=(512, 0)),
+            "k": al.Shard(self.qk[512:], shape=(256, 512), offset=(128, 0)),
+            "o": al.Shard(self.o, shape=(512, 1024), offset=(0, 512)),
+        }
+        self.channel.pull(target, version=seed, cast=True).result()
+        q, k, o = (whole.bfloat16() for whole in self.whole(seed).values())
+        return torch.equal(self.qk, torch.cat([q[512:], k[128:]])) and torch.equal(
+            self.o, o[:, 512:]
+        )
+
+
+@pytest.mark.parametrize(
+    ("runtime", "gpus", "env"),
+    [
+        ({}, (0, 0), {}),
+        on_gpu({}, (0.2, 0.2), {}),
+        on_gpu({}, (0.2, 0.2), EXPANDABLE),
+        on_gpu({"transports": ["nixl"]}, (0.2, 0.2), {}),
+        on_gpu({"transports": ["tcp"]}, (0.2, 0.2), {}),
+        on_gpu({}, (0.2, 0), {}),
+        on_gpu({}, (0, 0.2), {}),
+    ],
+    indirect=["runtime"],
+    ids=["host", "gpu", "expandable", "nixl", "tcp", "gpu to host", "host to gpu"],
+)
+async def test_fp32_or_bf16_rows_become_fused_bf16_slices(runtime, gpus, env):
+    channel = al.WeightChannel(BUCKET)
+    trainers, engine = await asyncio.gather(
+        al.options(gpus=gpus[0], env=env).spawn_group(Resharding, 2, channel),
+        al.options(gpus=gpus[1], env=env).spawn(Resharding, channel),
+    )
+    casts = [(torch.bfloat16, None), (torch.float32, None), (torch.float32, torch.bfloat16)]
+    modes = [(*cast, readers) for cast in casts for readers in (None, None, 1, 1)]
+    for seed, (source_dtype, dtype, readers) in enumerate(modes, 1):
+        publishing = trainers.publish(seed, source_dtype, dtype=dtype, readers=readers)
+        assert await engine.pull(seed) and await publishing == [seed] * 2
+    await al.stop(al.Group([*trainers, engine]))
+
+
+def test_dtensors_are_sources_and_targets_on_meshes_of_four_gloo_ranks(tmp_path):
+    source = """
+        import torch, actorlite as al
+        from torch.distributed.fsdp import fully_shard
+        from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+        from torch.distributed.tensor import distribute_tensor, init_device_mesh
+        from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+        from torch.distributed.tensor.placement_types import _StridedShard
+
+        def build(seed):
+            torch.manual_seed(seed)
+            return torch.nn.Sequential(*(torch.nn.Linear(*s) for s in [(7, 12), (12, 5), (5, 2)]))
+
+        def is_built(state, seed):
+            wholes = {n: t.full_tensor() if isinstance(t, DTensor) else t for n, t in state.items()}
+            return all(torch.equal(wholes[n], t) for n, t in build(seed).state_dict().items())
+
+        class Rank:
+            def __init__(self, channel):
+                torch.distributed.init_process_group("gloo")
+                self.channel, self.line = channel, init_device_mesh("cpu", (4,))
+                self.grid = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+
+            def placed(self, seed, mesh, *placements):
+                return {n: distribute_tensor(t, mesh, placements, src_data_rank=None) for n, t in build(seed).state_dict().items()}
+
+            def layouts(self, seed):
+                both = parallelize_module(build(seed), self.grid["tp"], {"0": ColwiseParallel(), "1": RowwiseParallel()})
+                yield fully_shard(both, mesh=self.grid["dp"])
+                assert isinstance(both[0].weight.placements[0], _StridedShard)
+                yield fully_shard(build(seed), mesh=self.line)  # the last ranks have empty shards
+                yield fully_shard(build(seed), mesh=self.grid)  # replicated, and then sharded
+                yield self.placed(seed, self.grid, Shard(-1), Shard(0))
+                yield self.placed(seed, self.line, _StridedShard(0, split_factor=2))
+                yield self.placed(seed, self.line, Replicate())
+
+            def every_pair(self):
+                targets, number = list(self.layouts(0)), 0
+                for n in range(len(targets)):
+                    for target in targets:
+                        source, readers = list(self.layouts(number + 1))[n], 4 if number % 5 < 2 else None
+                        publishing = self.channel.publish(source, ranks=4, readers=readers)
+                        number = self.channel.pull(target, newer_than=number).result()
+                        assert publishing.result() == number
+                        assert is_built(target if isinstance(target, dict) else target.state_dict(), number)
+                return number
+
+            def changed_at_once(self, queue=None, **options):
+                state = self.placed(7, self.line, Shard(0))
+                publishing = self.channel.publish(state, **(options or {"send": al.context().rank == 0}))
+                state["0.bias"].add_(1)
+                queue is None or queue.put(None).result()
+                try:
+                    return publishing.result()
+                except al.TransferError as error:
+                    return "'0.bias' was changed" in str(error)
+
+            def lazily(self):
+                source = fully_shard(build(8), mesh=self.line).named_parameters()
+                return self.channel.publish(source, send=al.context().rank == 0).result()
+
+            def partial(self):
+                try:
+                    self.channel.publish({"w": DTensor.from_local(torch.ones(2), self.line, [Partial()])}, ranks=4)
+                except ValueError as error:
+                    return "'w' is a DTensor that is placed as" in str(error)
+
+        with al.start():
+            channel = al.WeightChannel(bucket_bytes=256)
+            ranks = al.options(logs="off").spawn_group(Rank, 4, channel).result()
+            print(ranks.every_pair().result())
+            for options in ({}, {"ranks": 4}):
+                print(ranks.changed_at_once(**options).result(), is_built(dict(channel.stream()), 7))
+            print(ranks.lazily().result(), is_built(dict(channel.stream()), 8))
+            publishing = ranks.changed_at_once(has_changed := al.Queue(), ranks=4, readers=1)
+            has_changed.get_many(4).result()
+            try:
+                channel.pull(build(0), newer_than=39).result()
+            except al.TransferError:
+                print(publishing.result())
+            print(ranks.partial().result())
+    """
+    assert run_script(tmp_path, source, prefix=offline()).splitlines() == [
+        "[36, 36, 36, 36]",
+        "[37, None, None, None] True",
+        "[38, 38, 38, 38] True",
+        "[39, None, None, None] True",
+        "[True, True, True, True]",
+        "[True, True, True, True]",
+    ]

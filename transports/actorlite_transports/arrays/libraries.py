@@ -6,6 +6,7 @@ import functools
 import importlib
 import sys
 import types
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from actorlite_transports.arrays import streams
@@ -91,7 +92,12 @@ class Library:
         """Make a tensor over existing memory. `keep` lives as long as it and its views do."""
         raise NotImplementedError
 
-    def assign(self, target: Any, source: Any, stream: Any) -> None:
+    def strided(self, row: Any, shape: tuple[int, ...], strides: tuple[int, ...]) -> Any:
+        """Return a view of a one-dimensional tensor. The strides are in bytes."""
+        raise NotImplementedError
+
+    def assign(self, pairs: Iterable[tuple[Any, Any]], stream: Any) -> None:
+        """Copy each (target, source), and convert the dtype. The targets are on one device."""
         raise NotImplementedError
 
     def stream_handle(self, stream: Any) -> int:
@@ -217,11 +223,15 @@ class Torch(Library):
         tensor = torch.empty(0, dtype=dtype, device=raw.device)
         return tensor.set_(raw.untyped_storage(), 0, layout.shape, layout.strides)
 
-    def assign(self, target: Any, source: Any, stream: Any) -> None:
+    def strided(self, row: Any, shape: tuple[int, ...], strides: tuple[int, ...]) -> Any:
+        return row.as_strided(shape, [stride // row.itemsize for stride in strides])
+
+    def assign(self, pairs: Iterable[tuple[Any, Any]], stream: Any) -> None:
         import torch
 
         with self.on_stream(stream), torch.inference_mode():  # any tensor may be written in it
-            target.copy_(source)
+            for target, source in pairs:
+                target.copy_(source)
 
     def stream_handle(self, stream: Any) -> int:
         return 0 if stream is None else int(stream.cuda_stream)
@@ -304,8 +314,13 @@ class NumPy(Library):
         base = numpy.frombuffer(window(address, layout.nbytes, keep), numpy.uint8)
         return numpy.ndarray(layout.shape, layout.dtype, base, strides=_byte_strides(layout))
 
-    def assign(self, target: Any, source: Any, stream: Any) -> None:
-        target.view(source.dtype)[...] = source
+    def strided(self, row: Any, shape: tuple[int, ...], strides: tuple[int, ...]) -> Any:
+        return _module("numpy").ndarray(shape, row.dtype, row, strides=strides)
+
+    def assign(self, pairs: Iterable[tuple[Any, Any]], stream: Any) -> None:
+        for target, source in pairs:
+            is_structured = target.dtype.kind == "V" or target.dtype.names
+            (target.view(source.dtype) if is_structured else target)[...] = source
 
     def same_bits(self, tensor: Any, other: Any, stream: Any) -> bool:
         return bool(tensor.view(other.dtype).tobytes() == other.tobytes())
@@ -336,11 +351,15 @@ class CuPy(Library):
         pointer = cupy.cuda.MemoryPointer(memory, 0)
         return cupy.ndarray(layout.shape, layout.dtype, pointer, _byte_strides(layout))
 
-    def assign(self, target: Any, source: Any, stream: Any) -> None:
+    def strided(self, row: Any, shape: tuple[int, ...], strides: tuple[int, ...]) -> Any:
+        return _module("cupy").ndarray(shape, row.dtype, row.data, strides)
+
+    def assign(self, pairs: Iterable[tuple[Any, Any]], stream: Any) -> None:
         import cupy
 
-        with cuda.on(cuda.gpus()[target.device.id]), stream or cupy.cuda.Stream.null:
-            target[...] = cupy.asarray(source)
+        for target, source in pairs:
+            with cuda.on(cuda.gpus()[target.device.id]), stream or cupy.cuda.Stream.null:
+                target[...] = cupy.asarray(source)
 
     def same_bits(self, tensor: Any, other: Any, stream: Any) -> bool:
         import cupy

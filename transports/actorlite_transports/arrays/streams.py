@@ -52,6 +52,15 @@ def in_torch(stream: Any) -> contextlib.AbstractContextManager[object]:
 
 
 @contextlib.contextmanager
+def in_torch_streams(streams: Streams) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for (library, _), stream in streams.items():
+            if library == "torch":
+                stack.enter_context(in_torch(stream))
+        yield
+
+
+@contextlib.contextmanager
 def _switch(stream: Any) -> Iterator[None]:
     # Afterwards torch selects the thread's earlier device, which must not be a bare default of 0.
     with cuda.on(cuda.gpus()[stream.device_index]), sys.modules["torch.cuda"].stream(stream):

@@ -66,7 +66,7 @@ def over(layout: Layout, address: int, keep: object, writable: bool = True) -> B
 
 def assign(target: Buffer, source: Any, streams: Streams) -> None:
     library = libraries.BY_NAME[target.layout.library]
-    library.assign(target.tensor, source, stream_for(target.layout, streams))
+    library.assign([(target.tensor, source)], stream_for(target.layout, streams))
 
 
 def place(buffer: Buffer, gpu: str | None, streams: Streams) -> Any:

@@ -18,6 +18,7 @@ from actorlite_transports.memory.region import Region, window
 
 _PAIR = struct.Struct("<QQ")  # a request's (region, count), and each range's (offset, nbytes)
 _MOST_RANGES = 1 << 20
+_MOST_IN_A_CALL = 1024  # Linux's IOV_MAX
 _ACCEPTED, _REFUSED = b"\x01", b"\x00"  # a reason follows a refusal
 _LONGEST_REASON = 200
 
@@ -115,8 +116,7 @@ class Tcp(Transport):
         if any(offset + nbytes > region.size for offset, nbytes in ranges):
             return False
         sock.sendall(_ACCEPTED)
-        for offset, nbytes in ranges:
-            sock.sendall(window(region.address + offset, nbytes))
+        _send(sock, window(region.address, region.size), ranges)
         return True
 
 
@@ -127,8 +127,23 @@ def _fetch(sock: socket.socket, region: int, ranges: Sequence[Range]) -> None:
         sock.sendall(b"".join(request))
     if _receive(sock, len(_ACCEPTED)) != _ACCEPTED:
         raise ConnectionError(f"in the producer, {sock.recv(_LONGEST_REASON).decode()}")
-    for _, target, nbytes in ranges:
-        _fill(sock, window(target, nbytes))
+    start = stop = 0
+    for _, target, nbytes in (*ranges, (0, 0, 0)):  # neighbours are received together
+        if target != stop:
+            _fill(sock, window(start, stop - start))
+            start = target
+        stop = target + nbytes
+
+
+def _send(sock: socket.socket, memory: memoryview, ranges: Sequence[tuple[int, int]]) -> None:
+    """Send many ranges in each call, as the rows of a column slice are each a few KiB."""
+    for first in range(0, len(ranges), _MOST_IN_A_CALL):
+        views = [memory[at : at + nbytes] for at, nbytes in ranges[first : first + _MOST_IN_A_CALL]]
+        sent = sock.sendmsg(views)
+        for view in views:
+            if sent < len(view):
+                sock.sendall(view[max(sent, 0) :])
+            sent -= len(view)
 
 
 def _fill(sock: socket.socket, view: memoryview) -> None:

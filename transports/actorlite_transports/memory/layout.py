@@ -30,12 +30,25 @@ class Layout(msgspec.Struct, array_like=True, frozen=True, gc=False):
     def itemsize(self) -> int:
         return self.nbytes // max(math.prod(self.shape), 1)
 
+    def resized(self, shape: tuple[int, ...], itemsize: int = 0) -> "Layout":
+        """Return a C-contiguous layout of that shape. An empty one has to be told its itemsize."""
+        nbytes = math.prod(shape) * (itemsize or self.itemsize)
+        return Layout(self.library, self.dtype, shape, c_strides(shape), nbytes, self.gpu)
+
 
 class Lane(NamedTuple):
     """Names a library and a device. The tensors of one lane are copied together, on one stream."""
 
     library: str
     gpu: str | None
+
+
+def c_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    strides, step = [], 1
+    for length in reversed(shape):
+        strides.append(step)
+        step *= max(length, 1)
+    return tuple(reversed(strides))
 
 
 def round_up(nbytes: int, step: int = ALIGNMENT) -> int:
