@@ -25,6 +25,7 @@ bench: .venv/has-bench bytecode
 	$(BIN)/python benchmarks/run.py
 	$(BIN)/python benchmarks/routes.py
 	$(BIN)/python benchmarks/weights.py
+	$(BIN)/python benchmarks/reshard.py
 	$(BIN)/python benchmarks/helpers.py
 	$(BIN)/python benchmarks/growth.py
 	$(BIN)/python benchmarks/promises.py

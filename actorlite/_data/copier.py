@@ -328,7 +328,7 @@ def _batch(lane: Lane, source_gpu: str | None, runs: Iterable[Run]) -> Batch:
 def _runs(copies: Iterable[Copy]) -> Iterator[Run]:
     for copy in copies:
         if copy.rows == 1:
-            yield copy[:3]
+            yield copy.source, copy.target, copy.nbytes
         else:
             yield from copy.runs()
 

@@ -218,5 +218,7 @@ def _why_unwritable(library: str, tensor: Any) -> str | None:
     elif library == "numpy" and not tensor.flags.writeable:
         return "it is read-only"
     strides = tensor.stride() if library == "torch" else tensor.strides
+    if 0 not in strides or 0 in tensor.shape:
+        return None
     expanded = any(n > 1 and not step for n, step in zip(tensor.shape, strides, strict=True))
-    return "its elements overlap" if expanded and 0 not in tensor.shape else None
+    return "its elements overlap" if expanded else None

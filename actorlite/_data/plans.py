@@ -5,6 +5,7 @@ a plan serves for as long as its source has the same layout and its targets stay
 """
 
 import enum
+import functools
 import itertools
 import math
 import operator
@@ -20,12 +21,14 @@ from actorlite_transports.memory.layout import Lane, Layout, round_up
 NARROWEST_ROW = 32 << 10
 _MOST_COMPARED = 64  # of targets whose spans overlap; more than that are all taken to overlap
 
+_LANE_AND_BUFFER = operator.attrgetter("piece.lane", "buffer")
+
 Run = tuple[int, int, int]  # (source offset, target address, nbytes)
 
-_new = tuple.__new__  # a third of the cost of calling a named tuple's class
+# A plan can have a million of the structs below, and the garbage collector would double its cost.
 
 
-class Copy(NamedTuple):
+class Copy(msgspec.Struct, array_like=True, gc=False):
     """Copies `rows` runs of `nbytes`, each a pitch after the one before."""
 
     source: int  # an offset in a buffer
@@ -36,12 +39,16 @@ class Copy(NamedTuple):
     target_pitch: int = 0
 
     def runs(self) -> Iterator[Run]:
-        source, target, nbytes, rows, source_pitch, target_pitch = self
-        for row in range(rows):
-            yield source + row * source_pitch, target + row * target_pitch, nbytes
+        sources = itertools.count(self.source, self.source_pitch)
+        targets = itertools.count(self.target, self.target_pitch)
+        return zip(sources, targets, itertools.repeat(self.nbytes, self.rows), strict=False)
+
+    def shifted(self, source: int, target: int) -> "Copy":
+        pitches = self.source_pitch, self.target_pitch
+        return Copy(self.source + source, self.target + target, self.nbytes, self.rows, *pitches)
 
 
-class Target(NamedTuple):
+class Target(msgspec.Struct, frozen=True, gc=False):
     """Describes a tensor that is to be filled where it lies."""
 
     position: int  # by which its owner finds the tensor itself
@@ -79,10 +86,15 @@ class Piece(msgspec.Struct, eq=False, gc=False):
     copies: list[Copy] | None
 
 
-Read = tuple[Piece, Target, Role]
+class Read(msgspec.Struct, gc=False):
+    """Says that a piece of a source tensor is wanted."""
+
+    piece: Piece
+    target: Target
+    role: Role
 
 
-class Move(NamedTuple):
+class Move(msgspec.Struct, gc=False):
     """Takes a piece from a buffer to a target."""
 
     buffer: int
@@ -113,20 +125,18 @@ class CopyPlan:
         self.detours: dict[Lane, dict[int, list[Move]]] = {}
         self.nbytes: dict[Lane, dict[int, int]] = {}  # of both
         self.batches: dict[Any, Any] = {}  # what the copier has compiled from it
-        lane, number = None, -1
-        for move in moves:
-            buffer, offset, piece, target, role = move
-            if buffer != number or piece.lane != lane:
-                self.add(lane := piece.lane, number := buffer, 0, ())
-                copies, nbytes = self.copies[lane][buffer], self.nbytes[lane]
-                detours = self.detours.setdefault(lane, {}).setdefault(buffer, [])
-            nbytes[buffer] += piece.nbytes
-            if piece.copies is None or role is not Role.WRITE:
-                detours.append(move)
-                continue
-            for of, at, width, rows, pitch, target_pitch in piece.copies:
-                copy = offset + of, target.address + at, width, rows, pitch, target_pitch
-                copies.append(_new(Copy, copy))
+        for (lane, buffer), alike in itertools.groupby(moves, _LANE_AND_BUFFER):
+            copies, nbytes, write = list[Copy](), 0, Role.WRITE
+            detours = self.detours.setdefault(lane, {}).setdefault(buffer, [])
+            for move in alike:
+                nbytes += move.piece.nbytes
+                if move.piece.copies is None or move.role is not write:
+                    detours.append(move)
+                    continue
+                for c in move.piece.copies:  # as `shifted` does, less the call
+                    of, at = c.source + move.offset, c.target + move.target.address
+                    copies.append(Copy(of, at, c.nbytes, c.rows, c.source_pitch, c.target_pitch))
+            self.add(lane, buffer, nbytes, copies)
 
     def add(self, lane: Lane, buffer: int, nbytes: int, copies: Iterable[Copy]) -> None:
         if lane not in self.copies:
@@ -160,7 +170,7 @@ class Overlaps:
 
     def _compare(self, cluster: list[Target]) -> None:
         first = cluster[0]
-        tied = all(other[1:] == first[1:] for other in cluster)
+        tied = len({msgspec.structs.astuple(target)[1:] for target in cluster}) == 1
         compared = not tied and len(cluster) <= _MOST_COMPARED
         for one, other in (
             itertools.combinations(cluster, 2) if compared else itertools.pairwise(cluster)
@@ -195,18 +205,18 @@ def whole(source: Layout, to: Target) -> Piece:
 def moves(chunks: Iterable[Chunk], reads: Mapping[int, Sequence[Read]]) -> Iterator[Move]:
     """Yield the moves out of these chunks. `reads` lists what is wanted of each source tensor."""
     for tensor, start, nbytes, buffer, offset in chunks:
-        for piece, target, role in reads.get(tensor, ()):
-            if not start and piece.stop <= nbytes:
-                yield _new(Move, (buffer, offset, piece, target, role))
+        for read in reads.get(tensor, ()):
+            if not start and read.piece.stop <= nbytes:
+                yield Move(buffer, offset, read.piece, read.target, read.role)
             else:
-                for part in _between(piece, start, start + nbytes, target):
-                    yield Move(buffer, offset - start, part, target, role)
+                for part in _between(read.piece, start, start + nbytes, read.target):
+                    yield Move(buffer, offset - start, part, read.target, read.role)
 
 
 def pack(moves: Iterable[Move], most: float = math.inf) -> Iterator[Packing]:
     """Lay out the moves' pieces with no gaps in them, in buffers of up to about `most` bytes."""
     size, copies, onward = 0, dict[int, list[Copy]](), list[Move]()
-    for buffer, offset, large, target, role in moves:
+    for buffer, offset, large, target, role in map(msgspec.structs.astuple, moves):
         for piece in _in_parts(large, most, target):
             if size and size + piece.nbytes > most:
                 yield Packing(size, copies, onward, {})
@@ -307,7 +317,7 @@ def _dense_strides(piece: Piece) -> tuple[int, ...]:
 
 
 def _moved(copies: Iterable[Copy], source: int, target: int) -> Iterator[Copy]:
-    return (Copy(copy.source + source, copy.target + target, *copy[2:]) for copy in copies)
+    return (copy.shifted(source, target) for copy in copies)
 
 
 def _dot(index: Sequence[int], strides: Sequence[int]) -> int:
@@ -316,9 +326,15 @@ def _dot(index: Sequence[int], strides: Sequence[int]) -> int:
 
 def _span(target: Target) -> tuple[int, int]:
     """Return the address of a target's lowest byte, and the one after its highest."""
-    reaches = [(n - 1) * step for n, step in zip(target.layout.shape, target.strides, strict=True)]
-    low = target.address + sum(reach for reach in reaches if reach < 0)
-    return low, low + sum(map(abs, reaches)) + target.layout.itemsize
+    low, high = _reach(target.layout, target.strides)
+    return target.address + low, target.address + high
+
+
+@functools.lru_cache(256)
+def _reach(layout: Layout, strides: tuple[int, ...]) -> tuple[int, int]:
+    reaches = [(n - 1) * step for n, step in zip(layout.shape, strides, strict=True)]
+    low = sum(reach for reach in reaches if reach < 0)
+    return low, low + sum(map(abs, reaches)) + layout.itemsize
 
 
 def _clusters(targets: Iterable[Target]) -> Iterator[list[Target]]:

@@ -198,7 +198,7 @@ def _plan(
         if index is not None:
             wanted = reads.setdefault(index, [])
             if target.layout.nbytes and (role := overlaps.role(index, target)) is not Role.SKIP:
-                wanted.append((plans.whole(layouts[index], target), target, role))
+                wanted.append(Read(plans.whole(layouts[index], target), target, role))
     chunks = [chunk for chunk in chunks if chunk[0] in reads]
     return overlaps, CopyPlan(plans.moves(chunks, reads)), chunks
 

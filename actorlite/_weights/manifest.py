@@ -2,7 +2,8 @@
 
 import array
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+import struct
+from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import msgspec
@@ -11,6 +12,8 @@ from actorlite._data.descriptors import Chunk
 from actorlite._weights.boxes import Box
 from actorlite._weights.shards import Location
 from actorlite_transports.memory.layout import Layout
+
+_CHUNK = struct.Struct("5q")
 
 ShardLayout = tuple[Layout, int, Location | None]  # with its itemsize
 
@@ -44,9 +47,13 @@ decode = msgspec.msgpack.Decoder(Manifest).decode
 decode_index = msgspec.msgpack.Decoder(Index).decode
 
 
-def chunks_in(part: bytes) -> Iterator[Chunk]:
-    n = iter(memoryview(part).cast("q"))
-    return zip(n, n, n, n, n, strict=True)
+def chunks_in(part: bytes, wanted: Container[int] | None = None) -> Iterator[Chunk]:
+    """Yield a part's chunks, or only those of some shards. It is five integers for each."""
+    starts: Iterable[int] = range(0, len(part), _CHUNK.size)
+    if wanted is not None:
+        shards = memoryview(part).cast("q")[::5]
+        starts = itertools.compress(starts, map(wanted.__contains__, shards))
+    return map(_CHUNK.unpack_from, itertools.repeat(part), starts)
 
 
 class ManifestWriter:

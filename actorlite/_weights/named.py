@@ -73,11 +73,14 @@ class Named:
         if dtensors:
             self._counted = names + [n for n, _ in dtensors], self.torch + [t for _, t in dtensors]
 
-    def by_name(self) -> Iterator[tuple[str, list[tuple[int, Location | None]]]]:
-        """Yield each name that has tensors, with their positions and locations."""
-        places = enumerate(self.locations or [None] * len(self.names))
+    def by_name(self) -> Iterator[tuple[str, range]]:
+        """Yield each name that has tensors, with their positions."""
+        stop = 0
         for name, repeats in itertools.groupby(self.names):
-            yield name, [next(places) for _ in repeats]
+            yield name, range(stop, stop := stop + len(list(repeats)))
+
+    def all_locations(self) -> list[Location | None]:
+        return self.locations or [None] * len(self.names)
 
     def fingerprint(self) -> Fingerprint:
         quirks = {}

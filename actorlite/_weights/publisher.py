@@ -388,7 +388,7 @@ def _shards(
     name: str, named: Named, dtype: FloatType | None
 ) -> tuple[list[Buffer], list[ShardLayout]]:
     buffers, shards = [], []
-    for tensor, location in zip(named.tensors, named.locations or [None], strict=False):
+    for tensor, location in zip(named.tensors, named.all_locations(), strict=True):
         buffer, itemsize = describe(name, tensor, dtype)
         await_pinned([libraries.host_address(buffer.layout.library, tensor)])
         buffers.append(buffer)

@@ -56,7 +56,7 @@ class PartPlan:
         plan = CopyPlan()
         for buffer, copies in self.packing.copies.items():
             nbytes = sum(copy.nbytes * copy.rows for copy in copies)
-            plan.add(_HOST, buffer, nbytes, (c._replace(target=address + c.target) for c in copies))
+            plan.add(_HOST, buffer, nbytes, (copy.shifted(0, address) for copy in copies))
         return plan
 
 

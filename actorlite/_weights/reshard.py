@@ -12,9 +12,12 @@ A model repeats a few layers, so the geometry is worked out once for all the nam
 alike.
 """
 
+import math
 import operator
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
+
+import msgspec
 
 from actorlite._core.text import listing
 from actorlite._data import plans
@@ -40,7 +43,7 @@ class Rank(NamedTuple):
     seat: int  # the reader's number among those that take turns
 
 
-class Entry(NamedTuple):
+class Entry(msgspec.Struct, frozen=True, gc=False):
     """Says who has a tensor. Tied names have equal entries."""
 
     holders: _Holders
@@ -58,11 +61,11 @@ class Catalog:
             families.setdefault(each.index, []).append(rank)
         self.families = list(families.values())
         self.listing: bytes | None = None  # that of a `WeightVersion`, once one has been made
-        self.entries: dict[str, Entry] = {}
+        found: dict[str, tuple[int, ...]] = {}
         for family, encoded in enumerate(families):
             for name, holding, first in zip(*manifest.decode_index(encoded), strict=True):
-                holders, firsts = self.entries.get(name, ((), ()))
-                self.entries[name] = Entry((*holders, (family, holding)), (*firsts, first))
+                found[name] = (*found.get(name, ()), family, holding, first)
+        self.entries = {name: _entry(threes) for name, threes in found.items()}
 
     def whole(self, entry: Entry) -> Layout:
         """Return the layout of a whole tensor, as the first of its ranks has it."""
@@ -70,14 +73,30 @@ class Catalog:
         return self.manifests[self.families[family][0]].holdings[holding].whole
 
 
+class _Uses(NamedTuple):
+    """Lists the targets that take the same pieces from the same ranks."""
+
+    firsts: list[tuple[int, ...]]  # as in their tensors' entries
+    targets: list[Target]
+
+
+class _Pattern(NamedTuple):
+    """Holds the pieces that fill one kind of target from one kind of tensor."""
+
+    pieces: list[tuple[Piece, list[_Replica]]]  # each with the nearest ranks that have it
+    turns: int  # after which the choice among those repeats
+    uses: dict[tuple[int, Role], _Uses]  # by turn
+
+
 class Resharder:
     """Gathers the reads from each rank that fill some targets."""
 
     def __init__(self, ranks: Sequence[Rank]) -> None:
-        self.reads: list[dict[int, list[Read]]] = [{} for _ in ranks]  # by rank, and by shard
         self._ranks = ranks
+        self._reads: list[dict[int, tuple[Read, ...]]] = [{} for _ in ranks]
+        self._unlisted: list[list[tuple[Piece, int, int, Role, _Uses]]] = [[] for _ in ranks]
         self._shards: dict[_Holders, dict[Box, list[_Replica]]] = {}
-        self._patterns: dict[Hashable, list[tuple[Piece, list[_Replica], int]]] = {}
+        self._patterns: dict[Hashable, _Pattern] = {}
 
     def use(self, catalog: Catalog) -> None:
         """Take names from this catalog from now on. Its shards' numbers go on from the last's."""
@@ -91,14 +110,34 @@ class Resharder:
 
     def add(self, name: str, offset: tuple[int, ...], target: Target, role: Role) -> None:
         """Plan the filling of a target, which is the box of a checked tensor at that offset."""
-        holders, firsts = self._catalog.entries[name]
-        key = holders, offset, *target[2:]
+        entry = self._catalog.entries[name]
+        key = entry.holders, offset, target.layout, target.strides, target.lazy_sign
         if (pattern := self._patterns.get(key)) is None:
-            pattern = self._patterns[key] = list(self._pattern(name, offset, target))
-        reads, turn = self.reads, firsts[0]
-        for piece, replicas, seat in pattern:
-            rank, family, shard = replicas[(seat + turn) % len(replicas)]
-            reads[rank].setdefault(firsts[family] + shard, []).append((piece, target, role))
+            pieces = list(self._pieces(name, offset, target))
+            turns = math.lcm(*(len(replicas) for _, replicas in pieces))
+            pattern = self._patterns[key] = _Pattern(pieces, turns, {})
+        turn = entry.firsts[0] % pattern.turns
+        if (uses := pattern.uses.get((turn, role))) is None:
+            uses = pattern.uses[turn, role] = _Uses([], [])
+            for piece, replicas in pattern.pieces:
+                seat = self._ranks[replicas[0][0]].seat
+                rank, family, shard = replicas[(seat + turn) % len(replicas)]
+                self._unlisted[rank].append((piece, family, shard, role, uses))
+        uses.firsts.append(entry.firsts)
+        uses.targets.append(target)
+
+    def reads(self, rank: int) -> Mapping[int, Sequence[Read]]:
+        """Return what is wanted of each of a rank's shards, once all the names are added."""
+        reads, unlisted, self._unlisted[rank] = self._reads[rank], self._unlisted[rank], []
+        for piece, family, shard, role, uses in unlisted:
+            for firsts, target in zip(*uses, strict=True):
+                number, read = firsts[family] + shard, Read(piece, target, role)
+                reads[number] = (*reads[number], read) if number in reads else (read,)
+        return reads
+
+    def forget(self, rank: int) -> None:
+        """Free a rank's reads, once all its parts have been planned."""
+        self._reads[rank] = {}
 
     def _list_shards(self, name: str, holders: _Holders) -> dict[Box, list[_Replica]]:
         catalog, shards = self._catalog, dict[Box, list[_Replica]]()
@@ -121,9 +160,9 @@ class Resharder:
             )
         return shards
 
-    def _pattern(
+    def _pieces(
         self, name: str, offset: tuple[int, ...], target: Target
-    ) -> Iterator[tuple[Piece, list[_Replica], int]]:
+    ) -> Iterator[tuple[Piece, list[_Replica]]]:
         entry, wanted = self._catalog.entries[name], Box(offset, target.layout.shape)
         whole, shards, left = self._catalog.whole(entry), self._shards[entry.holders], wanted.size
         for box, replicas in shards.items():
@@ -132,8 +171,7 @@ class Resharder:
             left -= common.size
             source, corner = _minus(common.offset, box.offset), _minus(common.offset, offset)
             piece = plans.cut(whole.resized(box.shape), source, common.shape, corner, target)
-            nearest = [each for each in replicas if self._ranks[each[0]].is_near] or replicas
-            yield piece, nearest, self._ranks[nearest[0][0]].seat
+            yield piece, [each for each in replicas if self._ranks[each[0]].is_near] or replicas
         if left:
             hole, *others = boxes.holes(wanted, shards)
             ranks = sorted(n for family, _ in entry.holders for n in self._catalog.families[family])
@@ -149,6 +187,10 @@ class Resharder:
 
 class _Verbatim(str):
     __repr__ = str.__str__
+
+
+def _entry(threes: tuple[int, ...]) -> Entry:
+    return Entry(tuple(zip(threes[::3], threes[1::3], strict=True)), threes[2::3])
 
 
 def _minus(index: tuple[int, ...], origin: tuple[int, ...]) -> tuple[int, ...]:

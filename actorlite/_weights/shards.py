@@ -5,19 +5,13 @@ import itertools
 import operator
 import sys
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from actorlite_transports.arrays import libraries
 
 Shape = tuple[int, ...]
 _Span = tuple[int, int]  # (offset, length) along one axis
-
-
-class Location(NamedTuple):
-    """Says where a shard lies in its whole tensor."""
-
-    whole: Shape
-    offset: Shape
+Location = tuple[Shape, Shape]  # the shape of a shard's whole tensor, and its offset in that
 
 
 class Shard:
@@ -30,7 +24,7 @@ class Shard:
         if libraries.name_of(tensor) is None or is_dtensor(tensor):
             hint = " Pass a DTensor as it is." * is_dtensor(tensor)
             raise TypeError(f"al.Shard takes a plain tensor, not a {type(tensor).__name__}.{hint}")
-        self.tensor = tensor
+        self.tensor = libraries.completed(tensor)
         self.shape = _index("shape", shape)
         self.offset = _index("offset", offset)
         lengths = tuple(tensor.shape)
@@ -58,7 +52,7 @@ def shards_of(name: object, value: Any) -> Iterator[tuple[Any, Location | None, 
     """Yield each tensor in a name's value, its location unless it is whole, and its DTensor."""
     for each in value if isinstance(value, list | tuple) else (value,):
         if isinstance(each, Shard):
-            yield libraries.completed(each.tensor), Location(each.shape, each.offset), None
+            yield each.tensor, (each.shape, each.offset), None
         elif is_dtensor(each):
             for tensor, location in _local_shards(name, each):
                 yield tensor, location, each
@@ -86,7 +80,7 @@ def _local_shards(name: object, dtensor: Any) -> Iterator[tuple[Any, Location]]:
     except ValueError as error:
         raise ValueError(f"{name!r} is a DTensor that {error}.") from None
     if not shards and not local.numel():
-        yield local.detach().reshape(lengths), Location(whole, (0,) * len(whole))
+        yield local.detach().reshape(lengths), (whole, (0,) * len(whole))
     elif lengths != local.shape:
         raise ValueError(
             f"{name!r} is a DTensor whose local shape is {tuple(local.shape)}, where its "
@@ -113,7 +107,7 @@ def cut_by(
     shards = []
     for sides in itertools.product(*map(_with_local_slices, axes)):
         index, offset = tuple(local for local, _ in sides), tuple(at for _, at in sides)
-        shards.append((index, Location(whole, offset)))
+        shards.append((index, (whole, offset)))
     return tuple(sum(length for _, length in spans) for spans in axes), shards
 
 

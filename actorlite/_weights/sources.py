@@ -161,13 +161,16 @@ class SourcePlan:
     def _list(self, named: Named, writer: ManifestWriter) -> Iterator[tuple[int, int, Buffer]]:
         """Add the names to a manifest, and yield each shard that is not tied to an earlier one."""
         seen: dict[object, int] = {}
-        for name, places in named.by_name():
+        locations = named.all_locations()
+        for name, positions in named.by_name():
             buffers, shards, views = [], [], []
-            for position, location in places:
+            for position in positions:
                 buffer, itemsize = describe(name, named.tensors[position], self.dtype)
                 buffers.append((position, buffer))
-                shards.append((buffer.layout, itemsize, location))
-                views.append((buffer.address or _identity(buffer), buffer.layout, location))
+                shards.append((buffer.layout, itemsize, locations[position]))
+                views.append(
+                    (buffer.address or _identity(buffer), buffer.layout, locations[position])
+                )
             tied = seen.get(key := tuple(views))
             seen[key] = first = writer.add(name, shards, tied)
             for number, (position, buffer) in enumerate(buffers if tied is None else (), first):

@@ -7,6 +7,8 @@ from collections import deque
 from collections.abc import Generator, Iterable, Iterator
 from typing import Any, NamedTuple, Self
 
+from msgspec.structs import replace
+
 from actorlite._core.future import Future, settled, until
 from actorlite._core.operation import Awaited, Operation, Steps, blocking, nothing
 from actorlite._data import plans
@@ -152,11 +154,11 @@ class _NewTensors(InPlace):
                 raise ValueError(str(error)) from None
 
     def moves(self, rank: int, chunks: list[Chunk]) -> Iterator[Move]:
-        for move in plans.moves(chunks, self.resharder.reads[rank]):
+        for move in plans.moves(chunks, self.resharder.reads(rank)):
             position = move.target.position
             self._left[position] -= move.piece.nbytes
             self._complete += [] if self._left[position] else [position]
-            yield move._replace(target=self._made(move.target))
+            yield replace(move, target=self._made(move.target))
 
     def take_complete(self) -> list[tuple[str, Any]]:
         complete, self._complete, items = self._complete, [], list[tuple[str, Any]]()
@@ -171,7 +173,7 @@ class _NewTensors(InPlace):
             except Exception as error:
                 raise explained(error)  # noqa: B904 - which sets the cause
             self.tensors[position] = made.tensor
-            self._targets[position] = target._replace(address=made.address)
+            self._targets[position] = replace(target, address=made.address)
         return self._targets[position]
 
 

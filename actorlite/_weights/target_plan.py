@@ -6,12 +6,11 @@ from typing import NamedTuple
 from actorlite._core.text import listing
 from actorlite._data import plans
 from actorlite._data.destinations import target_of
-from actorlite._data.plans import Overlaps, Role, Target
+from actorlite._data.plans import Overlaps, Role
 from actorlite._weights import casts, manifest
 from actorlite._weights.named import Named, pinned_address
 from actorlite._weights.relays import PartPlan
 from actorlite._weights.reshard import Catalog, Rank, Resharder, Unreadable
-from actorlite._weights.shards import Location
 from actorlite_transports.memory.layout import Layout
 
 
@@ -31,12 +30,10 @@ class TargetPlan:
         self.labels = list(map(repr, named.names))
         self._targets = list(map(target_of, range(len(named.names)), self.labels, named.tensors))
         self._extras = dict.fromkeys(named.extras)
-        self._by_name: dict[str, list[tuple[Target, Location | None]]] = {
-            name: [] for name in named.keys if name not in self._extras
-        }
-        for name, places in named.by_name():
-            self._by_name[name] = [(self._targets[n], location) for n, location in places]
-        self._planned_for: tuple[Catalog | None, Sequence[Rank], Rules] | None = None
+        self._locations = named.all_locations()
+        self._by_name = {name: range(0) for name in named.keys if name not in self._extras}
+        self._by_name.update(named.by_name())
+        self._planned_for: tuple[Catalog, Sequence[Rank], Rules] | None = None
 
     def begin(self, catalog: Catalog | None, ranks: Sequence[Rank], rules: Rules) -> None:
         """Plan for a version, unless that is done. With no catalog, `add` has to follow."""
@@ -70,8 +67,11 @@ class TargetPlan:
 
     def part(self, rank: int, index: int, chunks: bytes) -> PartPlan:
         if (plan := self._parts.get((rank, index))) is None:
-            moves = plans.moves(manifest.chunks_in(chunks), self._resharder.reads[rank])
+            reads = self._resharder.reads(rank)
+            moves = plans.moves(manifest.chunks_in(chunks, reads), reads)
             plan = self._parts[rank, index] = PartPlan(moves, self._ranks[rank].is_near)
+            if self._planned_for and index + 1 == len(self._planned_for[0].manifests[rank].parts):
+                self._resharder.forget(rank)
         return plan
 
     def _add(self, catalog: Catalog, name: str) -> str | None:
@@ -79,7 +79,8 @@ class TargetPlan:
         self._resharder.check(name)
         entry = catalog.entries[name]
         theirs = catalog.whole(entry)
-        for target, location in self._by_name[name]:
+        for position in self._by_name[name]:
+            target, location = self._targets[position], self._locations[position]
             ours = target.layout
             shape, offset = location or (ours.shape, (0,) * len(ours.shape))
             if shape != theirs.shape or not self._can_take(ours, theirs):

@@ -441,3 +441,69 @@ async def test_a_breakpoint_on_one_host_is_reached_from_another_with_no_new_port
     assert ends(driver) == "42\n"
     for node in nodes:
         ends(node)
+
+
+async def test_readers_on_one_host_fetch_the_same_weights_once(cluster):
+    made = cluster(2)
+    nodes = made.nodes()
+    ends(
+        made.drive("""
+        import psutil
+        WHOLE = np.arange(1 << 20, dtype="f4").reshape(1024, 1024)
+        HALF = WHOLE.nbytes // 2
+
+        def publish(self, channel, n, readers):
+            rank = al.context().rank
+            rows = al.Shard(WHOLE[512 * rank :][:512] + n, shape=WHOLE.shape, offset=(512 * rank, 0))
+            return channel.publish({"w": rows}, ranks=2, readers=readers).result()
+
+        def pull(self, channel, n, column=0):
+            mine = np.zeros((1024, 512), "f8")
+            target = {"w": al.Shard(mine, shape=WHOLE.shape, offset=(0, column))}
+            channel.pull(target, version=n, cast=True).result()
+            assert (mine == WHOLE[:, column:][:, :512] + n).all()
+
+        def stream(self, channel, n):
+            assert (dict(channel.stream(version=n))["w"] == WHOLE + n).all()
+
+        def halves_sent(*turns, readers=None):
+            "Publish, and have each list of readers read, one list after the other."
+            global n
+            n, before = n + 1, psutil.net_io_counters(pernic=True)["eth0"].bytes_sent
+            publishing = al.call(trainers, publish, channel, n, readers)
+            for turn in turns:
+                if callable(turn):
+                    turn()
+                    continue
+                al.gather([al.call(actor, read, channel, n, *more) for actor, read, *more in turn]).result()
+            publishing.result()
+            return round((psutil.net_io_counters(pernic=True)["eth0"].bytes_sent - before) / HALF, 1)
+
+        def stores_nothing(actor):
+            deadline = time.monotonic() + 20
+            while al.stats(actor).result().objects:
+                assert time.monotonic() < deadline
+
+        with al.start(listen="0.0.0.0:7000", hosts=2):
+            channel, n = al.WeightChannel(bucket_bytes=1 << 18), 0
+            trainers = al.options(host="h0").spawn_group(Worker, 2).result()
+            a, b, c = far = al.options(host="h1").spawn_group(Worker, 3).result()
+            assert halves_sent([(a, pull)]) == halves_sent([(a, pull)]) == 1
+            stores_nothing(a)  # it has been alone, so it keeps no relay
+            assert al.stats(a).result().received == {"tcp": 2 * HALF}
+            together = [(each, pull) for each in far]
+            halves_sent(together)
+            assert halves_sent(together) == halves_sent(*([one] for one in together)) == 1
+            assert halves_sent(together, readers=3) == 1
+            list(map(stores_nothing, far))
+            assert halves_sent([(a, pull), (b, pull), (c, pull, 512)]) == 2
+            assert halves_sent([(a, stream)], [(b, stream), (c, stream)]) == 2
+            assert halves_sent([(a, stream), (b, stream)], readers=2) == 2
+            assert halves_sent([(a, pull)], lambda: al.trim(a).result(), [(b, pull)]) == 2
+            assert halves_sent([(a, pull)], lambda: al.kill(a).result(), [(b, pull)]) == 2
+            halves_sent([(b, pull)])
+            channel.close().result()
+            stores_nothing(b)
+        """)
+    )
+    ends(*nodes)

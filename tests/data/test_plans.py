@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec.structs import astuple, replace
 
 from actorlite._data import plans
 from actorlite._data.destinations import target_of
@@ -34,7 +35,7 @@ def views(draw, shape, gaps):
 
 
 def moves_for(source, target, chunks):
-    read = plans.whole(layout_of(source), target), target, Role.WRITE
+    read = plans.Read(plans.whole(layout_of(source), target), target, Role.WRITE)
     return list(plans.moves(chunks, {0: [read]}))
 
 
@@ -46,7 +47,7 @@ def unpacked(packings, buffer):
         scratch += bytes(packing.size)
         for offset, at, nbytes in (run for copy in packing.copies[0] for run in copy.runs()):
             scratch[base + at : base + at + nbytes] = buffer[offset : offset + nbytes]
-        moves += (move._replace(offset=base + move.offset) for move in packing.moves)
+        moves += (replace(move, offset=base + move.offset) for move in packing.moves)
     return moves, scratch
 
 
@@ -82,7 +83,7 @@ def plan_for(source, target):
 
 def test_half_of_a_wide_matrix_takes_one_strided_copy():
     (copy,) = copies_of(plan_for(np.empty((100, 8192)), np.empty((100, 16384))[:, 8192:]))
-    assert copy[2:] == (8 * 8192, 100, 8 * 8192, 8 * 16384)
+    assert astuple(copy)[2:] == (8 * 8192, 100, 8 * 8192, 8 * 16384)
 
 
 def test_narrow_rows_are_left_to_the_library():

@@ -30,8 +30,8 @@ def shard_of(whole, box):
 def published(source, most=1 << 30):
     """A rank's manifest, and its parts, each of which has up to `most` elements of one shard."""
     writer, found, parts = manifest.ManifestWriter(), named.Named(source, True), []
-    for name, places in found.by_name():
-        listed = [(*named.describe(name, found.tensors[n]), location) for n, location in places]
+    for name, positions in found.by_name():
+        listed = [(*named.describe(name, found.tensors[n]), found.locations[n]) for n in positions]
         first = writer.add(name, [(buffer.layout, *rest) for buffer, *rest in listed])
         for number, (buffer, itemsize, _) in enumerate(listed, first):
             data = buffer.tensor.tobytes()
@@ -56,7 +56,8 @@ def pull(sources, target, most=1 << 30, near=None, seat=0, cast=False):
                 for offset, address, nbytes in copy.runs():
                     window(address, nbytes)[:] = data[offset : offset + nbytes]
                     moved[rank] += nbytes
-            for _, offset, piece, to, _ in copies.detours.get(("numpy", None), {}).get(0, ()):
+            for move in copies.detours.get(("numpy", None), {}).get(0, ()):
+                offset, piece, to = move.offset, move.piece, move.target
                 view = np.ndarray(
                     piece.shape, piece.dtype, data, offset + piece.start, piece.strides
                 )

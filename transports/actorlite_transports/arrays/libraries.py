@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import functools
 import importlib
+import operator
 import sys
 import types
 from collections.abc import Iterable
@@ -141,7 +142,7 @@ class Torch(Library):
         return tensor.untyped_storage()
 
     def byte_strides(self, tensor: Any) -> tuple[int, ...]:
-        return tuple(stride * tensor.element_size() for stride in tensor.stride())
+        return _times(tensor.stride(), tensor.itemsize)
 
     def has_lazy_sign(self, tensor: Any) -> bool:
         return bool(tensor.is_conj() or tensor.is_neg())
@@ -150,9 +151,7 @@ class Torch(Library):
         if not (count := tensor.numel()):
             return None
         if not tensor.is_contiguous():
-            count = 1 + sum(
-                (n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True)
-            )
+            count = 1 + sum(map(operator.mul, tensor.shape, tensor.stride())) - sum(tensor.stride())
         needs = (tensor.storage_offset() + count) * tensor.element_size()
         has = tensor.untyped_storage().nbytes() if tensor.data_ptr() else 0
         if has >= needs:
@@ -272,6 +271,11 @@ def completed(tensor: Any) -> Any:
     collectives = sys.modules.get("torch.distributed._functional_collectives")
     pending = issubclass(type(tensor), getattr(collectives, "AsyncCollectiveTensor", ()))
     return tensor.trigger_wait() if pending else tensor
+
+
+@functools.lru_cache(1024)
+def _times(strides: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
+    return tuple(stride * itemsize for stride in strides)
 
 
 @functools.cache
