@@ -1,0 +1,1 @@
+"""Connects actorlite to other libraries. Importing `actorlite` imports none of these."""
