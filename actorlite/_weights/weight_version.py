@@ -34,12 +34,16 @@ class WeightVersion:
         listing: bytes,
     ) -> None:
         """Only `WeightChannel.latest` makes one."""
-        self.number = number
+        self._number = number
         self._channel = channel
         self._publishers = publishers
         self._hold = hold
         self._meta = meta  # a pickle
         self._listing = listing  # encoded, or empty if it is not known
+
+    @property
+    def number(self) -> int:
+        return self._number
 
     @functools.cached_property
     def meta(self) -> Any:

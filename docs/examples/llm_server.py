@@ -37,11 +37,15 @@ class Replica:
         self.load()  # so a restarted replica has the latest weights too
 
     def load(self):
-        weights, mine = self.channel.stream(), self.model.state_dict()
-        for name, tensor in weights:
-            parts = tensor.chunk(self.me.world_size, dim=int("down_proj" in name))
-            mine[name].copy_(parts[self.me.rank] if ".mlp." in name else tensor)
-        self.version = weights.version
+        version, target = self.channel.latest().result(), self.model.state_dict()
+        number = torch.tensor(version.number)
+        if self.me.world_size > 1:  # a publish may have come between the ranks
+            dist.all_reduce(number, dist.ReduceOp.MAX)
+        for name, mine in target.items():
+            whole = version.tensors[name].shape
+            offset = [self.me.rank * n * (n < of) for n, of in zip(mine.shape, whole, strict=True)]
+            target[name] = al.Shard(mine, shape=whole, offset=offset)
+        self.version = self.channel.pull(target, version=int(number), cast=True).result()
 
     def forward(self, tokens, past=None, **more):
         """Each row's likeliest next token, and a cache of (layer, K or V, row, head, token, :)."""

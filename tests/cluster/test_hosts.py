@@ -449,22 +449,24 @@ async def test_readers_on_one_host_fetch_the_same_weights_once(cluster):
     ends(
         made.drive("""
         import psutil
-        WHOLE = np.arange(1 << 20, dtype="f4").reshape(1024, 1024)
-        HALF = WHOLE.nbytes // 2
+        SHAPE, HALF = (1024, 1024), 2 << 20
+
+        def whole():
+            return np.arange(1 << 20, dtype="f4").reshape(SHAPE)
 
         def publish(self, channel, n, readers):
             rank = al.context().rank
-            rows = al.Shard(WHOLE[512 * rank :][:512] + n, shape=WHOLE.shape, offset=(512 * rank, 0))
+            rows = al.Shard(whole()[512 * rank :][:512] + n, shape=SHAPE, offset=(512 * rank, 0))
             return channel.publish({"w": rows}, ranks=2, readers=readers).result()
 
         def pull(self, channel, n, column=0):
             mine = np.zeros((1024, 512), "f8")
-            target = {"w": al.Shard(mine, shape=WHOLE.shape, offset=(0, column))}
+            target = {"w": al.Shard(mine, shape=SHAPE, offset=(0, column))}
             channel.pull(target, version=n, cast=True).result()
-            assert (mine == WHOLE[:, column:][:, :512] + n).all()
+            assert (mine == whole()[:, column:][:, :512] + n).all()
 
         def stream(self, channel, n):
-            assert (dict(channel.stream(version=n))["w"] == WHOLE + n).all()
+            assert (dict(channel.stream(version=n))["w"] == whole() + n).all()
 
         def halves_sent(*turns, readers=None):
             "Publish, and have each list of readers read, one list after the other."
