@@ -150,7 +150,7 @@ class Overlaps:
 
     def __init__(self, targets: Iterable[Target]) -> None:
         self.rivals: dict[int, int] = {}  # for a target that shares memory, one that it shares with
-        self._ties: dict[int, int] = {}  # for a tied target, the first position in its tie
+        self.ties: dict[int, int] = {}  # for a tied target, the first position in its tie
         self._writers: dict[int, tuple[Hashable, int]] = {}  # by tie: a source, and a position
         for cluster in _clusters(targets):
             self._compare(cluster)
@@ -160,9 +160,9 @@ class Overlaps:
         position = target.position
         if position not in self.rivals:
             return Role.WRITE
-        if position not in self._ties:
+        if position not in self.ties:
             return Role.WRITE_AND_CHECK
-        source, writer = self._writers.setdefault(self._ties[position], (tensor, position))
+        source, writer = self._writers.setdefault(self.ties[position], (tensor, position))
         if writer == position:
             return Role.WRITE
         self.rivals[position] = writer
@@ -181,7 +181,7 @@ class Overlaps:
                     one.position,
                 )
         if tied:
-            self._ties.update((target.position, first.position) for target in cluster)
+            self.ties.update((target.position, first.position) for target in cluster)
 
 
 def cut(

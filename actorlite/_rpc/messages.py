@@ -410,7 +410,13 @@ class StatsReport(_Message):
 # Weight channels. The process that made one holds its version table.
 
 
-Stamp = tuple[str, int, int]  # a group call's sender and ticket, and which of its publishes
+class Stamp(msgspec.Struct, array_like=True, frozen=True, order=True, gc=False):
+    """Names a publish by the call to several ranks that has made it."""
+
+    callees: tuple[str, tuple[int, ...]]  # the group, and the ranks of the ticket
+    caller: str
+    ticket: int
+    count: int  # of that call's publishes to the channel
 
 
 class MetaSummary(_Part):
@@ -426,7 +432,8 @@ class Announce(_Message):
     version_id: int  # the publisher's own number for it
     readers: int | None  # with some it is *live*: no snapshot, and gone once they have it
     ranks: int
-    rank: int  # only orders the publishers
+    group: str  # of actors, that the sender is in, if any
+    rank: int  # in that
     name: str
     host: str
     meta: MetaSummary | None
@@ -455,7 +462,7 @@ class Seek(_Message):
     channel: int
     newer_than: int
     host: str
-    is_exact: bool  # the next one is wanted, so a withdrawn one is no reason to wait
+    is_exact: bool  # the next one is wanted, even if it is old or withdrawn
 
 
 class PublisherInfo(_Part):

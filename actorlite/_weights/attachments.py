@@ -3,7 +3,6 @@
 import hashlib
 import io
 import pickle
-import reprlib
 import sys
 from collections.abc import Mapping, MutableMapping
 from typing import Any
@@ -19,6 +18,7 @@ from actorlite_transports.arrays import libraries, tensors
 from actorlite_transports.arrays.streams import Streams
 
 EXTRA_STATE = "_extra_state"  # the last part of the name that torch gives it
+_LONGEST_SHOWN = 1000  # of a meta, in an error
 LARGEST_META = 1 << 20
 LARGEST_EXTRA_STATE = 16 << 20  # it goes in one frame with a manifest
 
@@ -35,7 +35,9 @@ def dump_meta(meta: object) -> tuple[bytes, MetaSummary | None]:
         canonical = msgspec.msgpack.encode(meta, enc_hook=_plain, order="deterministic")
     except (TypeError, OverflowError, ValueError, RecursionError):
         canonical = data
-    return data, MetaSummary(hashlib.sha256(canonical).digest(), clean_text(reprlib.repr(meta)))
+    return data, MetaSummary(
+        hashlib.sha256(canonical).digest(), clean_text(repr(meta)[:_LONGEST_SHOWN])
+    )
 
 
 def dump_extras(extras: Mapping[str, Any]) -> bytes:

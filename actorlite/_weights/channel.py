@@ -20,7 +20,7 @@ from actorlite._rpc.link import BestEffortRequest
 from actorlite._rpc.messages import Close, RefId, Stamp
 from actorlite._weights.shards import is_dtensor
 from actorlite._weights.weight_version import WeightVersion
-from actorlite._worker.context import group_call
+from actorlite._worker.context import group_call, own_rank
 from actorlite_transports.arrays import libraries
 from actorlite_transports.memory import layout
 
@@ -94,24 +94,30 @@ class WeightChannel:
         from actorlite._weights import attachments, casts, named, publish_operation
         from actorlite._weights.version import PublishOptions
 
-        readers, ranks = checks.limit("readers", readers, 1), checks.limit("ranks", ranks, 1)
-        timeout, float_type = checks.seconds("timeout", timeout), casts.float_type(dtype)
-        if not checks.flag("send", send) and ranks is not None:
-            raise ValueError("With ranks=, every rank sends what it holds. Leave out send=False.")
-        mapping = named.as_mapping(source)
-        items = _lazy(source) if mapping is None else None
-        if ranks is None and (mapping is None or _has_dtensors(mapping)):
-            items = _gathering(items or iter((mapping or {}).items()))
-        # A mapping's snapshot is taken now, as its caller may change it as soon as we return.
-        is_eager = mapping is not None and readers is None
-        if not send:
-            return publish_operation.draining(items or iter(()), is_eager)
-        service, channel = self._bind()
-        publisher, pickled = service.publisher(channel), attachments.dump_meta(meta)
-        stamp = None if ranks is None else _stamp(channel)
-        version = publisher.begin(
-            PublishOptions(readers, ranks or 1, float_type, *pickled, timeout, stamp)
-        )
+        ranks = checks.limit("ranks", ranks, 1)
+        options = PublishOptions(ranks or 1, None if ranks is None else _stamp(self._bind()[1]))
+        try:
+            readers = checks.limit("readers", readers, 1)
+            timeout, float_type = checks.seconds("timeout", timeout), casts.float_type(dtype)
+            if not checks.flag("send", send) and ranks is not None:
+                raise ValueError("With ranks=, every rank sends what it holds. Leave out send=.")
+            mapping = named.as_mapping(source)
+            items = _lazy(source) if mapping is None else None
+            if ranks is None and (mapping is None or _has_dtensors(mapping)):
+                items = _gathering(items or iter((mapping or {}).items()))
+            # A mapping's snapshot is taken now, as its caller may change it as soon as we return.
+            is_eager = mapping is not None and readers is None
+            if not send:
+                return publish_operation.draining(items or iter(()), is_eager)
+            service, channel = self._bind()
+            publisher, pickled = service.publisher(channel), attachments.dump_meta(meta)
+            options = PublishOptions(*options[:2], readers, float_type, timeout, *pickled)
+            version = publisher.begin(options)
+        except Exception as error:
+            if options.ranks > 1:
+                service, channel = self._bind()
+                service.publisher(channel).refuse(options, error)
+            raise
         version.outcome.subscribe(lambda: self)  # the channel stays open until then
         if timeout is not None:
             service.objects.links.io.call(_set_timer, service, version, timeout)
@@ -119,7 +125,9 @@ class WeightChannel:
             steps = publisher.from_mapping(version, mapping or {}, self._bucket_bytes)
         else:
             steps = publisher.from_iterator(version, items, self._bucket_bytes)
-        return publish_operation.PublishOperation(version, steps, items, is_eager, service.helpers)
+        return publish_operation.PublishOperation(
+            publisher, version, steps, items, is_eager, service.helpers
+        )
 
     def latest(
         self, *, newer_than: int = 0, timeout: float | None = None
@@ -217,21 +225,23 @@ class WeightChannel:
         if isinstance(version, WeightVersion):
             if version._channel._id != channel:
                 raise ValueError(f"{version!r} is of another WeightChannel. Pull it from that one.")
-            choice = Choice(version.number - 1, True, version._publishers)
+            choice = Choice(version.number - 1, True, version)
+        elif isinstance(version, Operation):
+            raise TypeError("version= takes what latest() gives once it is awaited. Await it.")
         elif version is not None:
             choice = Choice(checks.whole("version", version, least=1) - 1, True)
         known = service.known(channel)
         state = ReaderState(service.objects, service.helpers, channel, known, choice, limit)
-        state.stop.subscribe(lambda: (self, version))  # both last for as long as it lives
+        state.stop.subscribe(lambda: self)  # the channel stays open for as long as it lives
         return service, state
 
 
 def _stamp(channel: RefId) -> Stamp | None:
-    if (call := group_call.get(None)) is None:
+    if (call := group_call.get(None)) is None or (rank := own_rank()) is None:
         return None
     caller, ticket, counts = call
     counts[channel] = counts.get(channel, 0) + 1
-    return caller, ticket, counts[channel]
+    return Stamp((rank.group, ticket.ranks), caller, ticket.number, counts[channel])
 
 
 def _lazy(source: Any) -> Iterator[Any]:
@@ -269,7 +279,8 @@ def _gathered(item: Any) -> Any:
 
 def _set_timer(service: Service, version: Version, timeout: float) -> None:
     def expire() -> None:
-        if version.options.ranks > 1 and version.announcement and not version.number:
+        is_waiting = version.readers is None or not version.number
+        if version.options.ranks > 1 and version.announcement and is_waiting:
             # Only the version table knows whether the last rank has come, and it has our time-out.
             version.on_numbered = expire if version.readers else None
             return

@@ -12,7 +12,7 @@ from actorlite._rpc.link import Link
 from actorlite._rpc.messages import Quit
 from actorlite._weights.reader_state import ReaderState
 from actorlite._weights.reshard import Catalog
-from actorlite._weights.weight_version import Listing, WeightVersion
+from actorlite._weights.weight_version import WeightVersion
 
 
 class Latest(Operation[WeightVersion]):
@@ -53,6 +53,6 @@ def _let_go(subscriptions: list[tuple[Link, int]], _: int) -> None:
 def _listing(catalog: Catalog) -> bytes:
     if catalog.listing is None:
         wholes = ((name, catalog.whole(entry)) for name, entry in catalog.entries.items())
-        listing: Listing = {name: (each.library, each.dtype, each.shape) for name, each in wholes}
-        catalog.listing = msgspec.msgpack.encode(listing)
+        tensors = {name: (each.library, each.dtype, each.shape) for name, each in wholes}
+        catalog.listing = msgspec.msgpack.encode((tensors, list(catalog.extras)))
     return catalog.listing

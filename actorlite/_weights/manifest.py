@@ -90,6 +90,8 @@ def _encode_chunks(chunks: Iterable[Chunk]) -> bytes:
 
 def _holding(name: str, shards: Sequence[ShardLayout]) -> Holding:
     boxes, wholes = [], []
+    if len(shards) > 1 and any(location is None for _, _, location in shards):
+        raise TypeError(f"{name!r} is a list of tensors. Say where each lies, with al.Shard.")
     for layout, itemsize, location in shards:
         shape, offset = location or (layout.shape, (0,) * len(layout.shape))
         boxes.append(Box(offset, layout.shape))

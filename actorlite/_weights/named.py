@@ -12,6 +12,7 @@ from actorlite._serialize.modules import is_module, state_of
 from actorlite._weights import casts
 from actorlite._weights.attachments import EXTRA_STATE, is_extra_state
 from actorlite._weights.casts import FloatType
+from actorlite._weights.loaders import ForLoader
 from actorlite._weights.shards import Location, shards_of
 from actorlite_transports.arrays import libraries
 from actorlite_transports.arrays.libraries import Buffer
@@ -49,6 +50,7 @@ class Named:
         self.tensors = list(mapping.values())
         self.locations: list[Location | None] = []  # it may be empty if every tensor is whole
         self.extras: dict[str, Any] = {}
+        self.for_loaders: dict[str, ForLoader] = {}
         check_count(len(self.keys), may_be_empty)
         dtensors, is_plain = [], _are_plain_torch(self.tensors)
         if not is_plain or _may_have_extras(self.keys):
@@ -162,6 +164,8 @@ class Named:
         """List each shard as a tensor, set the extra state apart, and return the DTensors."""
         self.names, self.tensors, dtensors = [], [], []
         for name, value in mapping.items():
+            if type(value) is ForLoader:
+                self.for_loaders[name] = value
             if is_extra_state(_checked(name)):
                 self.extras[name] = value
                 continue

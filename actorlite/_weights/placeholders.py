@@ -1,21 +1,26 @@
 """Runs a loader over placeholders, and records which part of each it would copy where.
 
 A tensor is *followed* if the loader only takes views of it, copies those into tensors that were
-there before, and does not touch what it has copied again. Anything else stops the loader, before it
-can write a value that came from a placeholder, and it is started again on the names that are left.
+there before, and does nothing else with that memory. Any other is *lost*: wherever the loader needs
+its values it gets ones, and from then on its writes to the model are left out.
+
+At a pull, all that was followed is written first, and then the loader gets what was lost. So a
+tensor is also lost if the loader's other work touches its memory, even before the copy.
 """
 
 import contextlib
 import gc
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
+from actorlite._data.destinations import target_of
+from actorlite._data.plans import Overlaps
 from actorlite._weights import casts
 from actorlite._weights.shards import Shard
 from actorlite_transports.arrays import libraries
@@ -23,12 +28,14 @@ from actorlite_transports.memory.layout import c_strides
 
 _MOST_SHARDS = 1024  # of one copy, such as one of every third head
 _aten = torch.ops.aten
+_COPIES = _aten._to_copy.default, _aten.clone.default
 # These reach a tensor's memory without passing torch's dispatcher.
-_UNDISPATCHED = ("__set__", "data_ptr", "untyped_storage", "numpy", "tolist", "__dlpack__")
+_UNDISPATCHED = ("numpy", "tolist", "apply_", "map_", "map2_", "__array__", "__dlpack__", "__set__")
+_ADDRESSES = ("data_ptr", "untyped_storage")
 
-
-class _CannotFollow(RuntimeError):
-    pass
+_Spans = dict[
+    int, list[tuple[int, int, str]]
+]  # by storage: (start, stop, the name if it is a copy)
 
 
 class _Source:
@@ -39,23 +46,20 @@ class _Source:
 
 
 class Placeholder(torch.Tensor):
-    """Has the shape and strides of a view of a source, and no values."""
+    """Stands for a view of a source, or for a copy of one, and has no values."""
 
     source: _Source
-    geometry: torch.Tensor  # the same view of a tensor on the meta device
+    view_of_source: torch.Tensor  # on the meta device
+    looks: torch.Tensor  # likewise, with its own dtype and strides
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
-    def __new__(cls, source: _Source, view: torch.Tensor, dtype: torch.dtype) -> "Placeholder":
+    def __new__(cls, source: _Source, view: Any, looks: Any, device: Any) -> "Placeholder":
+        geometry = looks.shape, looks.stride(), looks.storage_offset()
         made: Any = torch.Tensor._make_wrapper_subclass(
-            cls,
-            view.shape,
-            view.stride(),
-            view.storage_offset(),
-            dtype=dtype,
-            device=torch.device("cpu"),
+            cls, *geometry, dtype=looks.dtype, device=device
         )
-        made.source, made.geometry = source, view
+        made.source, made.view_of_source, made.looks = source, view, looks
         return made  # type: ignore[no-any-return]
 
     def __repr__(self) -> str:  # type: ignore[override]
@@ -63,7 +67,9 @@ class Placeholder(torch.Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, *_: Any, **__: Any) -> NoReturn:
-        raise _CannotFollow("This is a placeholder of target_for(). Pull a version first.")
+        raise RuntimeError(
+            "The loader has kept a placeholder of target_for(). Pull a version first."
+        )
 
 
 def record(
@@ -71,41 +77,14 @@ def record(
     load: Callable[[Iterator[tuple[str, Any]]], object],
 ) -> dict[str, list[Shard]]:
     """Return the shards of each name that can be followed. One that is ignored has none."""
-    recorder, names = _Recorder(), list(kinds)[::-1]
-    left, put_aside = names.copy(), set[str]()
-
-    def placeholders() -> Iterator[tuple[str, Any]]:
-        while left:
-            name = left.pop()
-            yield name, recorder.begin(name, *kinds[name])
-        if recorder.lost:  # a placeholder that is put aside may be waiting for one of those
-            put_aside.update(recorder.alive)
-
-    while count := len(left):
-        try:
-            with recorder, _Guard(), torch.no_grad():
-                load(placeholders())
-        except (RuntimeError, TypeError):  # as when it wants a placeholder's values
-            if len(left) == count:
-                raise
-            recorder.lost.update(recorder.alive, [names[len(left)]])
-        else:
-            break
+    recorder = _Recorder()
+    with recorder, _Guard(recorder), torch.no_grad():
+        load((name, recorder.begin(name, *kind)) for name, kind in kinds.items())
     if recorder.alive:
         gc.collect()  # what is left then, the loader has kept
-    lost = {*recorder.lost, *recorder.alive, *(put_aside - recorder.shards.keys())}
-    return {name: recorder.shards.get(name, []) for name in kinds if name not in lost}
-
-
-class _Guard(TorchFunctionMode):
-    """Stops what the recorder cannot see, such as `parameter.data = placeholder`."""
-
-    def __torch_function__(
-        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
-    ) -> Any:
-        if func.__name__ in _UNDISPATCHED and Placeholder in map(type, args):
-            raise _CannotFollow(f"{func.__name__} needs memory, which a placeholder lacks.")
-        return func(*args, **(kwargs or {}))
+    recorder.lose([*recorder.alive, *_overlapping(recorder.shards)])
+    recorder.lose_what_the_loader_would_overwrite()
+    return {name: recorder.shards.get(name, []) for name in kinds if name not in recorder.lost}
 
 
 class _Recorder(TorchDispatchMode):
@@ -114,56 +93,87 @@ class _Recorder(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.shards: dict[str, list[Shard]] = {}
-        self.lost: set[str] = set()  # names that cannot be followed
+        self.lost: set[str] = set()
         self.alive = weakref.WeakValueDictionary[str, _Source]()
-        self._new: set[int] = set()  # storages that the loader has made
-        self._written: dict[int, list[tuple[int, int, str]]] = {}  # by storage: (start, stop, name)
+        self._new = {0}  # storages that the loader has made
+        self._copied: _Spans = {}
+        self._touched: _Spans = {}  # in any other way
 
     def begin(self, name: str, dtype: torch.dtype, shape: tuple[int, ...]) -> Placeholder:
         source = self.alive[name] = _Source(name, dtype, shape)
-        return Placeholder(source, torch.empty(shape, dtype=dtype, device="meta"), dtype)
+        whole = torch.empty(shape, dtype=dtype, device="meta")
+        return Placeholder(source, whole, whole, torch.device("cpu"))
+
+    def lose(self, names: Iterable[str]) -> None:
+        self.lost.update(names)
+
+    def stand_in(self, placeholder: Placeholder) -> torch.Tensor:
+        self.lost.add(placeholder.source.name)
+        ones = torch.ones(placeholder.shape, dtype=placeholder.dtype, device=placeholder.device)
+        self._new.add(_storage(ones))
+        return ones
+
+    def touch(self, tensor: torch.Tensor, is_remembered: bool = True) -> None:
+        if (storage := _storage(tensor)) not in self._new:
+            self.lose(_names_at(self._copied, storage, *_span(tensor)))
+            if is_remembered:
+                self._touched.setdefault(storage, []).append((*_span(tensor), ""))
+
+    def lose_what_the_loader_would_overwrite(self) -> None:
+        count = 0
+        while count != (count := len(self.lost)):
+            for storage, copies in self._copied.items():
+                again = [*self._touched.get(storage, ()), *(c for c in copies if c[2] in self.lost)]
+                for start, stop, _ in again:
+                    self.lose(_names_at(self._copied, storage, start, stop))
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        given = [each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
-        sources = [each.source.name for each in given if isinstance(each, Placeholder)]
-        if sources and (result := self._follow(func, args, kwargs)) is not None:
-            return result
-        if func.is_view and not sources:
+        if Placeholder in types:
+            if (result := self._follow(func, args, kwargs)) is not None:
+                return result
+            original = args[0]
+            args, kwargs = tree_map_only(Placeholder, self.stand_in, (args, kwargs))
+            if func._schema.is_mutable and isinstance(original, Placeholder):
+                return original
+        if func.is_view:
             return func(*args, **kwargs)
-        if lost := sources + [name for each in given for name in self._writers_of(each)]:
-            self.lost.update(lost)
-            raise _CannotFollow(f"{func} needs the values of {lost[0]!r}.")
+        given = _tensors_in((args, kwargs))
+        for tensor in given:
+            self.touch(tensor)
+        written = _tensors_in(kwargs.get("out", args[0])) if func._schema.is_mutable else []
+        is_zeroing = func is _aten.zero_.default or (func is _aten.fill_.Scalar and args[1] == 0)
+        if self.lost and not is_zeroing and not self._new.issuperset(map(_storage, written)):
+            return written[0] if func._schema.returns else None
         result = func(*args, **kwargs)
-        made = [each for each in tree_leaves(result) if isinstance(each, torch.Tensor)]
-        self._new.update({*map(_storage, made)} - {*map(_storage, given)})
+        self._new |= {*map(_storage, _tensors_in(result))} - {*map(_storage, given)}
         return result
 
     def _follow(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Return the result of an operation on a placeholder, or None if it cannot be followed."""
         if func is _aten.copy_.default:
             return args[0] if self._record(*args[:2]) else None
-        if not isinstance(given := args[0], Placeholder):
+        if not isinstance(given := args[0], Placeholder) or func.overloadpacket is _aten.as_strided:
             return None
-        source, dtype = given.source, kwargs.get("dtype") or given.dtype
-        if func in (_aten._to_copy.default, _aten.clone.default):
-            is_first_cast = given.dtype in (source.dtype, dtype)
-            return Placeholder(source, given.geometry, dtype) if is_first_cast else None
-        if not (func.is_view or func is _aten._unsafe_view.default):
-            return None
-        if func.overloadpacket in (_aten.to, _aten.contiguous):
+        source, view, device = given.source, given.view_of_source, given.device
+        if func.overloadpacket in (_aten.to, _aten.contiguous, _aten.reshape):
             with self:  # in inference mode these come whole
                 return func.decompose(*args, **kwargs)
-        if func is _aten.view.dtype and given.dtype != source.dtype:
+        if func in _COPIES:
+            looks = func(given.looks, **{k: v for k, v in kwargs.items() if k != "device"})
+            if given.dtype not in (source.dtype, looks.dtype):
+                return None  # it has been rounded on the way
+            return Placeholder(source, view, looks, kwargs.get("device") or device)
+        if not (func.is_view or func is _aten._unsafe_view.default):
             return None
-        with contextlib.suppress(RuntimeError):
-            views = func(given.geometry, *args[1:], **kwargs)
-            if all(_is_view_of(each, given.geometry) for each in tree_leaves(views)):
-                return tree_map_only(
-                    torch.Tensor, lambda v: Placeholder(source, v, given.dtype), views
-                )
+        looks = func(given.looks, *args[1:], **kwargs)
+        with contextlib.suppress(RuntimeError):  # only the copy has such a view
+            views = func(view, *args[1:], **kwargs)
+            pairs = zip(tree_leaves(views), tree_leaves(looks), strict=True)
+            if all(_is_view_of(v, view) and each.dtype == given.dtype for v, each in pairs):
+                return tree_map(lambda v, each: Placeholder(source, v, each, device), views, looks)
         return None
 
     def _record(self, target: Any, given: Any) -> bool:
@@ -174,10 +184,12 @@ class _Recorder(TorchDispatchMode):
         can_cast = len(dtypes) == 1 or all(map(casts.is_float, dtypes))
         if not can_cast or given.dtype not in (source.dtype, target.dtype):
             return False
-        if target.numel() and _storage(target) in self._new:
+        if target.numel() and (
+            _storage(target) in self._new or target.is_conj() or target.is_neg()
+        ):
             return False
         try:
-            view = given.geometry.expand(target.shape)
+            view = given.view_of_source.expand(target.shape)
         except RuntimeError:
             raise ValueError(
                 f"The loader copies {tuple(given.shape)} of {source.name!r} into a tensor of shape "
@@ -186,14 +198,45 @@ class _Recorder(TorchDispatchMode):
         shards = _shards(target.detach(), view, source.shape) if target.numel() else []
         if shards is not None:
             self.shards.setdefault(source.name, []).extend(shards)
-            self._written.setdefault(_storage(target), []).append((*_span(target), source.name))
+            self._copied.setdefault(_storage(target), []).append((*_span(target), source.name))
         return shards is not None
 
-    def _writers_of(self, tensor: torch.Tensor) -> list[str]:
-        if not (written := self._written.get(_storage(tensor))):
-            return []
-        low, high = _span(tensor)
-        return [name for start, stop, name in written if start < high and low < stop]
+
+class _Guard(TorchFunctionMode):
+    """Sees what the recorder cannot, such as `tensor.numpy()` and `parameter.data = tensor`."""
+
+    def __init__(self, recorder: _Recorder) -> None:
+        super().__init__()
+        self._recorder = recorder
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        name, recorder = getattr(func, "__name__", ""), self._recorder
+        is_rebinding = name == "__set__" and func.__self__.__name__ == "data"
+        if name in _ADDRESSES or (name in _UNDISPATCHED and is_rebinding == (name == "__set__")):
+            args = tree_map_only(Placeholder, recorder.stand_in, args)
+            for tensor in _tensors_in(args):
+                recorder.touch(tensor, is_remembered=name not in _ADDRESSES)
+            if is_rebinding and recorder.lost:
+                return None
+        return func(*args, **(kwargs or {}))
+
+
+def _overlapping(shards: Mapping[str, list[Shard]]) -> list[str]:
+    """Name the tensors whose copies overwrite each other in part, so that their order matters."""
+    names = [name for name, its in shards.items() for _ in its]
+    tensors = [shard.tensor for its in shards.values() for shard in its]
+    overlaps = Overlaps(map(target_of, range(len(names)), names, tensors))
+    return [names[position] for position in overlaps.rivals if position not in overlaps.ties]
+
+
+def _names_at(spans: _Spans, storage: int, low: int, high: int) -> list[str]:
+    return [name for start, stop, name in spans.get(storage, ()) if start < high and low < stop]
+
+
+def _tensors_in(tree: Any) -> list[torch.Tensor]:
+    return [each for each in tree_leaves(tree) if isinstance(each, torch.Tensor)]
 
 
 def _is_view_of(view: torch.Tensor, base: torch.Tensor) -> bool:

@@ -14,7 +14,7 @@ from actorlite._core.threads import ThreadPool
 from actorlite._errors import (
     TransferError,
 )
-from actorlite._weights.publisher import Packing
+from actorlite._weights.publisher import Packing, Publisher
 from actorlite._weights.version import Version
 
 _ABANDONED = TransferError("Its publish() was cancelled, or dropped.")
@@ -29,6 +29,7 @@ class PublishOperation(Operation[int]):
 
     def __init__(
         self,
+        publisher: Publisher,
         version: Version,
         packing: Packing,
         lazy: Iterator[Any] | None,
@@ -36,6 +37,7 @@ class PublishOperation(Operation[int]):
         helpers: ThreadPool,
     ) -> None:
         super().__init__("publish()", version.outcome)
+        self._publisher = publisher
         self._version = version
         self._lazy = lazy
         self._waited = False
@@ -61,15 +63,20 @@ class PublishOperation(Operation[int]):
         except Expired:
             raise
         except BaseException as error:
-            if self._lazy is not None or self._version.readers is not None:
-                self._version.fail(_ABANDONED)  # the caller may now change its tensors
+            self._give_up()
             if not isinstance(error, GeneratorExit | KeyboardInterrupt):
                 self._drain()
             raise
 
     def __del__(self) -> None:
-        if self._lazy is not None or (self._waited and self._version.readers is not None):
+        if self._lazy is not None or self._waited:
+            self._give_up()
+
+    def _give_up(self) -> None:
+        if self._lazy is not None:
             self._version.fail(_ABANDONED)
+        elif not self._version.outcome.done:
+            self._publisher.abandon(self._version, _ABANDONED)  # its tensors may now change
 
     def _drain(self) -> None:
         lazy, self._lazy = self._lazy, None

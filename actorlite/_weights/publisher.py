@@ -66,13 +66,25 @@ class Publisher:
                 raise ValueError(
                     "This process is still publishing with readers=. Await that first."
                 )
-            number, describe = self._objects.links.next_id(), self._objects.store.descriptor_of
-            version = Version(number, self._channel, options, describe)
+            version = self._new_version(options)
             self.versions[version.id] = version
             if options.readers:  # ours again only if it succeeds, so no stray fill reaches them
                 version.buckets, self._buckets = self._buckets, {}
-        version.outcome.subscribe(partial(self._on_outcome, version))
         return version
+
+    def refuse(self, options: PublishOptions, error: Exception) -> None:
+        """Tell the other ranks, if any, of a publish that has failed before it could begin."""
+        self._new_version(options).fail(error)
+
+    def abandon(self, version: Version, error: BaseException) -> None:
+        """End a publish that its caller has given up, unless it is a snapshot that will appear."""
+        with state_lock:
+            if version.readers is not None or (
+                version.options.ranks > 1 and not version.announcement
+            ):
+                version.fail(error)
+            elif version.options.ranks > 1:  # only the table knows whether the last rank has come
+                self._tell_other_ranks(version, str(error))
 
     def from_mapping(
         self, version: Version, mapping: Mapping[Any, Any], bucket_bytes: int
@@ -266,6 +278,12 @@ class Publisher:
             version.dismiss(error)
         return until(filter(None, [self.drop_plan()]), has_failed)
 
+    def _new_version(self, options: PublishOptions) -> Version:
+        number, describe = self._objects.links.next_id(), self._objects.store.descriptor_of
+        version = Version(number, self._channel, options, describe)
+        version.outcome.subscribe(partial(self._on_outcome, version))
+        return version
+
     def _bucket(self, version: Version, gpu: str | None, size: int, turn: int) -> Bucket:
         if version.is_snapshot:
             version.keep.append(bucket := Bucket(self._objects, gpu, size))
@@ -310,6 +328,7 @@ class Publisher:
     def _announce(self, version: Version, failure: str = "") -> None:
         objects, (home, number), options = self._objects, self._channel, version.options
         rank, link, timeout = own_rank(), objects.links.to(home), None
+        name = objects.name.replace("The driver", "the driver", 1)
         if options.timeout is not None:
             timeout = options.timeout, options.timeout - (time.monotonic() - version.began)
         with state_lock:
@@ -322,8 +341,9 @@ class Publisher:
                 version_id=version.id,
                 readers=options.readers,
                 ranks=options.ranks,
-                rank=rank or 0,
-                name=objects.name if rank is None else f"rank {rank} of {objects.name}",
+                group=rank.group if rank else "",
+                rank=rank.rank if rank else 0,
+                name=f"rank {rank.rank} of {name}" if rank else name,
                 host=objects.engine.reader.place.host,
                 meta=options.meta_summary,
                 stamp=options.stamp,

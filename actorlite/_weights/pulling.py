@@ -1,13 +1,13 @@
 """Implements `pull`, which fills the user's tensors with one version, a part at a time."""
 
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from actorlite._core.future import Future, has_failed, settled, until
 from actorlite._core.operation import Operation, Steps, stopping
 from actorlite._data.destinations import InPlace
-from actorlite._weights import attachments, manifest
-from actorlite._weights.loaders import LoaderTarget
+from actorlite._weights import attachments, loaders, manifest
+from actorlite._weights.loaders import ForLoader
 from actorlite._weights.named import Named, as_mapping
 from actorlite._weights.reader_state import ReaderState, Subscription
 from actorlite._weights.relays import PartPlan, Relays
@@ -16,6 +16,20 @@ from actorlite._weights.target_plan import Rules, TargetPlan
 from actorlite_transports.arrays.streams import Streams, await_pinned, current_streams
 
 _MOST_AT_ONCE = 4  # parts that are on their way from other hosts; each may take scratch memory
+
+
+class _Rest(NamedTuple):
+    """Lists what is left to do for a target once its tensors are filled."""
+
+    target: object
+    extras: list[str]
+    for_loaders: dict[str, ForLoader]
+
+
+class _Outcome(NamedTuple):
+    version: int
+    names: set[str]
+    extras: list[bytes]  # each rank's pickle
 
 
 class Pull(Operation[int]):
@@ -31,8 +45,10 @@ class Pull(Operation[int]):
             state.end(str(error))
             raise
         weights = _Weights(named, plan)
-        has_more = named.extras or isinstance(target, LoaderTarget)
-        finish = partial(_finish, [target] if has_more else [], list(named.extras), weights.streams)
+        rest = [_Rest(target, list(named.extras), named.for_loaders)]
+        finish = partial(
+            _finish, rest if named.extras or named.for_loaders else [], weights.streams
+        )
         self._stop = state.stop
         super().__init__("pull()", state.run(_pull, state, relays, weights, rules), finish)
 
@@ -44,18 +60,17 @@ class Pull(Operation[int]):
         return self._future
 
 
-def _finish(
-    unfinished: list[object], names: list[str], streams: Streams, outcome: tuple[int, list[bytes]]
-) -> int:
+def _finish(unfinished: list[_Rest], streams: Streams, outcome: _Outcome) -> int:
     """Do the part of a pull that runs the user's code. This is for the waiter's thread."""
-    version, pickles = outcome
-    for target in unfinished:
-        theirs = attachments.load_extras(pickles) if names else {}
-        attachments.set_extras(target, {n: theirs[n] for n in names if n in theirs}, streams)
-        if isinstance(target, LoaderTarget):
-            target.load_the_rest(streams)
+    for target, names, for_loaders in unfinished:
+        extras = attachments.load_extras(outcome.extras) if names else {}
+        wanted = {
+            name: extras[name] for name in names if name in extras and name not in for_loaders
+        }
+        attachments.set_extras(target, wanted, streams)
+        loaders.pass_on(for_loaders, outcome.names, extras, streams)
     unfinished.clear()
-    return version
+    return outcome.version
 
 
 def _plan_for(state: ReaderState, target: object, named: Named) -> TargetPlan:
@@ -126,9 +141,7 @@ class _Weights(InPlace):
             )
 
 
-def _pull(
-    state: ReaderState, relays: Relays, weights: _Weights, rules: Rules
-) -> tuple[int, list[bytes]]:
+def _pull(state: ReaderState, relays: Relays, weights: _Weights, rules: Rules) -> _Outcome:
     try:
         with state.reading():
             state.open()
@@ -142,7 +155,8 @@ def _pull(
         weights.close()
     state.known.plan = weights.target_plan
     assert state.version is not None
-    return state.version, [each.attachment for each in state.subscriptions]
+    extras = [each.attachment for each in state.subscriptions]
+    return _Outcome(state.version, weights.target_plan.seen, extras)
 
 
 def _read_parts(state: ReaderState, relays: Relays, weights: _Weights) -> list[Future[Any]]:

@@ -27,6 +27,7 @@ from actorlite._rpc.messages import (
 from actorlite._weights import manifest
 from actorlite._weights.manifest import Manifest
 from actorlite._weights.reshard import Catalog, Rank
+from actorlite._weights.weight_version import WeightVersion
 
 T = TypeVar("T")
 
@@ -91,7 +92,7 @@ class Choice(NamedTuple):
 
     newer_than: int
     is_exact: bool = False  # only the next will do
-    publishers: list[PublisherInfo] | None = None  # of that one, if they are known
+    held: WeightVersion | None = None  # that one, until it has been subscribed to
 
 
 class ReaderState:
@@ -168,6 +169,7 @@ class ReaderState:
                     "the newest or its WeightVersion is held, and one with readers= until they "
                     "have it. Call latest() again."
                 )
+        self._choice = self._choice._replace(held=None)
 
     def ready(self, subscriptions: list[Subscription], *others: Future[Any]) -> list[Subscription]:
         """Return those that have a part. Wait until any has, or one of the others is settled."""
@@ -175,7 +177,8 @@ class ReaderState:
             each.signal = Future()
         if not any(each.parts for each in subscriptions):
             signals = (each.signal for each in subscriptions)
-            self.wait(*signals, *others, *(each for each in self.subscriptions if not each.done))
+            unfinished = (each for each in self.subscriptions if not each.done or each.error)
+            self.wait(*signals, *others, *unfinished)
         self.wait()
         self._raise_if_failed()
         return [each for each in subscriptions if each.parts]
@@ -264,8 +267,9 @@ class ReaderState:
         asked = self._choice.newer_than
         what = f"The target is undefined: version {self.version} had not all come"
         if self.version is None:
-            wanted = f"Version {asked + 1} could not" if self._choice.is_exact else ""
-            what = f"{wanted or f'No version newer than {asked} could'} be had"
+            what = f"No version newer than {asked} could be had"
+        if self.version is None and self._choice.is_exact:
+            what = f"Version {asked + 1} had not been published"
         over = f" Version {self._newer_than} is over: it had readers=, or it failed."
         over *= self.version is None and self._newer_than != asked
         return TimeoutError(f"{what} after {self._timeout:g} s.{over}")
@@ -279,13 +283,16 @@ class ReaderState:
             None,
         )
         number = choice.newer_than + 1 if choice.is_exact else found.version
-        publishers, self.subscriptions = choice.publishers or found.publishers, []
+        publishers, self.subscriptions = (
+            choice.held._publishers if choice.held else found.publishers,
+            [],
+        )
         ranks, or_newer = len(publishers), len(publishers) == 1 and not choice.is_exact
         for rank, publisher in enumerate(publishers):
             link = self.objects.links.to(peer := publisher.peer)
             self.subscriptions.append(each := Subscription(link, rank, publisher.host == self.host))
             key = known[peer][0] if peer in known else 0
-            hint = publisher.version_id if choice.publishers or number == found.version else 0
+            hint = publisher.version_id if choice.held or number == found.version else 0
             link.ask(
                 Subscribe(each.id, self.channel, number, hint, ranks, key, or_newer, holds), each
             )

@@ -27,9 +27,8 @@ from actorlite_transports.memory.layout import Lane
 from actorlite_transports.memory.limits import available_memory
 
 _HOST = Lane("numpy", None)
-_SHARE_OF_FREE_MEMORY = (
-    1 / 8
-)  # that one relay may take, as a host's readers all make theirs at once
+_SHARE_OF_FREE_MEMORY = 1 / 4  # that all of one process's relays may take
+UNASKED_SECONDS = 120.0  # after which a relay is dropped if no other reader has come for it
 
 
 class PartPlan:
@@ -89,12 +88,18 @@ class _IntoRelay(_Planned):
         self._bucket = bucket  # for as long as the transfer may write to it
 
 
+class _Relay(Future[Bucket | None]):
+    """Is settled once it has been filled, or with None if it never will be."""
+
+    is_asked_for = False
+
+
 class Relays:
     """Keeps this process's relays. Threads share them by single operations."""
 
     def __init__(self, objects: Objects) -> None:
         self._objects = objects
-        self._relays: dict[RelayId, Future[Bucket | None]] = {}
+        self._relays: dict[RelayId, _Relay] = {}
         objects.links.handlers.update({AskRelay: self._on_ask, DropRelays: self._on_drop})
 
     def read(
@@ -147,7 +152,7 @@ class Relays:
             state.channel, publisher.peer, state.version, subscription.taken - 1, plan.digest
         )
         # Another reader may hear that it is ours before we do.
-        is_new = self._relays.setdefault(name, mine := Future[Bucket | None]()) is mine
+        is_new = self._relays.setdefault(name, mine := _Relay()) is mine
         try:
             claim = state.ask(publisher, ClaimRelay(links.next_id(), name, state.host))
             state.wait(claim, subscription)
@@ -160,12 +165,15 @@ class Relays:
             if is_new and bucket is None:
                 self._relays.pop(name, None)
         if bucket is not None:
+            links.io.call(links.io.loop.call_later, UNASKED_SECONDS, self._drop_if_unasked, name)
             return Source((first, bucket.number), self._describe(bucket), keep=bucket)
         return self._ask(state, links.to(first), name) if first else None
 
     def _allocate(self, nbytes: int) -> Bucket | None:
         try:
-            has_room = nbytes <= available_memory() * _SHARE_OF_FREE_MEMORY
+            filled = (relay.value for relay in list(self._relays.values()) if relay.done)
+            held = sum(bucket.size for bucket in filled if bucket is not None)
+            has_room = held + nbytes <= (held + available_memory()) * _SHARE_OF_FREE_MEMORY
             return Bucket(self._objects, None, nbytes) if has_room else None
         except StoreFullError:
             return None
@@ -181,15 +189,22 @@ class Relays:
     def _describe(self, bucket: Bucket) -> bytes:
         return self._objects.store.descriptor_of(bucket.number)
 
+    def _drop_if_unasked(self, name: RelayId) -> None:
+        if (relay := self._relays.get(name)) is not None and not relay.is_asked_for:
+            self._relays.pop(name, None)
+
     def _on_ask(self, link: Link, ask: AskRelay) -> None:
         def answer() -> None:
-            bucket = relay.value
+            bucket = None if relay is None else relay.value
             link.send(
                 Relayed(ask.id, *(bucket.number, self._describe(bucket)) if bucket else (0, b""))
             )
 
-        relay = self._relays.get(ask.relay) or settled(None)
-        relay.subscribe(answer)
+        if (relay := self._relays.get(ask.relay)) is None:
+            link.send(Relayed(ask.id, 0, b""))
+        else:
+            relay.is_asked_for = True
+            relay.subscribe(answer)
 
     def _on_drop(self, link: Link, drop: DropRelays) -> None:
         def is_spent(relay: RelayId) -> bool:

@@ -178,7 +178,8 @@ class Resharder:
             raise Unreadable(
                 f"{name!r} has a hole: no rank has published {hole}"
                 f"{f' or {len(others):,} more boxes' * bool(others)} of its {whole.shape}. "
-                f"What there is of it is on {self._named(ranks)}."
+                f"What there is of it is on {self._named(ranks)}. If others hold the rest, "
+                "count them in ranks=."
             )
 
     def _named(self, ranks: Sequence[int]) -> str:

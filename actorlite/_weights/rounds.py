@@ -2,14 +2,16 @@
 
 It has no socket or clock. These are its rules:
 
-- A process's publish joins the oldest open round that it is not in yet.
+- A process's publish joins the oldest round that it has not been in yet.
 - A round becomes a version when it has all its ranks, and never if they disagree about `ranks=`,
   `readers=` or `meta=`.
-- A round fails if one of its ranks fails, dies or runs out of time. All later rounds fail with it,
-  since their ranks would no longer be in step.
-- It also fails if a rank that it is waiting for dies. Those are known from the last version.
-- A publish that a group's call has made has a *stamp*, the same on each rank. One that comes after
-  its round has failed is refused by that, and so does not pass for a part of the next version.
+- If a rank's publish fails, the round stays until each of its fellows has come and been refused.
+  Otherwise their publishes would be taken for parts of the next version.
+- A round ends at once if a rank gives up, runs out of time or dies, as the others may never come.
+  Later rounds end with it, since their ranks would no longer be in step.
+- It also ends if a rank that it is waiting for dies. Those are known from the last version.
+- A publish that a group's call has made has a *stamp*, which is the same on each rank. Such
+  publishes go together only if their stamps do, and one whose round has ended is refused.
 """
 
 from typing import NamedTuple
@@ -17,94 +19,145 @@ from typing import NamedTuple
 from actorlite._errors import ActorDiedError, TransferError
 from actorlite._rpc.messages import Announce, Stamp
 
-Round = dict[str, Announce]  # by peer
+Ranks = dict[str, Announce]  # by peer
 
 _MOST_STAMPS = 1024
 
 
 class Verdict(NamedTuple):
-    round: Round
-    error: Exception | None  # or else it is the next version
+    ranks: Ranks
+    error: Exception | None  # or else they make the next version
+
+
+class _Round:
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.ranks: Ranks = {}  # that have come
+        self.passed: set[str] = set()  # those, and the ones that have gone on without it
+        self.error: Exception | None = None  # that its ranks have been given
 
 
 class Rounds:
-    """Tracks one channel. Each method returns the rounds that have ended, in order."""
+    """Tracks one channel. Each method returns the answers that are now due, in order."""
 
     def __init__(self) -> None:
-        self._open: list[Round] = []
-        self._last: Round = {}  # that became a version
-        self._dead: set[str] = set()  # of its ranks
+        self._rounds: list[_Round] = []
+        self._last: Ranks = {}  # that made a version
+        self._dead: set[str] = set()  # of those
         self._failed: dict[Stamp, Exception] = {}
 
+    @property
+    def is_idle(self) -> bool:
+        return not self._rounds
+
     def join(self, peer: str, announce: Announce) -> list[Verdict]:
-        if announce.stamp in self._failed:
-            return [Verdict({peer: announce}, self._failed[announce.stamp])]
-        at = next((n for n, each in enumerate(self._open) if peer not in each), len(self._open))
-        if at == len(self._open):
-            self._open.append({})
-        round = self._open[at]
-        error = _objection(round, announce)
-        round[peer] = announce
-        if error is not None:
-            return self._fail(at, error)
-        if len(round) < announce.ranks:
-            return []
-        self._last, self._dead = self._open.pop(at), set()
-        return [Verdict(round, None)]
+        verdicts: list[Verdict] = []
+        stamp, found = announce.stamp, None
+        for round in [each for each in self._rounds if peer not in each.passed]:
+            theirs = _stamp_beside(round, stamp)
+            if stamp is not None and theirs is not None and theirs != stamp:
+                if theirs.caller == stamp.caller and theirs < stamp:
+                    round.passed.add(peer)
+                    verdicts += self._fail(round, _skipped(announce.name))
+                elif theirs.caller == stamp.caller:
+                    return [Verdict({peer: announce}, self._failed.get(stamp, _skipped("a rank")))]
+            elif round.error is None or self._is_fellow(peer, announce, round):
+                found = round
+                break
+        if stamp in self._failed and (found is None or found.error is None):
+            return [*verdicts, Verdict({peer: announce}, self._failed[stamp])]
+        if found is None:
+            self._rounds.append(found := _Round(announce.ranks))
+        return verdicts + self._enter(found, peer, announce)
 
     def quit(self, peer: str, request: int, reason: str) -> list[Verdict]:
-        if (at := self._find(peer, request)) is None:
+        if (round := self._find(peer, request)) is None or round.error is not None:
             return []
-        return self._fail(at, _failed(self._open[at][peer].name, reason))
+        return self._end(round, _failed(round.ranks[peer].name, reason))
 
     def expire(self, peer: str, request: int, seconds: float) -> list[Verdict]:
-        if (at := self._find(peer, request)) is None:
+        if (round := self._find(peer, request)) is None:
             return []
-        round = self._open[at]
+        if round.error is not None:
+            self._rounds.remove(round)
+            return []
         if dead := self.dead_fellows(peer):
-            return self._fail(at, _died(dead[0]))
-        names = ", ".join(each.name for each in round.values())
-        text = f"only {len(round)} of {round[peer].ranks} ranks had published: {names}"
-        return self._fail(at, TimeoutError(f"publish() did not end in {seconds:g} s: {text}."))
+            return self._end(round, _died(dead[0]))
+        names = ", ".join(each.name for each in round.ranks.values())
+        text = f"only {len(round.ranks)} of {round.size} ranks had published: {names}"
+        return self._end(round, TimeoutError(f"publish() did not end in {seconds:g} s: {text}."))
 
     def lose(self, peer: str) -> list[Verdict]:
         if peer in self._last:
             self._dead.add(peer)
-        for at, round in enumerate(self._open):
-            if peer in round or (peer in self._last and self._repeats_the_last(round)):
-                return self._fail(at, _died((round.get(peer) or self._last[peer]).name))
+        # A replacement owes nothing to a round that has failed.
+        is_ours = peer in self._last
+        self._rounds = [r for r in self._rounds if not (r.error and (is_ours or peer in r.passed))]
+        for round in self._rounds:
+            if peer in round.ranks or (is_ours and self._repeats_the_last(round)):
+                return self._end(round, _died((round.ranks.get(peer) or self._last[peer]).name))
         return []
 
     def close(self, error: Exception) -> list[Verdict]:
-        return self._fail(0, error)
+        return self._end(self._rounds[0], error) if self._rounds else []
 
     def dead_fellows(self, peer: str) -> list[str]:
         """Name the ranks that made the last version with this one, and have died since."""
         return [self._last[dead].name for dead in sorted(self._dead)] if peer in self._last else []
 
-    def _repeats_the_last(self, round: Round) -> bool:
-        size = len(self._last)
-        return all(peer in self._last and each.ranks == size for peer, each in round.items())
+    def _enter(self, round: _Round, peer: str, announce: Announce) -> list[Verdict]:
+        error = round.error or _objection(round.ranks, announce)
+        verdicts = [] if round.error is None else [Verdict({peer: announce}, error)]
+        round.ranks[peer] = announce
+        round.passed.add(peer)
+        if error is not None:
+            return verdicts + self._fail(round, error)
+        if len(round.ranks) < round.size:
+            return []
+        self._rounds.remove(round)
+        self._last, self._dead = round.ranks, set()
+        return [Verdict(round.ranks, None)]
 
-    def _find(self, peer: str, request: int) -> int | None:
-        found = (
-            n for n, each in enumerate(self._open) if peer in each and each[peer].id == request
+    def _fail(self, round: _Round, error: Exception) -> list[Verdict]:
+        verdicts = [Verdict(dict(round.ranks), error)] if round.error is None else []
+        round.error = round.error or error
+        self._failed.update(
+            (each.stamp, round.error) for each in round.ranks.values() if each.stamp
         )
-        return next(found, None)
-
-    def _fail(self, at: int, error: Exception) -> list[Verdict]:
-        failed, self._open = self._open[at:], self._open[:at]
-        stamps = (each.stamp for round in failed for each in round.values())
-        self._failed.update(dict.fromkeys(filter(None, stamps), error))
         for stamp in list(self._failed)[:-_MOST_STAMPS]:
             del self._failed[stamp]
-        return [Verdict(round, error) for round in failed]
+        if len(round.passed) >= round.size and round in self._rounds:
+            self._rounds.remove(round)
+        return verdicts
+
+    def _end(self, round: _Round, error: Exception) -> list[Verdict]:
+        at = self._rounds.index(round)
+        ended, self._rounds = self._rounds[at:], self._rounds[:at]
+        return [verdict for each in ended for verdict in self._fail(each, error)]
+
+    def _is_fellow(self, peer: str, announce: Announce, round: _Round) -> bool:
+        if announce.group and any(each.group == announce.group for each in round.ranks.values()):
+            return True
+        return peer in self._last and not self._last.keys().isdisjoint(round.ranks)
+
+    def _repeats_the_last(self, round: _Round) -> bool:
+        return round.size == len(self._last) and round.ranks.keys() <= self._last.keys()
+
+    def _find(self, peer: str, request: int) -> _Round | None:
+        its = (each for each in self._rounds if peer in each.ranks)
+        return next((each for each in its if each.ranks[peer].id == request), None)
 
 
-def _objection(round: Round, new: Announce) -> Exception | None:
+def _stamp_beside(round: _Round, stamp: Stamp | None) -> Stamp | None:
+    """Return the stamp of a publish in the round that a call to the same ranks has made."""
+    stamps = (each.stamp for each in round.ranks.values() if each.stamp)
+    return next((each for each in stamps if stamp and each.callees == stamp.callees), None)
+
+
+def _objection(ranks: Ranks, new: Announce) -> Exception | None:
     if new.failure:
         return _failed(new.name, new.failure)
-    for old in round.values():
+    for old in ranks.values():
         differences: list[tuple[str, bool, object, object]] = [
             ("ranks", old.ranks != new.ranks, old.ranks, new.ranks),
             ("readers", old.readers != new.readers, old.readers, new.readers),
@@ -123,6 +176,13 @@ def _objection(round: Round, new: Announce) -> Exception | None:
 
 def _failed(name: str, reason: str) -> Exception:
     return TransferError(f"There is no new version, as the publish of {name} failed: {reason}")
+
+
+def _skipped(name: str) -> Exception:
+    return TransferError(
+        f"There is no new version, as {name} has gone on to a later call without publishing in "
+        "this one. Every rank that a call reaches has to publish, or none."
+    )
 
 
 def _died(name: str) -> Exception:

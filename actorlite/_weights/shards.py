@@ -2,12 +2,15 @@
 
 import functools
 import itertools
+import math
 import operator
 import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from actorlite_transports.arrays import libraries
+
+_MOST_ELEMENTS = 1 << 56
 
 Shape = tuple[int, ...]
 _Span = tuple[int, int]  # (offset, length) along one axis
@@ -28,6 +31,8 @@ class Shard:
         self.shape = _index("shape", shape)
         self.offset = _index("offset", offset)
         lengths = tuple(tensor.shape)
+        if math.prod(max(n, 1) for n in self.shape) >= _MOST_ELEMENTS:
+            raise ValueError(f"No tensor can have the shape {self.shape}.")
         if not len(lengths) == len(self.shape) == len(self.offset):
             raise ValueError(
                 f"A shard of shape {lengths} cannot lie at {self.offset} in a tensor of shape "
@@ -72,11 +77,16 @@ def _index(name: str, value: Any) -> Shape:
 
 def _local_shards(name: object, dtensor: Any) -> Iterator[tuple[Any, Location]]:
     local, mesh = libraries.completed(dtensor._local_tensor), dtensor.device_mesh
-    whole, coordinate = tuple(dtensor.shape), mesh.get_coordinate()
-    if coordinate is None:  # this rank is not in the mesh
+    if mesh.get_coordinate() is None:  # this rank is not in the mesh
         return
+    whole, coordinate = tuple(dtensor.shape), tuple(mesh.get_coordinate())
+    if coordinate != tuple(map(mesh.get_local_rank, range(mesh.ndim))):
+        raise ValueError(
+            f"{name!r} is a DTensor on a mesh whose ranks do not ascend, and torch has two ideas "
+            "of where its shards lie. Describe what this rank holds with al.Shard."
+        )
     try:
-        lengths, shards = cut_by(whole, dtensor.placements, tuple(mesh.shape), tuple(coordinate))
+        lengths, shards = cut_by(whole, dtensor.placements, tuple(mesh.shape), coordinate)
     except ValueError as error:
         raise ValueError(f"{name!r} is a DTensor that {error}.") from None
     if not shards and not local.numel():

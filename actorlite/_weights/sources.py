@@ -19,7 +19,7 @@ from actorlite._weights.named import Named, describe, laid_out, pinned_address
 from actorlite_transports.arrays import libraries, tensors
 from actorlite_transports.arrays.libraries import Buffer
 from actorlite_transports.arrays.streams import Streams
-from actorlite_transports.memory import device, layout
+from actorlite_transports.memory import cuda, device, layout
 from actorlite_transports.memory.batch import Batch, Move
 
 
@@ -51,9 +51,10 @@ class Load:
         if bucket.gpu not in self._batches:
             self._batches[bucket.gpu] = Batch(self.moves, gpu, within=bucket.gpu == gpu)
         self._batches[bucket.gpu].run(bucket.address, 0, stream, (bucket, named))
-        if bucket.gpu == gpu:
+        if self.awkward and bucket.gpu == gpu:
             library = libraries.BY_NAME[self.like.library]
-            library.assign(self._pairs(bucket, named), tensors.stream_for(self.like, streams))
+            with cuda.on_if_any(gpu), tensors.on_stream(self.like, streams):  # `_pairs` may copy
+                library.assign(self._pairs(bucket, named), tensors.stream_for(self.like, streams))
             return stream
         for position, travels, (_, start, nbytes, _, offset) in self.awkward:
             with tensors.on_stream(self.like, streams):

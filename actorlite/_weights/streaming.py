@@ -192,6 +192,7 @@ def _batches(state: ReaderState, relays: Relays, streams: Streams, size: int) ->
         new, subscriptions = _NewTensors(state, streams), state.subscriptions
         if state.catalog is not None:
             new.add(state.catalog)
+        left = len(subscriptions)
         # The ranks are read abreast, so that few tensors are unfinished at a time. Every stream
         # takes the same steps, and so none holds a bucket that another has to pass first.
         by_rank = (_steps(state, each, new, size // len(subscriptions)) for each in subscriptions)
@@ -202,7 +203,11 @@ def _batches(state: ReaderState, relays: Relays, streams: Streams, size: int) ->
             relays.read(state, each, part, plan, new).block()
             if ends_part and not part.last:
                 each.acknowledge(each.taken)  # so that its bucket is filled again meanwhile
-            state.confirm(each, behind=not ends_part)
+            left -= ends_part and part.last
+            if left:  # no rank is done before all are, so that all their publishes end alike
+                state.confirm(each, behind=part.last or not ends_part)
+            else:
+                state.confirm(*subscriptions)
             yield new.take_complete()
 
 

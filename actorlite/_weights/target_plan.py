@@ -42,7 +42,7 @@ class TargetPlan:
         self.overlaps = Overlaps(self._targets)
         self._ranks, self._rules, self._planned_for = ranks, rules, None
         self._resharder = Resharder(ranks)
-        self._seen: set[str] = set()
+        self.seen: set[str] = set()  # the version's names
         self._parts: dict[tuple[int, int], PartPlan] = {}
         if catalog is not None:
             self.add(catalog, is_last=True, untouched=True)
@@ -52,7 +52,7 @@ class TargetPlan:
         """Check and plan these names and, if they are the last, check that none lacks."""
         state = "Nothing has been written." if untouched else "It is now partly written."
         self._resharder.use(catalog)
-        self._seen.update(catalog.entries, catalog.extras)
+        self.seen.update(catalog.entries, catalog.extras)
         try:
             different = [
                 fault
@@ -84,9 +84,8 @@ class TargetPlan:
             ours = target.layout
             shape, offset = location or (ours.shape, (0,) * len(ours.shape))
             if shape != theirs.shape or not self._can_take(ours, theirs):
-                could = shape == theirs.shape and _converts(ours, theirs)
                 fault = f"{name!r} is {ours.dtype} {shape}, not {theirs.dtype} {theirs.shape}"
-                return fault + " (cast=True would convert it)" * could
+                return fault + _hint(ours, theirs) * (shape == theirs.shape)
             role = self.overlaps.role((entry, offset), target)
             if ours.nbytes and role is not Role.SKIP:
                 self._resharder.add(name, offset, target, role)
@@ -99,15 +98,22 @@ class TargetPlan:
         ours = self._by_name | self._extras
         if self._rules.strict:
             missing = [name for name in (*catalog.entries, *catalog.extras) if name not in ours]
-            extra = [name for name in ours if name not in self._seen] if is_last else []
+            extra = [name for name in ours if name not in self.seen] if is_last else []
             faults = [f"it is missing {listing(missing)}"] * bool(missing)
             return faults + [f"it has extra {listing(extra)}"] * bool(extra)
-        if is_last and self._seen.isdisjoint(ours):
-            theirs = listing(sorted(self._seen), 3)
-            return [
-                f"they have no name in common, as it has {listing([*ours], 3)}, and they {theirs}"
-            ]
+        if is_last and self.seen.isdisjoint(ours):
+            names = (
+                f"{listing([*ours], 3)} in the target, and {listing(sorted(self.seen), 3)} in them"
+            )
+            return [f"there is no name in common, with {names}"]
         return []
+
+
+def _hint(ours: Layout, theirs: Layout) -> str:
+    if _converts(ours, theirs):
+        return " (cast=True would convert it)"
+    are_floats = casts.is_float(ours.dtype) and casts.is_float(theirs.dtype)
+    return f" ({ours.library} cannot convert that, so publish it with dtype=)" * are_floats
 
 
 def _converts(ours: Layout, theirs: Layout) -> bool:

@@ -35,13 +35,13 @@ def was_changed(name: str) -> TransferError:
 class PublishOptions(NamedTuple):
     """Says what the user has asked of a publish."""
 
-    readers: int | None
     ranks: int
-    dtype: FloatType | None
-    meta: bytes  # its pickle
-    meta_summary: MetaSummary | None
-    timeout: float | None
     stamp: Stamp | None
+    readers: int | None = None
+    dtype: FloatType | None = None
+    timeout: float | None = None
+    meta: bytes = b""  # its pickle
+    meta_summary: MetaSummary | None = None
 
 
 class _Subscriber:

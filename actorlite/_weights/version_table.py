@@ -15,9 +15,10 @@ from actorlite._rpc.messages import (
     VersionInfo,
     Withdraw,
 )
-from actorlite._weights.rounds import Round, Rounds, Verdict
+from actorlite._weights.rounds import Ranks, Rounds, Verdict
 
 LONGEST_WAIT = 600.0  # for the other ranks, without timeout=. It is what torch gives NCCL.
+_MOST_REMEMBERED = 256  # versions, whose publishers a reader can find by the number
 
 
 def closed() -> ValueError:
@@ -28,10 +29,10 @@ class _Channel:
     def __init__(self, number: int) -> None:
         self.number = number
         self.rounds = Rounds()
+        self.timers: list[asyncio.TimerHandle] = []  # of those
         self.version = 0  # the newest
-        self.newest: Round = {}
-        self.publishers: list[PublisherInfo] = []  # of that, by rank
-        self.is_live = False
+        self.newest: Ranks = {}
+        self.history: dict[int, tuple[list[PublisherInfo], bool]] = {}  # and whether each is live
         self.is_withdrawn = False  # it was live, and one of its publishers has failed
         self.seekers: dict[tuple[Link, int], Seek] = {}
         self.users: set[Link] = set()
@@ -45,7 +46,6 @@ class VersionTable:
         self._links = links
         self._read_timeout = read_timeout
         self._channels: dict[int, _Channel] = {}
-        self._timers: dict[tuple[str, int], asyncio.TimerHandle] = {}  # by `Announce`
         links.handlers.update({Announce: self._on_announce, Seek: self._on_seek})
         links.handlers[Close] = lambda link, ask: link.confirm(ask.id, self.close(ask.channel))
 
@@ -96,35 +96,41 @@ class VersionTable:
         # A rank that has died may be replaced, but its fellows do not wait long for that.
         patience = self._read_timeout if rounds.dead_fellows(peer) else LONGEST_WAIT
         limit, left = announce.timeout or (patience, patience)
-        self._timers[peer, announce.id] = self._links.io.loop.call_later(
-            left, lambda: self._conclude(channel, rounds.expire(peer, announce.id, limit))
+        timer = self._links.io.loop.call_later(
+            left, self._expire, channel, peer, announce.id, limit
         )
+        channel.timers.append(timer)
         self._conclude(channel, rounds.join(peer, announce))
 
-    def _conclude(self, channel: _Channel, verdicts: list[Verdict]) -> None:
-        for round, error in verdicts:
-            for peer, announce in round.items():
-                self._timers.pop((peer, announce.id)).cancel()
-                if error is not None:
-                    self._links.to(peer).refuse(announce.id, error)
-            if error is None:
-                self._add(channel, round)
+    def _expire(self, channel: _Channel, peer: str, request: int, seconds: float) -> None:
+        self._conclude(channel, channel.rounds.expire(peer, request, seconds))
 
-    def _add(self, channel: _Channel, round: Round) -> None:
-        earlier, channel.newest, channel.is_withdrawn = channel.newest, round, False
-        channel.version, channel.publishers = channel.version + 1, []
-        for peer, each in sorted(round.items(), key=lambda item: (item[1].rank, item[0])):
-            channel.is_live = each.readers is not None
-            channel.publishers.append(PublisherInfo(peer, each.version_id, each.name, each.host))
+    def _conclude(self, channel: _Channel, verdicts: list[Verdict]) -> None:
+        for ranks, error in verdicts:
+            if error is None:
+                self._add(channel, ranks)
+                continue
+            for peer, announce in ranks.items():
+                self._links.to(peer).refuse(announce.id, error)
+        while channel.timers and channel.rounds.is_idle:
+            channel.timers.pop().cancel()
+
+    def _add(self, channel: _Channel, ranks: Ranks) -> None:
+        earlier, channel.newest, channel.is_withdrawn = channel.newest, ranks, False
+        channel.version, publishers = channel.version + 1, []
+        for peer, each in sorted(ranks.items(), key=lambda item: (item[1].rank, item[0])):
+            publishers.append(PublisherInfo(peer, each.version_id, each.name, each.host))
             self._links.to(peer).send(Numbered(each.id, channel.version))
+        channel.history[channel.version] = publishers, each.readers is not None
+        channel.history.pop(channel.version - _MOST_REMEMBERED, None)
         seekers, channel.seekers = channel.seekers, {}
         for (link, _), seek in seekers.items():
             self._on_seek(link, seek)
-        for peer in earlier.keys() - round.keys():
+        for peer in earlier.keys() - ranks.keys():
             self._retire(self._links.to(peer), channel.number, channel.version)
 
     def _withdraw(self, channel: _Channel, reason: str) -> None:
-        if channel.is_live and not channel.is_withdrawn:
+        if channel.history[channel.version][1] and not channel.is_withdrawn:
             channel.is_withdrawn = True
             for peer, announce in channel.newest.items():
                 self._links.to(peer).send(Withdraw(channel.number, announce.version_id, reason))
@@ -140,7 +146,9 @@ class VersionTable:
             on_its_host.setdefault(link.peer, len(on_its_host)),
             [*channel.seats].index(seek.host),
         )
-        link.send(VersionInfo(seek.id, channel.version, channel.publishers, channel.is_live, seats))
+        is_known = seek.is_exact and seek.newer_than + 1 in channel.history
+        version = seek.newer_than + 1 if is_known else channel.version
+        link.send(VersionInfo(seek.id, version, *channel.history[version], seats))
 
     def _retire(self, link: Link, number: int, before: int | None) -> Future[object]:
         return link.ask(Retire(self._links.next_id(), number, before), BestEffortRequest())

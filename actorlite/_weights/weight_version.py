@@ -13,7 +13,8 @@ import msgspec
 from actorlite._refs.ref import Ref
 from actorlite._rpc.messages import PublisherInfo
 
-Listing = dict[str, tuple[str, str, tuple[int, ...]]]  # each name's library, dtype and shape
+# Each tensor's library, dtype and shape; and the names of the extra state.
+Listing = tuple[dict[str, tuple[str, str, tuple[int, ...]]], list[str]]
 
 
 class TensorInfo(NamedTuple):
@@ -55,7 +56,9 @@ class WeightVersion:
     @functools.cached_property
     def tensors(self) -> Mapping[str, TensorInfo]:
         """The shape and dtype of each whole tensor, by name."""
-        found = {n: TensorInfo(shape, _dtype(*kind)) for n, (*kind, shape) in self._list().items()}
+        found = {
+            n: TensorInfo(shape, _dtype(*kind)) for n, (*kind, shape) in self._list()[0].items()
+        }
         return MappingProxyType(found)
 
     def target_for(
@@ -67,9 +70,17 @@ class WeightVersion:
         """
         from actorlite._weights import loaders
 
-        if not callable(load_weights):
-            raise TypeError(f"target_for() takes a function, not a {type(load_weights).__name__}.")
-        return loaders.target_for({n: kind[1:] for n, kind in self._list().items()}, load_weights)
+        tensors, extras = self._list()
+        kinds = {name: (dtype, shape) for name, (_, dtype, shape) in tensors.items()}
+        return loaders.target_for(kinds, extras, load_weights)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, WeightVersion):
+            return NotImplemented
+        return (self._channel._id, self.number) == (other._channel._id, other.number)
+
+    def __hash__(self) -> int:
+        return hash(self.number)
 
     def __reduce__(self) -> tuple[Any, ...]:
         fields = self._channel, self._publishers, self._hold, self._meta, self._listing
@@ -84,7 +95,8 @@ class WeightVersion:
                 f"The tensors of version {self.number} are not known before they are read, as it "
                 "comes from an iterator or a gather with readers=. Use a snapshot, or ranks=."
             )
-        return msgspec.msgpack.decode(self._listing, type=Listing)
+        listing: Listing = msgspec.msgpack.decode(self._listing, type=Listing)
+        return listing
 
 
 @functools.cache

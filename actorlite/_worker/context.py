@@ -8,7 +8,7 @@ import msgspec
 
 from actorlite._calls.handles import Handle
 from actorlite._calls.placement_group import PlacementGroup
-from actorlite._rpc.messages import Boot, Bundle, Gpu, RefId
+from actorlite._rpc.messages import Boot, Bundle, Gpu, Rank, RefId, Ticket
 
 
 class Context(msgspec.Struct, frozen=True):
@@ -27,14 +27,16 @@ class Context(msgspec.Struct, frozen=True):
 
 
 _context: Context | None = None
+_rank: Rank | None = None
 
 # In a call to several ranks: its sender, its ticket, and its count of publishes to each channel.
-group_call = contextvars.ContextVar[tuple[str, int, dict[RefId, int]]]("group_call")
+group_call = contextvars.ContextVar[tuple[str, Ticket, dict[RefId, int]]]("group_call")
 
 
 def set_context(handle: Handle[Any], boot: Boot) -> None:
-    global _context
+    global _context, _rank
     assignment = boot.assignment
+    _rank = assignment.rank
     _context = Context(
         handle=handle,
         name=assignment.name,
@@ -55,8 +57,8 @@ def own_placement_group() -> PlacementGroup | None:
     return None if _context is None else _context.placement_group
 
 
-def own_rank() -> int | None:
-    return None if _context is None or _context.world_size == 1 else _context.rank
+def own_rank() -> Rank | None:
+    return _rank
 
 
 def context() -> Context:

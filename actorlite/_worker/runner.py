@@ -257,7 +257,7 @@ class Runner:
 
     def _take_call(self, job: Job) -> tuple[Callable[..., Any], Any, dict[str, Any]]:
         if job.call.ticket is not None:
-            group_call.set((job.link.peer, job.call.ticket.number, {}))
+            group_call.set((job.link.peer, job.call.ticket, {}))
         args, kwargs = job.take_arguments(self._objects)
         if job.call.target is not _METHOD:
             return args[0], (self.instance, *args[1:]), kwargs

@@ -187,7 +187,8 @@ class WorkerExtension:
         """
         model = self.model_runner.get_model()
         if in_place is None:
-            in_place = _uses_weights_as_loaded(model) and bool(version._listing)
+            is_possible = bool(version._listing) and not self.vllm_config.lora_config
+            in_place = is_possible and _uses_weights_as_loaded(model)
         if not in_place:
             self.reload_weights(weights_iterator=channel.stream(version=version))
             return version.number
@@ -196,6 +197,7 @@ class WorkerExtension:
                 self._actorlite_target = version.tensors, version.target_for(model.load_weights)
             channel.pull(self._actorlite_target[1], version=version).result()
         self.reset_encoder_cache()
+        self.reset_mm_cache()
         return version.number
 
 
@@ -218,7 +220,8 @@ def _uses_weights_as_loaded(model: Any) -> bool:
         method, kind = getattr(module, "quant_method", None), type(module).__name__
         if method is not None and type(method).__name__ not in _UNPROCESSED:
             return False
-        # Plain attention only checks its scales there. Latent attention makes new matrices.
-        if hasattr(module, "process_weights_after_loading") and kind != "Attention":
+        # There, latent attention makes new matrices, and plain attention may copy its sinks.
+        is_plain = kind == "Attention" and getattr(module.impl, "sinks", None) is None
+        if hasattr(module, "process_weights_after_loading") and not is_plain:
             return False
     return True

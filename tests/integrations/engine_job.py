@@ -47,6 +47,7 @@ class Engine:
             folder,
             dtype="float32",
             enforce_eager=True,
+            async_scheduling=STAGES == 1,  # with stages, it fails under vLLM's own executor too
             skip_tokenizer_init=True,
             max_model_len=512,
             kv_cache_memory_bytes=64 << 20,

@@ -18,7 +18,8 @@ def checkpoint(seed):
 
 def parameters():
     shapes = {"fused": (6, 6), "o": (6, 4), "scale": (1,)}
-    return {n: nn.Parameter(torch.zeros(s, dtype=torch.bfloat16)) for n, s in shapes.items()}
+    made = {n: nn.Parameter(torch.zeros(s, dtype=torch.bfloat16)) for n, s in shapes.items()}
+    return made | {"f32": torch.zeros(1)}
 
 
 def each(**rules):
@@ -47,7 +48,21 @@ def rebinding(p, weights):
             p["o"].data = weight[:, 4:].to(torch.bfloat16)
 
 
+def changing_afterwards(p, weights):
+    each(q=lambda p, w: p["fused"].copy_(w[:6]), k=lambda p, w: p["o"].copy_(w.T))(p, weights)
+    p["fused"].data.add_(1), p["o"].data.add_(1)
+
+
+SCALED = each(
+    o=lambda p, w: p["o"].copy_(w[:, :4] * 2),
+    k=lambda p, w: p["fused"][:4].copy_(w),
+    scale=lambda p, w: p["scale"].copy_(w),
+)
 FOLLOWED = {
+    "zeroed first": each(k=lambda p, w: p["fused"].zero_()[:4].copy_(w)),
+    "if contiguous": each(
+        o=lambda p, w: w[:, :4].contiguous().is_contiguous() and p["o"].copy_(w[:, :4])
+    ),
     "fused and narrowed": each(
         q=lambda p, w: p["fused"].narrow(0, 0, 4).copy_(w.narrow(0, 4, 4)),
         k=lambda p, w: p["fused"][4:].copy_(w.chunk(2)[1]),
@@ -83,6 +98,29 @@ READ_WHOLE = {
     "joined": (joining, "q k"),
     "joined after a change": (lambda p, weights: joining(p, weights, torch.neg), "q k"),
     "rebound": (rebinding, "o"),
+    "sorted first": (lambda p, weights: SCALED(p, sorted(weights)), "o"),
+    "changed after the loop": (changing_afterwards, "q k"),
+    "read back by NumPy": (each(scale=lambda p, w: p["f32"].copy_(w).numpy().__imul__(2)), "scale"),
+    "applied": (each(k=lambda p, w: p["o"].copy_(w.clone().apply_(abs).T)), "k"),
+    "strided by hand": (
+        each(k=lambda p, w: p["o"].copy_(w.T.contiguous().as_strided((6, 4), (4, 1)))),
+        "k",
+    ),
+    "overwritten in part": (
+        each(q=lambda p, w: p["fused"].copy_(w[:6]), k=lambda p, w: p["fused"][2:].copy_(w)),
+        "q k",
+    ),
+    "zeroed by an earlier one": (
+        each(
+            q=lambda p, w: p["fused"].zero_()[:2].copy_(-w[:2]),
+            k=lambda p, w: p["fused"][2:].copy_(w),
+        ),
+        "q k",
+    ),
+    "computed and then replaced": (
+        each(q=lambda p, w: p["o"].copy_(-w[:4].T), k=lambda p, w: p["o"].copy_(w.T)),
+        "q k",
+    ),
 }
 
 
@@ -106,14 +144,14 @@ async def test_pulling_gives_what_the_loader_gives(channel, mode):
                 load(ours, (passed.append(item[0]) or item for item in weights))
 
         target = first.target_for(loader)
-        assert not any(p.abs().max() > 1 for p in ours.values()), name
+        assert not any(p.any() for p in ours.values()) or name == "padded", name
         for _ in range(2):
             passed.clear()
             number = await channel.publish(checkpoint(number))
             await channel.pull(target, version=number)
             load(theirs, checkpoint(number - 1).items())
             assert all(torch.equal(ours[key], theirs[key]) for key in ours), name
-            assert set(passed) - {"unused"} == set(whole.split()), name
+            assert set(passed) == set(whole.split()), name
 
 
 async def test_only_the_bytes_that_the_loader_copies_are_read(channel):
@@ -141,5 +179,35 @@ async def test_a_loader_that_does_not_fit_raises(channel):
         version.target_for(lambda w: each(q=lambda p, w: p["o"].copy_(w))(ours, w))
     with pytest.raises(KeyError, match="q"):
         version.target_for(lambda weights: [ours[name] for name, _ in weights])
-    with pytest.raises(TypeError, match="takes a function"):
+    with pytest.raises(TypeError, match="takes a plain function"):
         version.target_for(None)
+    with pytest.raises(ValueError, match="copied none of the version's tensors"):
+        version.target_for(list)
+
+
+async def test_a_copy_of_the_target_passes_on_just_what_a_version_has(channel):
+    def load(weights):
+        for name, value in weights:
+            passed.append(name)
+            yield SCALED(ours, [(name, value)])
+
+    ours, passed = parameters(), []
+    await channel.publish({**checkpoint(0), "layer._extra_state": {"amax": 1}})
+    target = {**(await channel.latest()).target_for(load), "k": []}
+    passed.clear()
+    await channel.pull(target, cast=True)
+    assert passed == ["o", "layer._extra_state"] and not ours["fused"].any()
+    await channel.publish({"scale": torch.tensor(3.0)})
+    await channel.pull(target, cast=True, strict=False)
+    assert len(passed) == 2 and ours["scale"] == 3
+    assert torch.equal(ours["o"], (checkpoint(0)["o"][:, :4] * 2).bfloat16())
+
+
+async def test_a_model_that_has_moved_is_noticed(channel):
+    await channel.publish(checkpoint(0))
+    ours = parameters()
+    target = (await channel.latest()).target_for(lambda weights: SCALED(ours, weights))
+    await channel.pull(target)
+    ours["fused"].data = ours["fused"].float()
+    with pytest.raises(ValueError, match=r"with 'k' has been freed.*target_for\(\) again"):
+        channel.pull(target)

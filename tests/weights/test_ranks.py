@@ -315,6 +315,87 @@ async def test_ranks_that_disagree_or_fail_make_no_version(channel):
         assert "the publish of rank 1" in ours and "'bad' is not a dense" in theirs
 
 
+@pytest.mark.parametrize("how", ["raises", "is cancelled"])
+async def test_a_group_call_in_which_a_rank_never_publishes_is_not_mixed_with_the_next(
+    channel, how
+):
+    async def stumble(self):
+        if self.rank and how == "raises":
+            raise KeyError("before it could publish")
+        return await (asyncio.Event().wait() if self.rank else self.publish(9))
+
+    trainers = await al.spawn_group(Trainer, 2, channel)
+    stumbled = list(al.call(trainers, stumble))
+    await stores(trainers[0], 1)
+    if how == "is cancelled":
+        await asyncio.gather(*map(al.cancel, stumbled))
+    for number in (1, 2):
+        assert await trainers.publish(number) == [number] * 2
+        assert await pulled(channel) == (number, True)
+    error, _ = await asyncio.gather(*stumbled, return_exceptions=True)
+    assert how == "is cancelled" or "gone on to a later call" in str(error)
+
+
+@pytest.mark.parametrize("bad", [{"dtype": "half"}, {"source": {"w": 1}}])
+async def test_ranks_that_come_after_one_has_failed_are_told_and_stay_in_step(channel, bad):
+    def fail(self, bad):
+        with pytest.raises((TypeError, ValueError)):
+            self.channel.publish(**{"source": self.weights, "ranks": 3, **bad})
+
+    first, *others = trainers = await al.spawn_group(Trainer, 3, channel)
+    await al.call(first, fail, bad)
+    following = first.publish(1)
+    await stores(first, 1)
+    for trainer in others:
+        with pytest.raises(al.TransferError, match="the publish of rank 0"):
+            await trainer.publish(9)
+    assert await asyncio.gather(following, *(each.publish(1) for each in others)) == [1] * 3
+    assert await trainers.publish(2) == [2] * 3 and await pulled(channel) == (2, True)
+
+
+async def test_a_stream_ends_every_ranks_publish_alike(channel):
+    def publish(self, channel):
+        source = {f"w{(rank := al.context().rank)}": np.ones(1 + rank * BUCKET)}
+        source[f"more{rank}"] = np.ones(1)
+        return channel.publish(source, ranks=2, readers=1).result()
+
+    publishing, stream = (
+        al.call(await al.spawn_group(Worker, 2), publish, channel),
+        channel.stream(),
+    )
+    await anext(stream), await stream.aclose()
+    for ref in publishing:
+        with pytest.raises(al.TransferError, match="gave up its read"):
+            await ref
+
+
+async def test_a_publisher_that_fails_while_its_reader_is_busy_gives_an_error(channel):
+    def source():
+        yield "first", np.ones(BUCKET, np.uint8)
+        has_read.get().result()
+        raise KeyError("mine")
+
+    trainer, has_read = await al.spawn(Worker), al.Queue()
+    publishing = al.call(trainer, lambda _, c: c.publish(source(), readers=1).result(), channel)
+    await anext(stream := channel.stream()), await has_read.put(None)
+    with pytest.raises(KeyError):
+        await publishing
+    with pytest.raises(al.TransferError, match="withdrawn"):
+        await anext(stream)
+
+
+async def test_a_held_version_is_found_by_number_and_a_finished_read_does_not_hold_it(channel):
+    trainers = await al.spawn_group(Trainer, 2, channel)
+    await trainers.publish(1)
+    version = await channel.latest()
+    assert version == await channel.latest() and await channel.publish(model(2)) == 2
+    assert await pulled(channel, version=1) == (1, True)
+    assert is_model(dict(stream := channel.stream(version=version)), 1)
+    del version
+    await stores(trainers[0], 0)
+    assert stream.version == 1
+
+
 async def test_a_rank_may_hold_nothing_or_other_names_and_a_reader_may_want_only_some(channel):
     def publish(self, channel):
         names = [[], ["q", "k"], ["o"]][al.context().rank]
@@ -388,7 +469,13 @@ async def test_misuse_is_refused_at_the_call(channel):
         (lambda: al.Shard(array, shape=(4, 3), offset=(-1, 0)), ValueError, "negative"),
         (lambda: al.Shard(array, shape=(4, 3), offset=(3, 0)), ValueError, "reaches outside"),
         (lambda: al.Shard(array, shape=(1, 2, 3), offset=(0, 0, 0)), ValueError, "as many axes"),
-        (lambda: channel.publish({"w": [array, array.T]}), ValueError, "shards of 'w' disagree"),
+        (
+            lambda: channel.publish({"w": [cut(array, 0, 0, 2), cut(array.T, 0, 1, 2)]}),
+            ValueError,
+            "shards of 'w' disagree",
+        ),
+        (lambda: channel.publish({"w": [array, array]}), TypeError, "with al.Shard"),
+        (lambda: channel.pull({"w": array}, version=other.latest()), TypeError, "Await it"),
         (lambda: channel.publish({"w": array}, ranks=0), ValueError, "ranks"),
         (lambda: channel.publish({"w": array}, ranks=2, send=False), ValueError, "every rank"),
         (lambda: channel.publish({"w": array}, dtype="bfloat16"), TypeError, "torch.bfloat16"),

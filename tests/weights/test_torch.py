@@ -397,7 +397,7 @@ def test_dtensors_are_sources_and_targets_on_meshes_of_four_gloo_ranks(tmp_path)
     source = """
         import torch, actorlite as al
         from torch.distributed.fsdp import fully_shard
-        from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+        from torch.distributed.tensor import DeviceMesh, DTensor, Partial, Replicate, Shard
         from torch.distributed.tensor import distribute_tensor, init_device_mesh
         from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
         from torch.distributed.tensor.placement_types import _StridedShard
@@ -454,11 +454,14 @@ def test_dtensors_are_sources_and_targets_on_meshes_of_four_gloo_ranks(tmp_path)
                 source = fully_shard(build(8), mesh=self.line).named_parameters()
                 return self.channel.publish(source, send=al.context().rank == 0).result()
 
-            def partial(self):
-                try:
-                    self.channel.publish({"w": DTensor.from_local(torch.ones(2), self.line, [Partial()])}, ranks=4)
-                except ValueError as error:
-                    return "'w' is a DTensor that is placed as" in str(error)
+            def refused(self):
+                found = []
+                for mesh, placement in [(self.line, Partial()), (DeviceMesh("cpu", [3, 2, 1, 0]), Shard(0))]:
+                    try:
+                        self.channel.pull({"w": DTensor.from_local(torch.ones(2), mesh, [placement])})
+                    except ValueError as error:
+                        found.append(str(error))
+                return "DTensor that is placed as" in found[0] and "do not ascend" in found[1]
 
         with al.start():
             channel = al.WeightChannel(bucket_bytes=256)
@@ -473,7 +476,7 @@ def test_dtensors_are_sources_and_targets_on_meshes_of_four_gloo_ranks(tmp_path)
                 channel.pull(build(0), newer_than=39).result()
             except al.TransferError:
                 print(publishing.result())
-            print(ranks.partial().result())
+            print(ranks.refused().result())
     """
     assert run_script(tmp_path, source, prefix=offline()).splitlines() == [
         "[36, 36, 36, 36]",
