@@ -12,8 +12,9 @@ import contextlib
 import gc
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
+import msgspec
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -30,7 +31,16 @@ _MOST_SHARDS = 1024  # of one copy, such as one of every third head
 _aten = torch.ops.aten
 _COPIES = _aten._to_copy.default, _aten.clone.default
 # These reach a tensor's memory without passing torch's dispatcher.
-_UNDISPATCHED = ("numpy", "tolist", "apply_", "map_", "map2_", "__array__", "__dlpack__", "__set__")
+_UNDISPATCHED = (
+    "numpy",
+    "tolist",
+    "__format__",
+    "apply_",
+    "map_",
+    "map2_",
+    "__array__",
+    "__dlpack__",
+)
 _ADDRESSES = ("data_ptr", "untyped_storage")
 
 _Spans = dict[
@@ -38,11 +48,13 @@ _Spans = dict[
 ]  # by storage: (start, stop, the name if it is a copy)
 
 
-class _Source:
+class _Source(msgspec.Struct, weakref=True):
     """Stands for one tensor of the version. It lives as long as any placeholder for it does."""
 
-    def __init__(self, name: str, dtype: torch.dtype, shape: tuple[int, ...]) -> None:
-        self.name, self.dtype, self.shape = name, dtype, shape
+    name: str
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    recorder: "weakref.ref[_Recorder]"
 
 
 class Placeholder(torch.Tensor):
@@ -66,10 +78,15 @@ class Placeholder(torch.Tensor):
         return f"<a placeholder for {self.source.name!r}, of shape {tuple(self.shape)}>"
 
     @classmethod
-    def __torch_dispatch__(cls, *_: Any, **__: Any) -> NoReturn:
-        raise RuntimeError(
-            "The loader has kept a placeholder of target_for(). Pull a version first."
-        )
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        """Serve a thread of the loader's. The recorder sees too little there to follow anything."""
+        source = next(each for each in _tensors_in((args, kwargs)) if type(each) is cls).source
+        if (recorder := source.recorder()) is None:
+            raise RuntimeError("The loader has kept a placeholder of target_for(). Pull a version.")
+        recorder.lose([source.name])
+        return recorder.__torch_dispatch__(func, types, args, kwargs)
 
 
 def record(
@@ -100,7 +117,7 @@ class _Recorder(TorchDispatchMode):
         self._touched: _Spans = {}  # in any other way
 
     def begin(self, name: str, dtype: torch.dtype, shape: tuple[int, ...]) -> Placeholder:
-        source = self.alive[name] = _Source(name, dtype, shape)
+        source = self.alive[name] = _Source(name, dtype, shape, weakref.ref(self))
         whole = torch.empty(shape, dtype=dtype, device="meta")
         return Placeholder(source, whole, whole, torch.device("cpu"))
 
@@ -214,7 +231,7 @@ class _Guard(TorchFunctionMode):
     ) -> Any:
         name, recorder = getattr(func, "__name__", ""), self._recorder
         is_rebinding = name == "__set__" and func.__self__.__name__ == "data"
-        if name in _ADDRESSES or (name in _UNDISPATCHED and is_rebinding == (name == "__set__")):
+        if is_rebinding or name in _ADDRESSES or name in _UNDISPATCHED:
             args = tree_map_only(Placeholder, recorder.stand_in, args)
             for tensor in _tensors_in(args):
                 recorder.touch(tensor, is_remembered=name not in _ADDRESSES)

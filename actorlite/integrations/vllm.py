@@ -2,12 +2,14 @@
 
 import asyncio
 import concurrent.futures
+import contextlib
 import os
 from collections.abc import Callable, Mapping
 from typing import Any, Unpack
 
 from vllm import envs
 from vllm.config import set_current_vllm_config
+from vllm.distributed import parallel_state
 from vllm.platforms import current_platform
 from vllm.utils.network_utils import get_distributed_init_method
 from vllm.v1.executor.abstract import Executor as VllmExecutor
@@ -98,6 +100,8 @@ class Executor(VllmExecutor):  # type: ignore[misc]
     def shutdown(self) -> None:
         workers, self._workers = self._workers, None
         if workers is not None:
+            with contextlib.suppress(al.ActorDiedError):
+                workers.run("shutdown", (), {}, None).result()
             al.stop(workers).result()
 
     def _step(self, method: str, argument: Any, non_block: bool) -> Any:
@@ -153,6 +157,7 @@ class VllmWorker:
         self._worker = WorkerWrapperBase(rpc_rank=0, global_rank=rank)
         self._worker.init_worker([arguments])
         self._worker.init_device()
+        _unlink_shared_memory()
         self._worker.load_model()
         current_platform.update_block_size_for_backend(config)
         self._outputs = concurrent.futures.ThreadPoolExecutor(1, initializer=self._select_device)
@@ -210,6 +215,18 @@ def pull(
     llm.reset_prefix_cache(reset_running_requests=True)
     llm.collective_rpc("pull_weights", args=(channel, version, in_place))
     return version.number
+
+
+def _unlink_shared_memory() -> None:
+    """Remove the names that vLLM has made in /dev/shm, which would outlive a worker that is killed.
+
+    Every rank has opened them by now.
+    """
+    for group in parallel_state._groups.values():
+        buffer = getattr(getattr(group(), "mq_broadcaster", None), "buffer", None)
+        if buffer is not None and buffer.is_creator:
+            buffer.shared_memory.unlink()
+            buffer.is_creator = False
 
 
 def _uses_weights_as_loaded(model: Any) -> bool:

@@ -71,6 +71,9 @@ class Engine:
 
         return self.llm.collective_rpc(describe)
 
+    def shut_down(self):
+        self.llm.llm_engine.engine_core.shutdown()
+
     def kill_a_worker(self):
         al.kill(self.llm.collective_rpc(lambda _: al.context().handle)[-1]).result()
         try:
@@ -82,6 +85,7 @@ class Engine:
 def by_vllm_alone(folder):
     engine = al.spawn(Engine, folder).result()
     tokens = engine.generate().result()
+    engine.shut_down().result()
     al.stop(engine).result()
     return tokens
 
@@ -101,4 +105,5 @@ if __name__ == "__main__":
         found["workers"] = engine.workers().result()
         found["nbytes"] = sum(each.nbytes for each in llama(1).state_dict().values())
         found["death is an error"] = engine.kill_a_worker().result()
+        engine.shut_down().result()
     print("found", json.dumps(found))

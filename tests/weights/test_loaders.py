@@ -1,5 +1,6 @@
 """`target_for` gives the same parameters as the loader would, whatever that does."""
 
+import concurrent.futures
 import contextlib
 
 import pytest
@@ -46,6 +47,11 @@ def rebinding(p, weights):
     for name, weight in weights:
         if name == "o":
             p["o"].data = weight[:, 4:].to(torch.bfloat16)
+
+
+def on_a_thread(p, weight):
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        pool.submit(p["o"].copy_, weight.T)
 
 
 def changing_afterwards(p, weights):
@@ -98,6 +104,7 @@ READ_WHOLE = {
     "joined": (joining, "q k"),
     "joined after a change": (lambda p, weights: joining(p, weights, torch.neg), "q k"),
     "rebound": (rebinding, "o"),
+    "on a thread": (each(k=on_a_thread), "k"),
     "sorted first": (lambda p, weights: SCALED(p, sorted(weights)), "o"),
     "changed after the loop": (changing_afterwards, "q k"),
     "read back by NumPy": (each(scale=lambda p, w: p["f32"].copy_(w).numpy().__imul__(2)), "scale"),
