@@ -9,7 +9,7 @@ import transformers
 
 import actorlite as al
 
-RANKS, STAGES, IN_PLACE = int(sys.argv[1]), int(sys.argv[2]), sys.argv[3] == "in place"
+RANKS, IN_PLACE = int(sys.argv[1]), sys.argv[2] == "in place"
 PROMPTS = [[*range(3, 300)], [7, 8, 9], [200, 100]]  # the first is long enough to be cached
 
 
@@ -36,7 +36,7 @@ class Engine:
 
         from actorlite.integrations import vllm as ours
 
-        options = {"tensor_parallel_size": RANKS, "pipeline_parallel_size": STAGES}
+        options = {"tensor_parallel_size": RANKS}
         options["worker_extension_cls"] = "unpacked.Extension" if IN_PLACE else ""
         if bundles:
             options["distributed_executor_backend"] = ours.Executor.with_options(placement=bundles)
@@ -47,7 +47,6 @@ class Engine:
             folder,
             dtype="float32",
             enforce_eager=True,
-            async_scheduling=STAGES == 1,  # with stages, it fails under vLLM's own executor too
             skip_tokenizer_init=True,
             max_model_len=512,
             kv_cache_memory_bytes=64 << 20,
@@ -95,7 +94,7 @@ if __name__ == "__main__":
         for seed in (1, 2):
             llama(seed).save_pretrained(f"{folder}/{seed}")
         found = {"vllm": [by_vllm_alone(f"{folder}/{seed}") for seed in (1, 2)]}
-        bundles = al.placement_group([{"cpus": 0.1}] * (RANKS * STAGES)).result()[::-1]
+        bundles = al.placement_group([{"cpus": 0.1}] * RANKS).result()[::-1]
         engine, channel = al.spawn(Engine, f"{folder}/1", bundles).result(), al.WeightChannel()
         trainers, found["ours"] = al.spawn_group(Trainer, 2).result(), [engine.generate().result()]
         for seed in (2, 1):

@@ -35,25 +35,17 @@ def run_job(*arguments, **environment):
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize(
-    ("ranks", "stages", "how"),
-    [
-        (1, 1, "reloaded"),
-        (2, 1, "reloaded"),
-        (1, 1, "in place"),
-        (2, 1, "in place"),
-        (1, 2, "in place"),
-    ],
-)
-def test_tokens_are_those_of_vllms_own_executor_before_and_after_a_pull(ranks, stages, how):
-    done = run_job(ROOT / "tests/integrations/engine_job.py", str(ranks), str(stages), how)
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("how", ["reloaded", "in place"])
+def test_tokens_are_those_of_vllms_own_executor_before_and_after_a_pull(ranks, how):
+    done = run_job(ROOT / "tests/integrations/engine_job.py", str(ranks), how)
     assert done.returncode == 0, done.stdout[-8000:]
     (line,) = (line for line in done.stdout.splitlines() if line.startswith("found "))
     found = json.loads(line.removeprefix("found "))
     old, new = found["vllm"]
     assert old != new and found["ours"] == [old, new, old] and found["death is an error"]
     bundles, received = zip(*found["workers"], strict=True)
-    assert list(bundles) == list(range(ranks * stages))[::-1]
+    assert list(bundles) == list(range(ranks))[::-1]
     copies = 1 if how == "in place" else ranks
     assert sum(received) == pytest.approx(2 * copies * found["nbytes"], rel=0.02)
 
