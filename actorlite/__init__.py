@@ -28,6 +28,7 @@ from actorlite._errors import (
     ActorDiedError,
     ActorliteError,
     CallCancelledError,
+    CallTimeoutError,
     ObjectLostError,
     PlacementError,
     QueueClosedError,
@@ -48,7 +49,8 @@ from actorlite._weights.weight_version import WeightVersion
 from actorlite._worker.context import context
 
 __all__ = [
-    "ActorDiedError", "ActorExit", "ActorliteError", "Bundle", "CallCancelledError", "Gpu", "Group",
+    "ActorDiedError", "ActorExit", "ActorliteError", "Bundle", "CallCancelledError",
+    "CallTimeoutError", "Gpu", "Group",
     "Handle", "ObjectLostError", "PlacementError", "PlacementGroup", "Pool", "Queue",
     "QueueClosedError", "QueueFullError", "Ref", "RemoteError", "SerializationError",
     "Shard", "StoreFullError", "Stream", "TransferError", "WeightChannel", "WeightVersion",

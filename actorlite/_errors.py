@@ -44,6 +44,10 @@ class CallCancelledError(ActorliteError):
     """The call was cancelled by `al.cancel`, or by leaving its `with` block."""
 
 
+class CallTimeoutError(ActorliteError):
+    """A call ran past its `call_timeout`. It is no TimeoutError, which polling loops catch."""
+
+
 class QueueFullError(ActorliteError):
     """The actor has as many unfinished calls as it may. This one was not run."""
 

@@ -16,6 +16,10 @@ from actorlite_transports.memory import cuda
 LONGEST_NAME = 256
 JOIN_TIMEOUT = 300  # seconds that a driver and its nodes wait for each other
 
+_SIZE = re.compile(
+    r"((?:\d[\d_]{0,30}(?:\.\d*)?|\.\d+)(?:e\+?\d+)?)\s*(?:([kmgt])(i)?)?(?:b|bytes?)?"
+)
+
 
 def flag(name: str, value: object) -> bool:
     if value not in (True, False):
@@ -47,7 +51,7 @@ def gpus(name: str, value: object) -> float:
 
 
 def whole(name: str, value: object, least: int = 0) -> int:
-    unit = " of bytes" * name.endswith(("bytes", "store_limit"))
+    unit = " of bytes" * name.endswith(("bytes", "_limit"))
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a whole number{unit}, not {value!r}.")
     if not (least <= float(value) < 2**63 and float(value).is_integer()):
@@ -57,6 +61,34 @@ def whole(name: str, value: object, least: int = 0) -> int:
 
 def limit(name: str, value: object, least: int = 0) -> int | None:
     return None if value is None else whole(name, value, least)
+
+
+def size(name: str, value: object, least: int = 0) -> int | None:
+    """Check a number of bytes, which may be None, or a text such as "2GiB" or "512 mb"."""
+    if not isinstance(value, str):
+        return limit(name, value, least)
+    if (match := _SIZE.fullmatch(value.strip().lower())) is None:
+        raise ValueError(
+            f"{name} must be a number of bytes, or a size like '2GiB' or '512 MB', not {value!r}."
+        )
+    number, prefix, is_binary = match.groups()
+    nbytes = float(number) * (1024 if is_binary else 1000) ** "_kmgt".index(prefix or "_")
+    return whole(name, round(nbytes) if prefix and nbytes < math.inf else nbytes, least)
+
+
+def modules(name: str, value: object) -> list[str] | None:
+    if value is None:
+        return None
+    if isinstance(value, str | bytes) or not isinstance(value, Iterable):
+        raise TypeError(f"{name} must be a list of module names, such as ['torch'], not {value!r}.")
+    names = []
+    for module in value:
+        if not isinstance(module, str):
+            raise TypeError(f"{name} takes the names of modules, such as 'torch', not {module!r}.")
+        if not all(map(str.isidentifier, module.strip().split("."))):
+            raise ValueError(f"{name} takes one module's name in each item, not {module!r}.")
+        names.append(module.strip())
+    return list(dict.fromkeys(names))
 
 
 def seconds(name: str, value: object) -> float | None:

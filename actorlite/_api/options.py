@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 A = TypeVar("A")
 
 LARGEST_GROUP = 100_000
+SMALLEST_MEMORY_LIMIT = 1 << 20  # a smaller number was surely meant in another unit
 
 
 class Settings(TypedDict, total=False):
@@ -30,7 +31,10 @@ class Settings(TypedDict, total=False):
     threads: int | None
     stream_ahead: int
     lockstep: bool | None
-    store_limit: int | None
+    store_limit: float | str | None
+    memory_limit: float | str | None
+    call_timeout: float | None
+    preload: Sequence[str] | None
     placement: PlacementGroup | Bundle | Sequence[Bundle] | None
     placement_timeout: float | None
     host: str | None
@@ -72,6 +76,10 @@ def _lockstep(name: str, value: object) -> bool | None:
     return None if value is None else bool(value)
 
 
+def _call_timeout(name: str, value: object) -> float | None:
+    return None if value is None else checks.duration(name, value, least=0.001)
+
+
 _CHECKS: dict[str, Callable[[str, object], object]] = {
     "gpus": checks.gpus,
     "cpus": checks.amount,
@@ -81,7 +89,10 @@ _CHECKS: dict[str, Callable[[str, object], object]] = {
     "threads": functools.partial(checks.limit, least=1),
     "stream_ahead": functools.partial(checks.whole, least=1),
     "lockstep": _lockstep,
-    "store_limit": checks.limit,
+    "store_limit": checks.size,
+    "memory_limit": functools.partial(checks.size, least=SMALLEST_MEMORY_LIMIT),
+    "call_timeout": _call_timeout,
+    "preload": checks.modules,
     "placement": _placement,
     "placement_timeout": checks.seconds,
     "host": checks.label,
@@ -126,6 +137,10 @@ class Options:
             raise ValueError(
                 "gpus= and mask_gpus= set CUDA_VISIBLE_DEVICES and CUDA_DEVICE_ORDER, so env= "
                 "cannot. To choose among the GPUs, set CUDA_VISIBLE_DEVICES for the driver."
+            )
+        if given.get("prefix") and given.get("preload") is not None:
+            raise ValueError(
+                "prefix= starts a new interpreter, and preload= forks one. Choose one."
             )
         return Options(given)
 
@@ -172,7 +187,10 @@ def options(**given: Unpack[Settings]) -> Options:
     stream_ahead: how many items a generator may run ahead of its reader.
     lockstep: whether a group's ranks run its calls in one order. None: once they have a
         torch.distributed process group.
-    store_limit: the most bytes that the actor stores.
+    store_limit: the most bytes that the actor stores, as a number or as in "2GiB".
+    memory_limit: it is killed if it and its subprocesses take more host memory than this.
+    call_timeout: seconds after which a running call fails, and is cancelled or else killed.
+    preload: modules to import once on each host, in a process that it is then forked from.
     placement: a placement group, a bundle or a list of bundles. None leaves the spawner's group.
     placement_timeout: seconds to wait for room.
     host: the name of the host to run on.

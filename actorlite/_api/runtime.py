@@ -135,7 +135,7 @@ class Runtime:
 def start(
     *,
     transports: Iterable[str] | None = None,
-    store_limit: int | None = None,
+    store_limit: float | str | None = None,
     read_timeout: float | None = None,
     listen: str | None = None,
     hosts: int | None = None,
@@ -148,7 +148,7 @@ def start(
     Use it as `async with`, as `with`, or as `await al.start()`. It ends when its last user leaves.
 
     transports: the routes that tensors may take between processes.
-    store_limit: the most bytes that each process stores.
+    store_limit: the most bytes that each process stores, as a number or as in "2GiB".
     read_timeout: a read fails when its producer has been silent this long; 30 s by default.
     listen: the "host:port" at which `actorlite node` and `al.connect` can join.
     hosts: wait until there are this many, this one included, for at most `join_timeout` seconds.
@@ -159,7 +159,7 @@ def start(
     if transports is not None:
         given["transports"] = checks.transports(transports)
     if store_limit is not None:
-        given["store_limit"] = checks.whole("store_limit", store_limit)
+        given["store_limit"] = checks.size("store_limit", store_limit)
     if read_timeout is not None:
         given["read_timeout"] = checks.duration("read_timeout", read_timeout, least=0.1)
     if host_timeout is not None:

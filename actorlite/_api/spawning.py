@@ -125,6 +125,9 @@ def _process_spec(given: Mapping[str, Any], in_driver: bool) -> ProcessSpec:
         stream_ahead=given.get("stream_ahead", STREAM_AHEAD),
         script=script_settings.capture(),
         store_limit=given.get("store_limit"),
+        memory_limit=given.get("memory_limit"),
+        call_timeout=given.get("call_timeout"),
+        preload=given.get("preload"),
     )
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from actorlite._core.future import Future, settled
 from actorlite._core.lock import state_lock
@@ -10,7 +10,7 @@ from actorlite._errors import (
     QueueFullError,
 )
 from actorlite._refs.ref import ResultSlot
-from actorlite._rpc.dispatch import LinkTable
+from actorlite._rpc.dispatch import MOST_REMEMBERED, LinkTable
 from actorlite._rpc.link import BestEffortRequest, Link, Request
 from actorlite._rpc.messages import Actor, AwaitEnd, Cause, Ended, Locate, LocateRanks
 
@@ -18,6 +18,7 @@ from actorlite._rpc.messages import Actor, AwaitEnd, Cause, Ended, Locate, Locat
 MOST_CALLS = 1_000_000
 MOST_BYTES = 1 << 30  # of arguments that travel in the messages
 
+T = TypeVar("T")
 _Job = Callable[[Link], object]
 
 
@@ -54,6 +55,11 @@ class ActorRoute:
     @property
     def is_up(self) -> bool:
         return self.link is not None and not (self.link.lost or self.held or self.awaits_group)
+
+    @property
+    def is_of_use(self) -> bool:
+        is_busy = self.held or self.awaits_group or self._locating
+        return bool(is_busy or (self.end is None and not (self.link and self.link.lost)))
 
     def submit(
         self,
@@ -160,6 +166,11 @@ class GroupRoute:
         self._peers: dict[int, str] = {}  # by rank, as the driver has last said
         self._waiting: dict[int, ActorRoute] = {}
 
+    @property
+    def is_of_use(self) -> bool:
+        links = map(self._links.by_peer.get, self._peers.values())
+        return bool(self._waiting) or any(link and not link.lost for link in links)
+
     def check(self, routes: dict[int, ActorRoute]) -> None:
         """Prepare these ranks' routes for one call. The caller holds `state_lock`."""
         for rank, route in routes.items():
@@ -215,6 +226,17 @@ class Router:
         self._routes: dict[str, ActorRoute] = {}
         self._groups: dict[str, GroupRoute] = {}
         self._ends: dict[str, Request[Ended]] = {}
+        self._exits = 0
+        links.on_exit.append(self._on_exit)
+
+    def _on_exit(self, peer: str) -> None:
+        """Now and then, drop what the driver can tell us again, so that deaths leave nothing."""
+        self._exits += 1
+        if not self._exits % MOST_REMEMBERED:
+            with state_lock:
+                _drop_from(self._routes, lambda route: not route.is_of_use)
+                _drop_from(self._groups, lambda group: not group.is_of_use)
+                _drop_from(self._ends, lambda end: end.done)
 
     def route(self, actor: str) -> ActorRoute:
         return self._routes.get(actor) or self._routes.setdefault(
@@ -260,3 +282,8 @@ class Router:
         if (request := self._ends.setdefault(actor, mine)) is mine:
             links.to(links.driver).ask(AwaitEnd(links.next_id(), actor), mine)
         return request
+
+
+def _drop_from(table: dict[str, T], is_spent: Callable[[T], bool]) -> None:
+    for key in [key for key, value in table.copy().items() if is_spent(value)]:
+        del table[key]

@@ -2,6 +2,8 @@
 
 import signal
 
+from msgspec.structs import replace
+
 from actorlite._core.text import clean_text
 from actorlite._rpc.messages import Cause
 
@@ -45,6 +47,7 @@ def describe(who: str, facts: Cause, stop_reason: str | None, restarts: int, aga
             advice = f"It has been restarted {restarts} time(s), and will not be again."
         else:
             advice = "Spawn it again, or pass max_restarts= to have it restarted."
-        advice = _REASONS.get(facts.exit_code or 0, "") + advice
+        advice = ("" if facts.limit else _REASONS.get(facts.exit_code or 0, "")) + advice
     details = f"\n{advice}{facts.details}"
-    return Cause(clean_text(f"{who} {how}"), details, stop_reason == SHUT_DOWN, facts.exit_code)
+    event, is_shutdown = clean_text(f"{who} {how}"), stop_reason == SHUT_DOWN
+    return replace(facts, event=event, details=details, shutdown=is_shutdown)

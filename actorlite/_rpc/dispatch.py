@@ -14,7 +14,7 @@ from typing import Any
 from actorlite._core.future import wait_until
 from actorlite._core.lock import state_lock
 from actorlite._core.threads import IoThread
-from actorlite._errors import ActorliteError
+from actorlite._errors import ActorliteError, CallTimeoutError
 from actorlite._rpc import messages, watchdog
 from actorlite._rpc.buffers import ReceiveBuffer
 from actorlite._rpc.connections import Connector, Listener
@@ -22,7 +22,7 @@ from actorlite._rpc.frames import ProtocolError
 from actorlite._rpc.handshake import Purpose
 from actorlite._rpc.link import Link, Request
 from actorlite._rpc.messages import Cause, Exited, Leaving, Message, Ok, Ping, Refused, Watch
-from actorlite._rpc.peers import address_of, runtime_of
+from actorlite._rpc.peers import address_of, number_of, runtime_of
 from actorlite._rpc.poller import Poller
 from actorlite._rpc.waiting import Waiter
 from actorlite_transports.errors import is_shortage
@@ -32,8 +32,10 @@ from actorlite_transports.errors import is_shortage
 _TIMEOUT = 0.4
 _NEAR_TIMEOUT = 0.03  # for last replies that cross no network
 _REDIAL_PAUSE, _DIALS_BEFORE_FAILING = 0.05, 20  # while this process is short of descriptors
+MOST_REMEMBERED = 256  # exits, with their causes. Of earlier ones, a process keeps one bit.
 
 SHUT_DOWN = Cause("The runtime was shut down", "\nCall al.start() and spawn again.", shutdown=True)
+_SPAWN_AGAIN = "\nSpawn a new actor to go on."
 
 log = logging.getLogger("actorlite")
 
@@ -100,6 +102,8 @@ class LinkTable:
         self.poller = Poller(io, self._handle)
         self.waiter = Waiter(self.poller)
         self.by_peer: dict[str, Link] = {me: _LinkToSelf(self)}  # lost ones stay, as tombstones
+        self._buried: dict[str, None] = {}  # those of processes that have exited, oldest first
+        self._forgotten = 0  # a bit for the number of each such process that has no link left
         self._closed = False
 
     def to(self, peer: str) -> Link:
@@ -172,6 +176,11 @@ class LinkTable:
         if self._closed or runtime_of(peer) != runtime_of(self.me):
             link.lost, link.cause = True, SHUT_DOWN
             link.send_buffer.close()
+        elif self._forgotten >> number_of(peer) & 1:
+            link.exit = link.cause = Cause(f"Process {peer} ended long ago", _SPAWN_AGAIN)
+            link.lost = True
+            link.send_buffer.close()
+            self._remember(peer)
         else:
             if dial:
                 self.io.call(self._start_dialing, link)
@@ -280,7 +289,20 @@ class LinkTable:
     def _bury(self, link: Link, cause: Cause) -> None:
         for callback in self.on_exit:
             callback(link.peer)
+        sender, number = cause.overdue or ("", 0)
+        if sender == self.me and (request := link.requests.pop(number, None)) is not None:
+            request.fail(CallTimeoutError(f"{cause.event}.{cause.details}"))
         link.fail_requests(cause)
+        with state_lock:
+            self._remember(link.peer)
+
+    def _remember(self, peer: str) -> None:
+        self._buried[peer] = None
+        if len(self._buried) > MOST_REMEMBERED:
+            oldest = next(iter(self._buried))
+            self._forgotten |= 1 << number_of(oldest)
+            del self._buried[oldest]
+            self.by_peer.pop(oldest, None)
 
     def exited(self, peer: str, cause: Cause) -> None:
         link = self._without_dialing(peer)

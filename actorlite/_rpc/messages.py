@@ -756,6 +756,9 @@ class ProcessSpec(_Part):
     stream_ahead: int
     script: ScriptSettings
     store_limit: int | None
+    memory_limit: int | None
+    call_timeout: float | None
+    preload: list[str] | None
 
 
 class Where(_Part):
@@ -861,6 +864,8 @@ class Cause(_Part):
     details: str = ""  # what to do about it, and its last output
     shutdown: bool = False
     exit_code: int | None = None
+    limit: str = ""  # the option for which its host has killed it, if any
+    overdue: RefId | None = None  # the call that ran past `call_timeout`
 
 
 class AwaitEnd(_Message):
@@ -994,6 +999,12 @@ class Launch(_Message):
     assignment: Assignment
 
 
+class CancelLaunch(_Message):
+    """Has a `Launch` refused if it is still waiting for a template, whose imports may hang."""
+
+    launch: int
+
+
 class Launched(_Message):
     id: int
     peer: str
@@ -1045,6 +1056,7 @@ class Boot(_Part):
     threads: int | None
     stream_ahead: int
     script: ScriptSettings
+    call_timeout: float | None
 
 
 # Looking into a runtime
@@ -1189,8 +1201,8 @@ Message = (
     | LocateRanks | RanksLocated | Watch | Exited | LastCall | Drain | Terminated | Leaving
     | AskStatus | StatusReport | Inspect | Inspected | AskHolders | Holders | AskStack | Stack
     | Debug | DebugOutput | Trace | Record | Spans | Traced
-    | Survey | Surveyed | HoldPort | PortHeld | FreePort | Launch | Launched | AwaitExit | Kill
-    | Reap | Print | Join | Welcome | Depart | Dismiss
+    | Survey | Surveyed | HoldPort | PortHeld | FreePort | Launch | CancelLaunch | Launched
+    | AwaitExit | Kill | Reap | Print | Join | Welcome | Depart | Dismiss
 )  # fmt: skip
 
 OF_TRANSFERS = frozenset({  # bytes are waiting to move until the I/O thread has acted on these

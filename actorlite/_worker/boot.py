@@ -35,10 +35,10 @@ from actorlite._worker.signals import SignalHandler
 _LINGER = 1.0  # seconds for peers to read our last answers and hang up
 
 
-def main(encoded_boot: bytes, listener_fd: int, lifeline: int) -> None:
+def main(encoded_boot: bytes, listener_fd: int, lifeline: int, clock: int | None = None) -> None:
+    """`clock` is the file of a `CallClock`, if there is a call_timeout."""
     boot = msgspec.msgpack.decode(encoded_boot, type=Boot)
-    with open(os.devnull, "rb") as nothing:
-        os.dup2(nothing.fileno(), 0)
+    close_input()
     listener = forks.private(socket.socket(fileno=listener_fd))
     listener.set_inheritable(False)
     name, gpus = boot.assignment.name, tuple(gpu.uuid for gpu in boot.assignment.gpus)
@@ -53,7 +53,7 @@ def main(encoded_boot: bytes, listener_fd: int, lifeline: int) -> None:
     ending = Cause(f"{name} (pid {os.getpid()}) has failed", "\nSee its output.")
     try:
         with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
-            ending = _run(runner, process, inspector, boot)
+            ending = _run(runner, process, inspector, boot, clock)
     finally:
         process.io.run(_leave, process, inspector, ending).block()
         Process.current = None
@@ -61,9 +61,11 @@ def main(encoded_boot: bytes, listener_fd: int, lifeline: int) -> None:
         process.io.join()
 
 
-def _run(runner: asyncio.Runner, process: Process, inspector: Inspector, boot: Boot) -> Cause:
+def _run(
+    runner: asyncio.Runner, process: Process, inspector: Inspector, boot: Boot, clock: int | None
+) -> Cause:
     async def begin() -> tuple[Mailbox, asyncio.Task[None]]:
-        mailbox = Mailbox(process, boot)
+        mailbox = Mailbox(process, boot, clock)
         inspector.debugger = Debugger(process.links, boot.assignment.name)
         mailbox.on_stop = inspector.debugger.release
         mailbox.main_task = asyncio.create_task(
@@ -94,14 +96,23 @@ def _run(runner: asyncio.Runner, process: Process, inspector: Inspector, boot: B
         mailbox.runner.close()
 
 
-def _die_with_agent(process: Process, fd: int) -> None:
+def close_input() -> None:
+    with open(os.devnull, "rb") as nothing:
+        os.dup2(nothing.fileno(), 0)
+
+
+def die_with(lifeline: int) -> None:
     """Have the kernel kill our process group when the lifeline closes. That needs no GIL."""
-    os.set_inheritable(fd, False)
-    _lifelines.append(forks.private(io.FileIO(fd)))
+    os.set_inheritable(lifeline, False)
     with contextlib.suppress(OSError):
-        fcntl.fcntl(fd, fcntl.F_SETOWN, -os.getpgrp())
-        fcntl.fcntl(fd, fcntl.F_SETSIG, signal.SIGKILL)
-        fcntl.fcntl(fd, fcntl.F_SETFL, os.O_ASYNC)
+        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpgrp())
+        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+
+
+def _die_with_agent(process: Process, fd: int) -> None:
+    _lifelines.append(forks.private(io.FileIO(fd)))
+    die_with(fd)
     # For an agent that died before we got here, and for kernels that lack the above.
     process.io.call(process.io.loop.add_reader, fd, os.killpg, 0, signal.SIGKILL)
 

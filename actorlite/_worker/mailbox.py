@@ -28,6 +28,7 @@ from actorlite._rpc import messages
 from actorlite._rpc.buffers import ReceiveBuffer
 from actorlite._rpc.link import Link
 from actorlite._rpc.messages import Boot, Call, Drain, Failure, Ping, RefId, Refused, Target
+from actorlite._worker.call_timeouts import CallTimeouts
 from actorlite._worker.job import Job
 from actorlite._worker.lockstep import Lockstep
 from actorlite._worker.runner import Runner
@@ -51,7 +52,7 @@ _READ_BY_THE_LOOP: tuple[type, ...] = (
 class Mailbox:
     """Queues calls on the actor's loop. Only `_close` and the `_on_` handlers run elsewhere."""
 
-    def __init__(self, process: Process, boot: Boot) -> None:
+    def __init__(self, process: Process, boot: Boot, clock: int | None) -> None:
         name, max_concurrency = boot.assignment.name, boot.max_concurrency
         self.loop = asyncio.get_running_loop()
         self.init: asyncio.Future[Job] = self.loop.create_future()
@@ -89,6 +90,9 @@ class Mailbox:
             from actorlite._worker.threaded_runner import ThreadedRunner  # as few actors need it
 
             self.runner = ThreadedRunner(boot.threads, self._jobs, *parts)
+        if boot.call_timeout is not None and clock is not None:
+            timing = name, boot.call_timeout, clock, self._mark_cancelled
+            self.runner.timeouts = CallTimeouts(process.io, *timing)
         self._runs_at_once = self._slots is None and boot.threads is None
         self._links = links = process.links
         links.handlers.update({Call: self._on_call, Drain: self._on_drain})
@@ -403,6 +407,8 @@ class Mailbox:
 
     def _count_finished(self, job: Job) -> None:
         del self._jobs[job.id], self._unanswered[job.id]
+        if self.runner.timeouts is not None:
+            self.runner.timeouts.end(job)
         self.ended += 1
         self._nbytes -= job.nbytes
         job.task = job.credit = job.packed = job.reads = job.copied = None

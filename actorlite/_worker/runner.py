@@ -20,6 +20,7 @@ from actorlite._rpc.link import Link
 from actorlite._rpc.messages import Boot, Failure, Result, Target
 from actorlite._serialize import exceptions
 from actorlite._worker import batching, mistakes
+from actorlite._worker.call_timeouts import CallTimeouts
 from actorlite._worker.context import group_call
 from actorlite._worker.job import Job
 from actorlite._worker.lockstep import Lockstep
@@ -52,6 +53,7 @@ class Runner:
         self.abandoned = False  # the runtime is ending: start nothing, and answer nothing
         self.is_free = False  # __init__ has ended, and no job is waiting here for the loop's turn
         self.failures = 0  # calls that have raised, so far
+        self.timeouts: CallTimeouts | None = None
         self._objects = process.objects
         self._unanswered = process.objects.self_waits.calls
         self._queued = process.objects.engine.queued
@@ -256,6 +258,8 @@ class Runner:
             return None
 
     def _take_call(self, job: Job) -> tuple[Callable[..., Any], Any, dict[str, Any]]:
+        if self.timeouts is not None:
+            self.timeouts.begin(job)
         if job.call.ticket is not None:
             group_call.set((job.link.peer, job.call.ticket, {}))
         args, kwargs = job.take_arguments(self._objects)

@@ -32,7 +32,7 @@ from actorlite._cluster.placement.resources import Need, Share
 from actorlite._core.future import Future
 from actorlite._errors import ActorDiedError, ActorliteError, MethodRaised, PlacementError
 from actorlite._rpc import messages
-from actorlite._rpc.dispatch import LinkTable
+from actorlite._rpc.dispatch import MOST_REMEMBERED, LinkTable
 from actorlite._rpc.link import BestEffortRequest, Link, Request
 from actorlite._rpc.messages import Actor, Assignment, Cause, Ended, Gpu, Launched, Rank, Spawn
 
@@ -59,7 +59,12 @@ class ActorTable:
         self.processes = processes
         self.names = Names()
         self.records: dict[str, ActorRecord] = {}  # by each one's first process and its present one
-        self.ends: dict[str, Cause] = {}  # of each actor that is gone
+        self.ends: dict[str, Cause] = {}  # of the actors that have gone last
+
+    def note_end(self, actor: str, cause: Cause) -> None:
+        self.ends[actor] = cause
+        if len(self.ends) > MOST_REMEMBERED:
+            del self.ends[next(iter(self.ends))]
 
     def lineage(self, peer: str | None) -> Iterator[ActorRecord]:
         """Yield the actor that a process is, and then its ancestors."""
@@ -111,6 +116,7 @@ class ActorRecord:
         self._table = table
         self._links = table.links
         self._grace: tuple[float, str | None] = math.inf, None  # its end, and the reason after it
+        self._launch: tuple[Link, int] | None = None  # that has no answer yet
         self._scope: anyio.CancelScope | None = None  # around the present wait
         self._group_restart: GroupRestart | None = None  # that its last exit is part of
 
@@ -155,7 +161,7 @@ class ActorRecord:
             self._table.names.free([self.assignment.name], self.gang)
             if self.assignment.actor is not None:
                 del self._table.records[self.assignment.actor]
-                self._table.ends[self.assignment.actor] = self.state.cause
+                self._table.note_end(self.assignment.actor, self.state.cause)
             self.gone.settle(None)
             self.gang.on_gone(self)
             self._signal()
@@ -169,6 +175,8 @@ class ActorRecord:
     def stop(self, reason: str, grace: float = 0, overdue: str | None = None) -> None:
         """Kill it after `grace` seconds, if it is still there. `overdue` is then the reason."""
         self.state.stop(reason)
+        if self._launch is not None:
+            self._launch[0].send(messages.CancelLaunch(self._launch[1]))
         if (deadline := self._links.io.loop.time() + grace) < self._grace[0]:
             self._grace = deadline, overdue
         if self._scope is not None:
@@ -187,8 +195,12 @@ class ActorRecord:
                 f"{assignment.name} cannot be started: host {assignment.host} has been lost."
             )
         number, spec = self._table.processes.next_number(), self.gang.spawn.spec
-        request = agent.ask(messages.Launch(self._links.next_id(), number, spec, assignment))
+        self._launch = agent, self._links.next_id()
+        request = agent.ask(messages.Launch(self._launch[1], number, spec, assignment))
+        if self.state.stop_reason is not None:
+            agent.send(messages.CancelLaunch(self._launch[1]))
         await request
+        self._launch = None
         return agent, request.result()
 
     async def _outlast(self, process: Incarnation) -> None:

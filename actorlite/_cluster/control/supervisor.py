@@ -233,4 +233,4 @@ class Supervisor:
 
     def _end_of(self, actor: str) -> Cause:
         shut_down = Cause(f"The actor {exit_report.SHUT_DOWN}", shutdown=True)
-        return self._actors.ends.get(actor, shut_down)
+        return self._actors.ends.get(actor) or self.links.to(actor).exit or shut_down

@@ -13,6 +13,18 @@ _NOT_INHERITED = re.compile(
     rb"|TORCHELASTIC_\w+|OMPI_COMM_WORLD_\w+|PMI_(RANK|SIZE)|SLURM_(PROCID|LOCALID|NTASKS)"
     rb"|ACTORLITE_(TOKEN|RUN)"
 )
+_MASK = b"CUDA_VISIBLE_DEVICES"
+_OF_A_RANK = b"RANK WORLD_SIZE LOCAL_RANK LOCAL_WORLD_SIZE MASTER_ADDR MASTER_PORT".split()
+OF_ONE_WORKER = (_MASK, *_OF_A_RANK)  # it sets these itself, if it is forked from a template
+
+
+def for_template(env: Mapping[bytes, bytes]) -> dict[bytes, bytes]:
+    """A template sees its first worker's GPUs, so that it shows if a module starts CUDA."""
+    return {name: value for name, value in env.items() if name not in _OF_A_RANK}
+
+
+def without_choice_of_gpus(env: Mapping[bytes, bytes]) -> dict[bytes, bytes]:
+    return {**env, _MASK: b"some" * bool(env.get(_MASK))}
 
 
 def for_worker(

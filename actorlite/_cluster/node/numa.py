@@ -36,6 +36,11 @@ class Binding:
         self._near = set[int]().union(*(topology.cpus_near[gpu] for gpu in gpus))
 
     @property
+    def key(self) -> object:
+        """Return what is equal for two bindings that do the same."""
+        return self._wanted and (frozenset(self._near), frozenset(g.numa_node for g in self._gpus))
+
+    @property
     def cpus_per_gpu(self) -> float:
         """Return the CPUs near these GPUs, divided among all the visible GPUs near them."""
         cpus, topology = (self._near & self._allowed) or self._allowed, self._topology

@@ -8,12 +8,12 @@ import os
 import select
 import signal
 import socket
+import struct
 import subprocess
 import sys
 import threading
-from collections.abc import Mapping
-
-import msgspec
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 import actorlite_transports
 from actorlite._cluster.node import sweep
@@ -22,7 +22,7 @@ from actorlite._core import forks
 from actorlite._core.future import Future
 from actorlite._core.text import printable
 from actorlite._core.threads import ThreadPool
-from actorlite._rpc.messages import Boot, ProcessSpec
+from actorlite._rpc.messages import ProcessSpec
 from actorlite_transports.memory.host import memory_file
 
 # The worker's descriptors come through its standard input, which a `prefix=` command passes on
@@ -35,12 +35,12 @@ if sys.version_info[:2] != {sys.version_info[:2]}: sys.exit(
 stdin = _socket.socket(fileno=0)
 fds = memoryview(stdin.recvmsg(1, 64)[1][0][2]).cast("i").tolist()
 stdin.detach()
-with open(fds.pop(), "rb") as file: first, last, boot = marshal.load(file)
+with open(fds.pop(), "rb") as file: first, last, boot, module = marshal.load(file)
 sys.path[:] = dict.fromkeys(first + sys.path + last)
 gc.disable()
-from actorlite._worker.boot import main
+main = __import__("actorlite._worker." + module, fromlist=["main"]).main
 gc.freeze(), gc.enable()
-del gc, sys, marshal, _socket, stdin, file, first, last
+del gc, sys, marshal, _socket, stdin, file, first, last, module
 globals().pop("main")(globals().pop("boot"), *globals().pop("fds"))"""
 _WAIT_AND_RUN = 'trap "" TERM; read _ || exec "$@"'  # a launcher's SIGTERM reaches the shell too
 _PACKAGE_ROOTS = [
@@ -48,22 +48,61 @@ _PACKAGE_ROOTS = [
     os.path.abspath(os.path.join(actorlite_transports.__file__, "../..")),
 ]
 
+REPORT = struct.Struct("ii")  # from a template: one of these two, and a pid or an exit code
+STARTED, EXITED = range(2)
+_UNKNOWN = 255  # the exit code of a process that we could not wait for
+_FORK_SECONDS = 30
+
+
+class Program(NamedTuple):
+    """Says what a new interpreter is to run."""
+
+    module: str  # of `_worker`
+    name: str
+    boot: bytes  # for that module's `main`
+    name_room: int = 0  # that the name takes on its command line
+
+
+class Fork:
+    """Stands for a worker that a template has forked, as a `Popen` does for any other."""
+
+    def __init__(self, template: socket.socket, request: bytes, streams: list[int]) -> None:
+        self.returncode: int | None = None
+        ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        self.reports = forks.private(ours)
+        try:
+            with theirs:
+                socket.send_fds(template, [request], [theirs.fileno(), *streams])
+            ours.settimeout(_FORK_SECONDS)
+            kind, self.pid = self.next_report()
+            if kind != STARTED:
+                raise OSError("its template could not fork it")
+        except BaseException:
+            ours.close()
+            raise
+
+    def next_report(self) -> tuple[int, int]:
+        report = self.reports.recv(REPORT.size)
+        return REPORT.unpack(report) if report else (-1, _UNKNOWN)
+
+    def wait(self) -> None:
+        self.returncode = _UNKNOWN
+        self.reports.close()
+
 
 def _pipe() -> tuple[io.FileIO, io.FileIO]:
     reading, writing = os.pipe()
     return forks.private(io.FileIO(reading, "r")), forks.private(io.FileIO(writing, "w"))
 
 
-def _hand_over(
-    spec: ProcessSpec, boot: Boot, listener: socket.socket, lifeline: io.FileIO
-) -> socket.socket:
+def _hand_over(spec: ProcessSpec, program: Program, fds: list[int]) -> socket.socket:
     """Return a worker's standard input, with what `_BOOTSTRAP` expects waiting in it."""
     ours, theirs = socket.socketpair()
     with ours, memory_file("actorlite-boot") as file:
         path = list(map(os.fsdecode, spec.path))
-        marshal.dump((path, _PACKAGE_ROOTS, msgspec.msgpack.encode(boot)), file)
+        marshal.dump((path, _PACKAGE_ROOTS, program.boot, program.module), file)
         file.seek(0)
-        socket.send_fds(ours, [b"."], [listener.fileno(), lifeline.fileno(), file.fileno()])
+        socket.send_fds(ours, [b"."], [*fds, file.fileno()])
     return theirs
 
 
@@ -73,12 +112,15 @@ class Child:
     def __init__(
         self,
         spec: ProcessSpec,
-        boot: Boot,
+        program: Program,
         env: Mapping[bytes, bytes],
-        listener: socket.socket,
+        fds: list[int],
         marker: str,
+        fork: Callable[[str, Mapping[bytes, bytes], list[int]], Fork] | None = None,
     ) -> None:
-        self._name, self._logs = printable(boot.assignment.name), spec.logs
+        """Its `main` gets the first of `fds`, its lifeline, and then the rest."""
+        self._name, self._logs = printable(program.name), spec.logs
+        self._process: subprocess.Popen[bytes] | Fork
         self._pipes: dict[str, io.FileIO] = {}
         self._output: Output | LogFile | None = None
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
@@ -93,18 +135,26 @@ class Child:
             for name in () if streams else ("stdout", "stderr"):
                 self._pipes[name], streams[name] = _pipe()
                 ours.enter_context(self._pipes[name]), theirs.enter_context(streams[name])
-            command: list[str | bytes] = [*spec.prefix, spec.python or sys.executable]
-            self._process = subprocess.Popen(
-                [*command, "-Pu", "-Xfaulthandler", "-c", _BOOTSTRAP, self._name],
-                stdin=theirs.enter_context(_hand_over(spec, boot, listener, lifeline)).fileno(),
-                stdout=streams["stdout"],
-                stderr=streams["stderr"],
-                cwd=spec.cwd,
-                env={**env, sweep.MARKER: marker.encode()},
-                start_new_session=True,  # so the terminal's Ctrl-C reaches the driver alone
-            )
+            fds, env = [fds[0], lifeline.fileno(), *fds[1:]], {**env, sweep.MARKER: marker.encode()}
+            stdin = theirs.enter_context(_hand_over(spec, program, fds)).fileno()
+            stdout, stderr = streams["stdout"].fileno(), streams["stderr"].fileno()
+            if fork is not None:
+                self._process = fork(self._name, env, [stdin, stdout, stderr])
+            else:
+                command: list[str | bytes] = [*spec.prefix, spec.python or sys.executable]
+                name = self._name.ljust(program.name_room)
+                self._process = subprocess.Popen(
+                    [*command, "-Pu", "-Xfaulthandler", "-c", _BOOTSTRAP, name],
+                    stdin=stdin,
+                    stdout=stdout,
+                    stderr=stderr,
+                    cwd=spec.cwd,
+                    env=env,
+                    start_new_session=True,  # so the terminal's Ctrl-C reaches the driver alone
+                )
             ours.pop_all()
         self.pid = self._process.pid
+        self._code: asyncio.Task[int] | None = None  # of a fork, whose report can be read once
         self._marker = marker.encode() + b"\0"
         self._started = sweep.start_time(self.pid)
 
@@ -147,6 +197,10 @@ class Child:
     async def exited(self) -> int:
         """Wait for its exit code, negative for a signal. It stays a zombie, so its pid is ours."""
         loop, ended = asyncio.get_running_loop(), Future[None]()
+        if isinstance(self._process, Fork):
+            if self._code is None:
+                self._code = loop.create_task(self._fork_exited(self._process))
+            return await asyncio.shield(self._code)
         try:
             pidfd = os.pidfd_open(self.pid)
         except (OSError, AttributeError):  # before Linux 5.3, and in some sandboxes
@@ -158,13 +212,24 @@ class Child:
             threading.Thread(target=wait, name="actorlite-reaper", daemon=True).start()
             await ended
         else:
-            loop.add_reader(pidfd, ended.settle, None)
             try:
-                await ended
+                await _readable(pidfd)
             finally:
-                loop.remove_reader(pidfd)
                 os.close(pidfd)
         return self._status()
+
+    async def _fork_exited(self, fork: Fork) -> int:
+        await _readable(fork.reports.fileno())
+        kind, code = fork.next_report()
+        if kind != EXITED:  # its template has died first, and nobody will tell us of its end
+            with select.epoll() as watch:
+                watch.register(self._lifeline, 0)
+                await _readable(watch.fileno())
+        return code
+
+    def family(self) -> list[int]:
+        """Find it and all its subprocesses. This reads all of /proc."""
+        return sweep.find(self._marker, self.pid, self._started, set())
 
     async def kill(self, helpers: ThreadPool) -> None:
         """Kill it and its subprocesses. They are stopped first, while we can see whose they are."""
@@ -188,9 +253,18 @@ class Child:
         try:
             status = os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOWAIT)
         except ChildProcessError:  # the program ignores SIGCHLD, or has reaped it itself
-            return 255
+            return _UNKNOWN
         assert status is not None
         return status.si_status if status.si_code == os.CLD_EXITED else -status.si_status
+
+
+async def _readable(fd: int) -> None:
+    loop, readable = asyncio.get_running_loop(), Future[None]()
+    loop.add_reader(fd, readable.offer, None)
+    try:
+        await readable
+    finally:
+        loop.remove_reader(fd)
 
 
 class OrphanReaper:

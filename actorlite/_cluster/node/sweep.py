@@ -32,6 +32,14 @@ def parent_of(pid: int) -> int:
     return _stat(pid)[1]
 
 
+def is_running(pid: int) -> bool:
+    """Return whether a process or a thread is there, and has not begun to exit."""
+    try:
+        return not int(_fields(pid)[6]) & _EXITING
+    except (OSError, IndexError):
+        return False
+
+
 def start_time(pid: int) -> int:
     try:
         return _stat(pid)[3]
@@ -48,7 +56,7 @@ def exit_status(pid: int) -> int:
         return 0
 
 
-def _find(prefix: bytes, session: int | None, since: int, known: set[tuple[int, int]]) -> list[int]:
+def find(prefix: bytes, session: int | None, since: int, known: set[tuple[int, int]]) -> list[int]:
     """Find marked processes, members of the session, those `known`, and their descendants."""
     children: dict[int, list[tuple[int, int]]] = {}
     found = []
@@ -76,7 +84,7 @@ def sweep(prefix: bytes, session: int | None, since: int) -> None:
     deadline = time.monotonic() + _TIMEOUT
     known: set[tuple[int, int]] = set()
     pause = 0.001
-    while (pids := _find(prefix, session, since, known)) and time.monotonic() < deadline:
+    while (pids := find(prefix, session, since, known)) and time.monotonic() < deadline:
         for pid in pids:
             with contextlib.suppress(OSError):
                 os.kill(pid, signal.SIGKILL)

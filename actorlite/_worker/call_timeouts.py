@@ -1,0 +1,71 @@
+"""Ends an actor's calls that run past its `call_timeout`. Its node agent deals with the rest."""
+
+import os
+import time
+from collections import OrderedDict
+from collections.abc import Callable
+from functools import partial
+
+from actorlite._core.future import Future
+from actorlite._core.lock import state_lock
+from actorlite._core.threads import IoThread
+from actorlite._errors import CallTimeoutError
+from actorlite._rpc.call_clock import CallClock, RunningCall
+from actorlite._worker.job import Job
+
+
+class CallTimeouts:
+    """Times running calls. `state_lock` guards it, and the I/O thread has its timer."""
+
+    def __init__(
+        self,
+        io: IoThread,
+        actor: str,
+        seconds: float,
+        fd: int,
+        cancel: Callable[[Job], Future[None]],
+    ) -> None:
+        self._io, self._actor, self._seconds, self._cancel = io, actor, seconds, cancel
+        self._clock = CallClock(fd)
+        os.close(fd)
+        self._running = OrderedDict[Job, RunningCall]()  # by deadline, as all have as long
+        self._expired: set[Job] = set()
+        self._has_timer = False
+
+    def begin(self, job: Job) -> None:
+        with state_lock:
+            call = RunningCall(
+                time.monotonic() + self._seconds, job.id, job.call.name or "a function"
+            )
+            self._running[job] = call
+            if len(self._running) == 1:
+                self._clock.show(call)
+            if not self._has_timer:
+                self._has_timer = True
+                self._io.call(self._look)
+
+    def end(self, job: Job) -> None:
+        with state_lock:
+            self._expired.discard(job)
+            if self._running.pop(job, None) is not None:
+                self._clock.show(next(iter(self._running.values()), None))
+
+    def _look(self) -> None:
+        with state_lock:
+            self._has_timer = False
+            for job, call in list(self._running.items()):
+                if (left := call.deadline - time.monotonic()) > 0:
+                    self._has_timer = True
+                    self._io.loop.call_later(left, self._look)
+                    return
+                if job not in self._expired:
+                    self._expired.add(job)
+                    # Not before it has ended, or the caller's next call could meet the kill.
+                    answer = partial(job.link.refuse, job.call.id, self._error(call))
+                    self._cancel(job).subscribe(answer)
+
+    def _error(self, call: RunningCall) -> CallTimeoutError:
+        return CallTimeoutError(
+            f"{self._actor}.{call.name}() ran past its call_timeout of {self._seconds:g} s, and "
+            "was cancelled. Raise that, if the call needs longer."
+        )
