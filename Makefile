@@ -27,6 +27,7 @@ bench: .venv/has-bench bytecode
 	$(BIN)/python benchmarks/weights.py
 	$(BIN)/python benchmarks/reshard.py
 	$(BIN)/python benchmarks/helpers.py
+	$(BIN)/python benchmarks/tasks.py
 	$(BIN)/python benchmarks/starts.py
 	$(BIN)/python benchmarks/growth.py
 	$(BIN)/python benchmarks/promises.py

@@ -2,8 +2,9 @@
 
 from actorlite._api.batch import batch
 from actorlite._api.empty import empty
+from actorlite._api.executor import Executor
 from actorlite._api.groups import Group, scatter
-from actorlite._api.options import options, spawn, spawn_group
+from actorlite._api.options import options, spawn, spawn_group, submit
 from actorlite._api.placement import cluster, placement_group
 from actorlite._api.pools import Pool, balance
 from actorlite._api.runtime import connect, shutdown, start
@@ -50,12 +51,12 @@ from actorlite._worker.context import context
 
 __all__ = [
     "ActorDiedError", "ActorExit", "ActorliteError", "Bundle", "CallCancelledError",
-    "CallTimeoutError", "Gpu", "Group",
+    "CallTimeoutError", "Executor", "Gpu", "Group",
     "Handle", "ObjectLostError", "PlacementError", "PlacementGroup", "Pool", "Queue",
     "QueueClosedError", "QueueFullError", "Ref", "RemoteError", "SerializationError",
     "Shard", "StoreFullError", "Stream", "TransferError", "WeightChannel", "WeightVersion",
     "as_completed", "balance", "batch", "by_ref", "call", "cancel", "cluster", "connect", "context",
     "empty", "gather", "get", "kill", "lookup", "options", "placement_group",
     "prometheus_collector", "put", "revoke", "scatter", "shutdown", "spawn", "spawn_group", "start",
-    "stats", "stop", "trace", "trim", "urgent", "view", "wait", "watch",
+    "stats", "stop", "submit", "trace", "trim", "urgent", "view", "wait", "watch",
 ]  # fmt: skip

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from os import PathLike
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, TypeVar, Unpack
 
-from actorlite._api import checks, spawning
+from actorlite._api import checks, spawning, tasks
 from actorlite._api.groups import Group
 from actorlite._calls.handles import Handle
 from actorlite._calls.placement_group import PlacementGroup
@@ -45,6 +45,7 @@ class Settings(TypedDict, total=False):
     name: str | None
     logs: str
     max_restarts: float
+    retries: int
 
 
 def _placement(name: str, value: object) -> PlacementGroup | tuple[Bundle, ...] | None:
@@ -103,6 +104,7 @@ _CHECKS: dict[str, Callable[[str, object], object]] = {
     "name": checks.label,
     "logs": functools.partial(checks.choice, known=("forward", "file", "off")),
     "max_restarts": checks.restarts,
+    "retries": checks.whole,
 }
 
 
@@ -114,8 +116,12 @@ def _typed_for_groups(function: Any) -> "typed.SpawnGroup":
     return function  # type: ignore[no-any-return]
 
 
+def _typed_for_tasks(function: Any) -> "typed.Submit":
+    return function  # type: ignore[no-any-return]
+
+
 class Options:
-    """Holds an immutable set of options for actors."""
+    """Holds an immutable set of options for actors and tasks."""
 
     __slots__ = ("_given",)
 
@@ -165,6 +171,11 @@ class Options:
             raise ValueError("get_or_spawn() needs a name: al.options(name=...).get_or_spawn(Cls).")
         return spawning.spawn(self._given, cls, args, kwargs, shared=True)
 
+    @_typed_for_tasks
+    def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Run `fn(*args, **kwargs)` in a pooled worker. Gives a Ref, or a generator's Stream."""
+        return tasks.submit(self._given, self, fn, args, kwargs)
+
     def __eq__(self, other: object) -> bool:
         return self._given == other._given if isinstance(other, Options) else NotImplemented
 
@@ -176,7 +187,7 @@ class Options:
 
 
 def options(**given: Unpack[Settings]) -> Options:
-    """Return options for actors, as in `await al.options(gpus=0.5).spawn(Cls, ...)`.
+    """Return options for actors and tasks, as in `await al.options(gpus=0.5).spawn(Cls, ...)`.
 
     gpus: a fraction of one GPU, or a whole number. 0, the default, hides every GPU.
     cpus: a share of the host's CPUs, for scheduling and for OMP_NUM_THREADS.
@@ -201,6 +212,7 @@ def options(**given: Unpack[Settings]) -> Options:
     name: for `al.lookup`, `get_or_spawn`, logs and errors.
     logs: "forward" to the driver, "file" or "off".
     max_restarts: how often to start it again after a crash; -1 is always.
+    retries: how often to run a task again after its worker's death, or a call_timeout.
     """
     return Options({}).options(**given)
 
@@ -215,3 +227,9 @@ def spawn(cls: type[A], /, *args: Any, **kwargs: Any) -> Operation[Handle[A]]:
 def spawn_group(cls: type[A], size: int, /, *args: Any, **kwargs: Any) -> Operation[Group[A]]:
     """Start `size` ranks, all or none, with the variables that torch.distributed reads."""
     return Options({}).spawn_group(cls, size, *args, **kwargs)
+
+
+@_typed_for_tasks
+def submit(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Run `fn(*args, **kwargs)` in a pooled worker. Gives a Ref, or a generator's Stream."""
+    return tasks.submit({}, None, fn, args, kwargs)

@@ -39,6 +39,8 @@ def spawn(
 ) -> Undoable[Any]:
     if not isinstance(cls, type):
         raise TypeError(f"spawn() takes a class and then its arguments, not {cls!r}.")
+    if "retries" in given:
+        raise ValueError("retries= is for tasks. An actor has max_restarts=, and a Pool retries=.")
     if given.get("mask_gpus") == "group" and (size is None or not given.get("gpus")):
         raise ValueError(
             "mask_gpus='group' is for spawn_group() with gpus=, as it shows each rank its group's "
@@ -79,6 +81,29 @@ def spawn(
         _finisher(cls, size),
         process.io,
         lambda: undo(order),
+    )
+
+
+def describe_task_worker(process: Process, given: Mapping[str, Any], cls: type) -> Spawn:
+    """Return the request that would start one, for the driver to make as often as it needs to."""
+    links, objects = process.links, process.objects
+    signature = Signature(Target.INIT, "__init__", f"{cls.__name__}.__init__", ())
+    arguments = submit.pack_arguments(objects, signature, (cls,), {})
+    spec = _process_spec(given, links.me == links.driver)
+    spec.runs_tasks = True
+    return Spawn(
+        id=0,
+        title=cls.__name__,
+        size=None,
+        cpus=given["cpus"],
+        gpus=given.get("gpus", 0),
+        where=_where(given, None, shared=False),
+        spec=spec,
+        name=None,
+        shared=False,
+        max_restarts=0,
+        lockstep=False,
+        inits=[submit.to_message(objects, 0, signature, arguments, links.driver)],
     )
 
 
@@ -128,6 +153,7 @@ def _process_spec(given: Mapping[str, Any], in_driver: bool) -> ProcessSpec:
         memory_limit=given.get("memory_limit"),
         call_timeout=given.get("call_timeout"),
         preload=given.get("preload"),
+        runs_tasks=False,
     )
 
 

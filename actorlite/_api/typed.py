@@ -1,4 +1,4 @@
-"""Tells type checkers how to see `al.call` and the spawns. Nothing imports it at run time.
+"""Tells type checkers how to see `al.call`, tasks and spawns. Nothing imports it at run time.
 
 ParamSpec checks arguments against the user's own signature, but cannot say "or a ref to one". So
 each form is repeated for up to three leading arguments that may be refs.
@@ -74,6 +74,56 @@ class SpawnGroup(Protocol):
     def __call__(self, cls: Callable[With[X, Y, Z, P], A], size: int,
                  x: Given[X], y: Given[Y], z: Given[Z], /,
                  *args: P.args, **kwargs: P.kwargs) -> Operation[Group[A]]: ...
+
+
+class Submit(Protocol):
+    """Types `al.submit`, and an option set's `submit`."""
+
+    @overload
+    def __call__(self, fn: Callable[P, Async[T]], /,
+                 *args: P.args, **kwargs: P.kwargs) -> Ref[T]: ...
+    @overload
+    def __call__(self, fn: Callable[With[X, P], Async[T]],
+                 x: Given[X], /,
+                 *args: P.args, **kwargs: P.kwargs) -> Ref[T]: ...
+    @overload
+    def __call__(self, fn: Callable[With[X, Y, P], Async[T]],
+                 x: Given[X], y: Given[Y], /,
+                 *args: P.args, **kwargs: P.kwargs) -> Ref[T]: ...
+    @overload
+    def __call__(self, fn: Callable[With[X, Y, Z, P], Async[T]],
+                 x: Given[X], y: Given[Y], z: Given[Z], /,
+                 *args: P.args, **kwargs: P.kwargs) -> Ref[T]: ...
+    @overload
+    def __call__(self, fn: Callable[P, Items[T]], /,
+                 *args: P.args, **kwargs: P.kwargs) -> Stream[T]: ...
+    @overload
+    def __call__(self, fn: Callable[With[X, P], Items[T]],
+                 x: Given[X], /,
+                 *args: P.args, **kwargs: P.kwargs) -> Stream[T]: ...
+    @overload
+    def __call__(self, fn: Callable[With[X, Y, P], Items[T]],
+                 x: Given[X], y: Given[Y], /,
+                 *args: P.args, **kwargs: P.kwargs) -> Stream[T]: ...
+    @overload
+    def __call__(self, fn: Callable[With[X, Y, Z, P], Items[T]],
+                 x: Given[X], y: Given[Y], z: Given[Z], /,
+                 *args: P.args, **kwargs: P.kwargs) -> Stream[T]: ...
+    @overload
+    def __call__(self, fn: Callable[P, T], /,
+                 *args: P.args, **kwargs: P.kwargs) -> Ref[T]: ...
+    @overload
+    def __call__(self, fn: Callable[With[X, P], T],
+                 x: Given[X], /,
+                 *args: P.args, **kwargs: P.kwargs) -> Ref[T]: ...
+    @overload
+    def __call__(self, fn: Callable[With[X, Y, P], T],
+                 x: Given[X], y: Given[Y], /,
+                 *args: P.args, **kwargs: P.kwargs) -> Ref[T]: ...
+    @overload
+    def __call__(self, fn: Callable[With[X, Y, Z, P], T],
+                 x: Given[X], y: Given[Y], z: Given[Z], /,
+                 *args: P.args, **kwargs: P.kwargs) -> Ref[T]: ...
 
 
 class Call(Protocol):

@@ -48,14 +48,8 @@ class Plan(NamedTuple):
 
     def unfinished(self, process: Process) -> list[ResultSlot]:
         """Return the slots of the calls among its arguments that have not ended yet."""
-        slots = []
-        for each in self.arguments:
-            for _, index in () if isinstance(each, bytes) else each.awaited:
-                assert isinstance(each, Arguments)
-                if not (ref := each.packed.refs[index])._slot.done and ref._id[1] > 0:
-                    process.objects.table.request(ref)
-                    slots.append(ref._slot)
-        return slots
+        with_refs = (each for each in self.arguments if isinstance(each, Arguments))
+        return [slot for each in with_refs for slot in each.unfinished(process.objects)]
 
     def send(self, process: Process, member: Member, is_late: bool = False) -> Any:
         method, arguments = self.method_of(member), self.arguments

@@ -3,6 +3,7 @@
 import os
 import socket
 from functools import partial
+from typing import Any
 
 from actorlite._calls import streams
 from actorlite._calls.routing import Router
@@ -29,6 +30,7 @@ class Process:
     ) -> None:
         self.io = io
         self.actor: str | None = None  # the one that it is, if any
+        self.task_pools: Any = None  # once it has submitted a task
         self.links = LinkTable(
             io, me, driver, secret, listener, settings.host_timeout * watchdog.SHARE
         )

@@ -33,7 +33,7 @@ END = object()
 class StreamBuffer(ResultSlot):
     """Holds the items that have come. Its own outcome is the generator's end."""
 
-    __slots__ = ("items", "signal", "link", "credit_every")
+    number = 0  # of its call, if that is not its ref's
 
     def __init__(self, call: str, ahead: int) -> None:
         super().__init__(call)
@@ -49,7 +49,7 @@ class StreamBuffer(ResultSlot):
 
 def on_item(objects: Objects, link: Link, item: Item) -> None:
     arrival = objects.table.accept(link.peer, item.value)  # its refs count even if it is dropped
-    if type(buffer := link.requests.get(item.call)) is StreamBuffer:
+    if isinstance(buffer := link.requests.get(item.call), StreamBuffer):
         buffer.link = link
         buffer.items.append(arrival)
         if not buffer.signal.done:
@@ -59,7 +59,7 @@ def on_item(objects: Objects, link: Link, item: Item) -> None:
 def take_item(settled: list[Future[Any]], link: Link, item: Item, received: ReceiveBuffer) -> bool:
     """Do as `on_item` does on a waiting thread, for an item with no refs; see _rpc/poller.py."""
     buffer = link.requests.get(item.call)
-    if type(buffer) is not StreamBuffer or not isinstance(item.value, bytes):
+    if not isinstance(buffer, StreamBuffer) or not isinstance(item.value, bytes):
         return False
     packed = Packed(item.value)
     if not received.consume():
@@ -212,7 +212,7 @@ class Stream(Generic[T_co]):
     def _pay(self, item: Any, every: int) -> T_co:
         buffer, self._taken = self._buffer, self._taken + 1
         if self._taken >= every and buffer.link is not None and not buffer.done:
-            buffer.link.send(Credit(self._ref._id[1], self._taken))
+            buffer.link.send(Credit(buffer.number or self._ref._id[1], self._taken))
             self._taken = 0
         taken: T_co = item
         return taken

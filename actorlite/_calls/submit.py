@@ -28,6 +28,14 @@ class Arguments(msgspec.Struct, frozen=True):
     in_order: bool = False  # no later call may overtake it while it waits for those
     choices: dict[int | str, Choice] | None = None
 
+    def unfinished(self, objects: Objects) -> list[ResultSlot]:
+        """Return the slots of the calls among them that have not ended yet."""
+        refs = (self.packed.refs[index] for _, index in self.awaited)
+        running = [ref for ref in refs if not ref._slot.done and ref._id[1] > 0]
+        for ref in running:
+            objects.table.request(ref)
+        return [ref._slot for ref in running]
+
 
 class Signature(msgspec.Struct, frozen=True):
     """Describes what is being called."""

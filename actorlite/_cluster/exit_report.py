@@ -41,7 +41,9 @@ def describe(who: str, facts: Cause, stop_reason: str | None, restarts: int, aga
     if stop_reason is not None:
         how = f"{stop_reason} ({how.removeprefix('was killed by ')})"
     else:
-        if again:
+        if facts.last_begun is not None:
+            advice = "Pass retries= to have a task run again after that."
+        elif again:
             advice = "It is being restarted. Call again, if that is safe to repeat."
         elif restarts:
             advice = f"It has been restarted {restarts} time(s), and will not be again."

@@ -85,6 +85,7 @@ class Objects:
         self.links = links
         self.settings = settings
 
+        self.hand_on: Callable[[Packed], Packed] | None = None  # moves a result to another store
         self.on_close: list[Callable[[], None]] = []
 
         address = address_of(links.me)[0]
@@ -147,7 +148,8 @@ class Objects:
         parts = self._pickle(box[0], describe, [], True)
         if parts.buffers:
             parts.placed, parts.spent = empty.hand_over(self.store, parts.buffers, box.clear)
-        return self._store(parts, describe, "", True, meanwhile)
+        packed = self._store(parts, describe, "", True, meanwhile)
+        return packed if packed.stored is None or self.hand_on is None else self.hand_on(packed)
 
     def _pickle(
         self, value: Any, describe: Describe, refs: list[Ref[Any]], inline: bool

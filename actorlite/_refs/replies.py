@@ -1,6 +1,7 @@
 """Waits for the replies to calls, and takes them on the waiting thread."""
 
-from collections.abc import Generator, Sequence
+import contextlib
+from collections.abc import Generator, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -20,6 +21,7 @@ from actorlite._rpc.waiting import Waiter
 
 class Replies:
     def __init__(self, links: LinkTable, table: RefTable) -> None:
+        self.kind = _Wait
         self._table = table
         self._self_waits = table.self_waits
         self._waiter = links.waiter
@@ -28,11 +30,11 @@ class Replies:
 
     def wait(self, future: Future[Any], refs: Sequence[Ref[Any]], spare: int = 0) -> Waitable:
         """Return what to wait on for `future`, which needs all but `spare` of `refs` to finish."""
-        return _Wait(self._self_waits, self._waiter, future, refs, spare)
+        return self.kind(self._self_waits, self._waiter, future, refs, spare)
 
     def sleep(self, future: Future[Any], refs: Sequence[Ref[Any]]) -> Waitable:
         """Return the same for a future that our own threads settle, so that it reads nothing."""
-        return _Wait(self._self_waits, None, future, refs, 0)
+        return self.kind(self._self_waits, None, future, refs, 0)
 
     def _take(self, link: Link, result: Result, buffer: ReceiveBuffer) -> bool:
         """Take a value that has no refs in it, save the one that keeps its tensors stored."""
@@ -84,3 +86,24 @@ class _Wait(msgspec.Struct):
             return future.block(timeout) if waiter is None else waiter.block(future, timeout)
         block = future.block if waiter is None else partial(waiter.block, future)
         return self.self_waits.block(block, timeout, self.refs, self.spare)
+
+
+class NotedWait(_Wait):
+    """Also reports its beginning and its end to `SelfWaits.on_wait`."""
+
+    def __await__(self) -> Generator[Any, None, None]:
+        with self._noted():
+            yield from super().__await__()
+
+    def block(self, timeout: float | None = None) -> bool:
+        with self._noted():
+            return super().block(timeout)
+
+    @contextlib.contextmanager
+    def _noted(self) -> Iterator[None]:
+        assert self.self_waits.on_wait is not None
+        self.self_waits.on_wait(+1)
+        try:
+            yield
+        finally:
+            self.self_waits.on_wait(-1)

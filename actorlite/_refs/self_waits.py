@@ -26,6 +26,7 @@ class SelfWaits:
         self.thread: int | None = None  # the one that runs them
         self.task: asyncio.Task[Any] | None = None  # while it runs, no other call can start
         self.opened = False  # __init__ has ended, so an urgent call can
+        self.on_wait: Callable[[int], None] | None = None  # gets +1 and -1, in a task worker
         # The rest are for an actor that has `threads=`.
         self.threads: set[int] = set()  # that run its plain methods
         self.thread_count = 0  # the most that there may be

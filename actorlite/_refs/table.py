@@ -91,6 +91,13 @@ class RefTable:
         """Return whether a peer still relies on this process to keep a ref alive."""
         return bool(self._counter.pins)
 
+    @property
+    def is_relied_on(self) -> bool:
+        """Return whether another process holds a ref that this one owns."""
+        return self.handing_off or any(
+            each.holders for each in self._counter.entries.copy().values()
+        )
+
     def __len__(self) -> int:
         return len(self._counter.entries)
 

@@ -1,4 +1,7 @@
-"""Shows a node agent which of a worker's calls has been running longest, through shared memory."""
+"""Shows a node agent which calls a worker is running, through shared memory.
+
+The agent can read that when the worker is stuck, and after it has died.
+"""
 
 import mmap
 import struct
@@ -7,7 +10,8 @@ from typing import NamedTuple
 from actorlite._rpc.messages import RefId
 
 _PAGE = struct.Struct("dq128p128p")  # a deadline or 0, the call's number, its sender and its name
-SIZE = _PAGE.size
+_BEGUN = struct.Struct("q128p")  # follows that
+SIZE = _PAGE.size + _BEGUN.size
 
 
 class RunningCall(NamedTuple):
@@ -24,11 +28,18 @@ class CallClock:
 
     def show(self, call: RunningCall | None) -> None:
         deadline, (sender, number), name = call or (0, ("", 0), "")
-        self._page[:] = _PAGE.pack(deadline, number, sender.encode(), name.encode())
+        self._page[: _PAGE.size] = _PAGE.pack(deadline, number, sender.encode(), name.encode())
+
+    def begin(self, call: RefId) -> None:
+        self._page[_PAGE.size :] = _BEGUN.pack(call[1], call[0].encode())
+
+    def last_begun(self) -> RefId:
+        number, sender = _BEGUN.unpack_from(self._page, _PAGE.size)
+        return sender.decode(errors="ignore"), number
 
     def oldest(self) -> RunningCall | None:
-        page = self._page[:]
+        page = self._page[: _PAGE.size]
         deadline, number, sender, name = _PAGE.unpack(page)
-        if not deadline or page != self._page[:]:  # it is being written, so the worker is awake
+        if not deadline or page != self._page[: _PAGE.size]:  # it is being written just now
             return None
         return RunningCall(deadline, (sender.decode(), number), name.decode(errors="ignore"))

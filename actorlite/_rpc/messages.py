@@ -759,6 +759,7 @@ class ProcessSpec(_Part):
     memory_limit: int | None
     call_timeout: float | None
     preload: list[str] | None
+    runs_tasks: bool
 
 
 class Where(_Part):
@@ -788,6 +789,58 @@ class Spawn(_Message):
     max_restarts: float
     lockstep: bool | None
     inits: list[Call]  # for the driver to repeat after a crash: one for all ranks, or for each
+
+
+class LeaseWorker(_Message):
+    """Asks the driver for a task worker and its CPUs, until `Undo`. The answer is `Spawned`."""
+
+    id: int
+    spawn: Spawn  # that would start one
+    near: str  # the address of the host that it had best be on
+    pool: int = 0  # the same for the leases that serve one queue
+    is_first: bool = False  # of those, so that tasks are waiting for it
+
+
+class WantWorker(_Message):
+    """Asks for a lease back soon, since another process is waiting for CPUs."""
+
+    lease: int
+
+
+class LendCpus(_Message):
+    """Tells the driver that a worker's task has begun or ceased to wait for a ref."""
+
+    is_lending: bool
+
+
+class MayRetire(_Message):
+    """Asks an idle task worker to answer `Ok` if no other process relies on it."""
+
+    id: int
+
+
+class Define(_Message):
+    """Tells a task worker which function the sender's next calls are to run."""
+
+    function: int
+    pickle: bytes  # empty if the worker has it
+    is_async: bool
+    is_constant: bool  # so the worker need not unpickle it for each call
+
+
+class Forget(_Message):
+    """Has a task worker drop the functions that the sender has defined."""
+
+
+class TakeBack(_Message):
+    """Has a task worker drop the sender's calls that have not begun. The answer is `TakenBack`."""
+
+    id: int
+
+
+class TakenBack(_Message):
+    id: int
+    calls: list[int]
 
 
 class Spawned(_Message):
@@ -866,6 +919,7 @@ class Cause(_Part):
     exit_code: int | None = None
     limit: str = ""  # the option for which its host has killed it, if any
     overdue: RefId | None = None  # the call that ran past `call_timeout`
+    last_begun: RefId | None = None  # of a task worker's calls, if its host could tell
 
 
 class AwaitEnd(_Message):
@@ -1057,6 +1111,7 @@ class Boot(_Part):
     stream_ahead: int
     script: ScriptSettings
     call_timeout: float | None
+    runs_tasks: bool
 
 
 # Looking into a runtime
@@ -1197,6 +1252,7 @@ Message = (
     | ClaimRelay | RelayClaimed | AskRelay | Relayed | DropRelays | Retire | Close
     | Enqueue | Enqueued | Dequeue | Dequeued | Confirm | GiveUp | CloseQueue | AskQueue
     | QueueReport | Reserve | Reserved | AskHosts | Hosts
+    | LeaseWorker | WantWorker | LendCpus | MayRetire | Define | Forget | TakeBack | TakenBack
     | Spawn | Spawned | Ready | Lookup | Found | Locate | Undo | Stop | AwaitEnd | Ended
     | LocateRanks | RanksLocated | Watch | Exited | LastCall | Drain | Terminated | Leaving
     | AskStatus | StatusReport | Inspect | Inspected | AskHolders | Holders | AskStack | Stack
@@ -1214,5 +1270,5 @@ OF_TRANSFERS = frozenset({  # bytes are waiting to move until the I/O thread has
 PLAIN_ANSWERS = (  # those that carry no refs
     Ok, Grant, Declined, Staged, StatsReport, Reserved, Hosts, Spawned, Found, Ended, Surveyed,
     PortHeld, Launched, VersionInfo, StatusReport, Inspected, Holders, Stack, DebugOutput, Held,
-    RanksLocated, Enqueued, QueueReport, Numbered, RelayClaimed, Relayed,
+    RanksLocated, Enqueued, QueueReport, Numbered, RelayClaimed, Relayed, TakenBack,
 )  # fmt: skip

@@ -21,6 +21,7 @@ from actorlite._calls.methods import has_getattr, methods_of
 from actorlite._calls.process import Process
 from actorlite._core import forks
 from actorlite._core.threads import IoThread
+from actorlite._rpc.call_clock import CallClock
 from actorlite._rpc.dispatch import SHUT_DOWN
 from actorlite._rpc.messages import Actor, Boot, Cause, Membership, Ready
 from actorlite._serialize.by_value import child_processes, main_module
@@ -35,8 +36,10 @@ from actorlite._worker.signals import SignalHandler
 _LINGER = 1.0  # seconds for peers to read our last answers and hang up
 
 
-def main(encoded_boot: bytes, listener_fd: int, lifeline: int, clock: int | None = None) -> None:
-    """`clock` is the file of a `CallClock`, if there is a call_timeout."""
+def main(encoded_boot: bytes, listener_fd: int, lifeline: int, clock_fd: int | None = None) -> None:
+    clock = None if clock_fd is None else CallClock(clock_fd)
+    if clock_fd is not None:
+        os.close(clock_fd)
     boot = msgspec.msgpack.decode(encoded_boot, type=Boot)
     close_input()
     listener = forks.private(socket.socket(fileno=listener_fd))
@@ -62,7 +65,11 @@ def main(encoded_boot: bytes, listener_fd: int, lifeline: int, clock: int | None
 
 
 def _run(
-    runner: asyncio.Runner, process: Process, inspector: Inspector, boot: Boot, clock: int | None
+    runner: asyncio.Runner,
+    process: Process,
+    inspector: Inspector,
+    boot: Boot,
+    clock: CallClock | None,
 ) -> Cause:
     async def begin() -> tuple[Mailbox, asyncio.Task[None]]:
         mailbox = Mailbox(process, boot, clock)

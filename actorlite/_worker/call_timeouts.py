@@ -1,6 +1,5 @@
 """Ends an actor's calls that run past its `call_timeout`. Its node agent deals with the rest."""
 
-import os
 import time
 from collections import OrderedDict
 from collections.abc import Callable
@@ -20,14 +19,13 @@ class CallTimeouts:
     def __init__(
         self,
         io: IoThread,
-        actor: str,
+        where: Callable[[Job], str],
         seconds: float,
-        fd: int,
+        clock: CallClock,
         cancel: Callable[[Job], Future[None]],
     ) -> None:
-        self._io, self._actor, self._seconds, self._cancel = io, actor, seconds, cancel
-        self._clock = CallClock(fd)
-        os.close(fd)
+        self._io, self._where, self._seconds, self._cancel = io, where, seconds, cancel
+        self._clock = clock
         self._running = OrderedDict[Job, RunningCall]()  # by deadline, as all have as long
         self._expired: set[Job] = set()
         self._has_timer = False
@@ -61,11 +59,11 @@ class CallTimeouts:
                 if job not in self._expired:
                     self._expired.add(job)
                     # Not before it has ended, or the caller's next call could meet the kill.
-                    answer = partial(job.link.refuse, job.call.id, self._error(call))
+                    answer = partial(job.link.refuse, job.call.id, self._error(job))
                     self._cancel(job).subscribe(answer)
 
-    def _error(self, call: RunningCall) -> CallTimeoutError:
+    def _error(self, job: Job) -> CallTimeoutError:
         return CallTimeoutError(
-            f"{self._actor}.{call.name}() ran past its call_timeout of {self._seconds:g} s, and "
+            f"{self._where(job)} ran past its call_timeout of {self._seconds:g} s, and "
             "was cancelled. Raise that, if the call needs longer."
         )

@@ -26,6 +26,7 @@ from actorlite._errors import (
 from actorlite._refs.ref import Packed
 from actorlite._rpc import messages
 from actorlite._rpc.buffers import ReceiveBuffer
+from actorlite._rpc.call_clock import CallClock
 from actorlite._rpc.link import Link
 from actorlite._rpc.messages import Boot, Call, Drain, Failure, Ping, RefId, Refused, Target
 from actorlite._worker.call_timeouts import CallTimeouts
@@ -39,6 +40,7 @@ _RUN = 16  # calls that a leader decides at once
 _MOST_LOOKED_AT = 2048  # jobs, each time that the first of them has to wait for its turn
 _READ_BY_THE_LOOP: tuple[type, ...] = (
     messages.Credit,
+    messages.Define,
     messages.Forward,
     messages.Forwarded,
     messages.Propose,
@@ -52,7 +54,7 @@ _READ_BY_THE_LOOP: tuple[type, ...] = (
 class Mailbox:
     """Queues calls on the actor's loop. Only `_close` and the `_on_` handlers run elsewhere."""
 
-    def __init__(self, process: Process, boot: Boot, clock: int | None) -> None:
+    def __init__(self, process: Process, boot: Boot, clock: CallClock | None) -> None:
         name, max_concurrency = boot.assignment.name, boot.max_concurrency
         self.loop = asyncio.get_running_loop()
         self.init: asyncio.Future[Job] = self.loop.create_future()
@@ -84,14 +86,20 @@ class Mailbox:
                 process, boot, self._resume, self._cancel, lambda: self._taking
             )
         parts = process, boot, self.lockstep, self._spawn, self._count_finished
-        if boot.threads is None:
+        self._task_runner = None
+        self.runner: Runner
+        if boot.runs_tasks and clock is not None:
+            from actorlite._worker.task_runner import TaskRunner
+
+            self.runner = self._task_runner = TaskRunner(clock, self._mark_cancelled, *parts)
+        elif boot.threads is None:
             self.runner = Runner(*parts)
         else:
             from actorlite._worker.threaded_runner import ThreadedRunner  # as few actors need it
 
             self.runner = ThreadedRunner(boot.threads, self._jobs, *parts)
         if boot.call_timeout is not None and clock is not None:
-            timing = name, boot.call_timeout, clock, self._mark_cancelled
+            timing = self.runner.where, boot.call_timeout, clock, self._mark_cancelled
             self.runner.timeouts = CallTimeouts(process.io, *timing)
         self._runs_at_once = self._slots is None and boot.threads is None
         self._links = links = process.links
@@ -160,6 +168,8 @@ class Mailbox:
             job.ticket = call.ticket
             is_taken = self.lockstep.admit(link.peer, call.ticket, is_taken)
         if is_taken:
+            if self._task_runner is not None:
+                self._task_runner.admit(job)
             self._jobs[id], self._unanswered[id] = job, call.urgent
             self._nbytes += job.nbytes
             self._arrived.append(job)
@@ -409,6 +419,8 @@ class Mailbox:
         del self._jobs[job.id], self._unanswered[job.id]
         if self.runner.timeouts is not None:
             self.runner.timeouts.end(job)
+        if self._task_runner is not None:
+            self._task_runner.forget(job)
         self.ended += 1
         self._nbytes -= job.nbytes
         job.task = job.credit = job.packed = job.reads = job.copied = None

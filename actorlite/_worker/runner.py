@@ -232,8 +232,8 @@ class Runner:
 
     def _sender_for(self, job: Job) -> StreamSender:
         if job.ticket is not None and self._lockstep is not None:
-            return self._lockstep.sender_for(job, self._where(job))
-        return StreamSender(self._objects, job, self._where(job), self._stream_ahead)
+            return self._lockstep.sender_for(job, self.where(job))
+        return StreamSender(self._objects, job, self.where(job), self._stream_ahead)
 
     def _bind(self, job: Job) -> tuple[Callable[..., Any], Any, dict[str, Any]] | None:
         """Return the function and its arguments, or None if the call has failed already."""
@@ -287,12 +287,12 @@ class Runner:
     def _pack(self, job: Job, result: list[Any], is_alone: bool) -> Packed:
         if type(result[0]) in _GENERATORS:
             raise SerializationError(
-                f"{self._where(job)} returned a generator. To stream its items, make the "
+                f"{self.where(job)} returned a generator. To stream its items, make the "
                 "method a generator itself, with `yield from`, or `async for` and `yield`."
             )
         packed = self._objects.pack_result(
             result,
-            lambda: (f"return from {self._where(job)}", [("result", each) for each in result]),
+            lambda: (f"return from {self.where(job)}", [("result", each) for each in result]),
             meanwhile=self._reader.read_for if is_alone else None,
         )
         if packed.refs and is_alone:  # it will not be kept for a `Forward` that is read later
@@ -307,7 +307,7 @@ class Runner:
         packed = None
         if job.cancelled:
             if not (relayed or isinstance(error, asyncio.CancelledError)):
-                text = exceptions.describe(error, self._where(job), relayed).traceback
+                text = exceptions.describe(error, self.where(job), relayed).traceback
                 log.error("A call failed after it had been cancelled. %s", text)
             return None
         mistakes.explain(error)
@@ -316,7 +316,7 @@ class Runner:
                 packed = self._objects.pack(error, lambda: ("send an exception", []))
             except BaseException:
                 packed = None  # it arrives as a RemoteError
-        return packed, exceptions.describe(error, self._where(job), relayed)
+        return packed, exceptions.describe(error, self.where(job), relayed)
 
     def _conclude(self, job: Job, outcome: _Outcome) -> None:
         if outcome is None:
@@ -347,7 +347,7 @@ class Runner:
             objects.table.drop_soon(job.spent)
             job.spent = None
 
-    def _where(self, job: Job) -> str:
+    def where(self, job: Job) -> str:
         return f"{self._name}.{job.call.name}()"
 
     def _leave_if_forked(self, error: BaseException) -> None:

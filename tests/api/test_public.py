@@ -40,7 +40,7 @@ def surface():
             yield f"{name}: {value.__base__.__name__}"
         else:
             yield name + signature(value) * (
-                value in (al.Group, al.Pool, al.Queue, al.Shard, al.WeightChannel)
+                value in (al.Executor, al.Group, al.Pool, al.Queue, al.Shard, al.WeightChannel)
             )
             yield from members(name, value)
     yield from members("options()", type(al.options()))

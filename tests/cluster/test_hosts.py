@@ -509,3 +509,25 @@ async def test_readers_on_one_host_fetch_the_same_weights_once(cluster):
         """)
     )
     ends(*nodes)
+
+
+async def test_tasks_use_every_host_and_prefer_that_of_their_large_arguments(cluster):
+    made = cluster(2)
+    made.nodes()
+    ends(
+        made.drive("""
+        def where(*_, seconds=0):
+            time.sleep(seconds)
+            return al.context().host
+
+        with al.start(listen="0.0.0.0:7000", hosts=2):
+            far = on("h1").array(2)
+            al.wait([far]).result()
+            assert al.submit(where).result() == "h0" and al.submit(where, far).result() == "h1"
+            doubled = al.options(host="h1").submit(lambda array: 2 * array, far)
+            assert doubled.result().sum() == 4 * LARGE
+            whole = al.options(cpus=len(os.sched_getaffinity(0)))
+            refs = [whole.submit(where, seconds=0.5) for _ in range(10)]
+            assert set(al.gather(refs).result()) == {"h0", "h1"}
+        """)
+    )

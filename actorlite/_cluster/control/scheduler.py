@@ -1,7 +1,8 @@
 """Runs the planner on a thread of its own, and lets control tasks wait for their shares."""
 
+import contextlib
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, TypeVar
 
@@ -33,6 +34,8 @@ class Scheduler:
         self.agents: dict[str, Link] = {}  # by the name of their host
         self.next_host = Future[None]()  # settled, and replaced, when one is added
         self._links = links
+        self._listed_claims: set[Claim] = set()  # that are waiting, as the I/O thread knows
+        self._next_wait = Future[None]()
         self._surveys: dict[str, Request[Surveyed]] = {}
         self._thread = ThreadPool("planner", most=1)
         self._planner = Planner()
@@ -65,15 +68,19 @@ class Scheduler:
             if self._surveys.get(name) is request:  # or else its host has been lost
                 request.result()
 
-    async def place(self, claim: Claim, timeout: float | None) -> list[Share]:
-        """Wait for the claim's shares. If the wait is cancelled, it has none."""
+    async def place(self, claim: Claim, timeout: float | None, silence: float = 0) -> list[Share]:
+        """Wait for the claim's shares, and log that after `silence`. If cancelled, it has none."""
         if "gpus" in claim.kinds:
             await self.survey()
         decided = Future[None]()
         try:
             if wait := await self.ask(self._submit, claim, decided):
-                log.warning("%s", wait)
-                with anyio.move_on_after(timeout):
+                with self._listed(claim), anyio.move_on_after(timeout):
+                    if silence:
+                        with anyio.move_on_after(silence):
+                            await decided
+                    if not (decided.done and silence):
+                        log.warning("%s", wait)
                     await decided
                 if wait := await self.ask(self._withdraw, claim):
                     raise PlacementTimeoutError(
@@ -86,6 +93,11 @@ class Scheduler:
         if claim.shares is None:
             raise PlacementError(claim.refusal)
         return claim.shares
+
+    async def until_waited_for(self, counts: Callable[[Claim], bool]) -> None:
+        """Return once a claim that counts is waiting."""
+        while not any(map(counts, self._listed_claims)):
+            await self._next_wait
 
     def release(self, shares: Iterable[Share]) -> None:
         self._tell(self._planner.release, shares)
@@ -109,6 +121,16 @@ class Scheduler:
     def close(self) -> None:
         self._thread.close()
 
+    @contextlib.contextmanager
+    def _listed(self, claim: Claim) -> Iterator[None]:
+        self._listed_claims.add(claim)
+        began, self._next_wait = self._next_wait, Future()
+        began.settle(None)
+        try:
+            yield
+        finally:
+            self._listed_claims.remove(claim)
+
     def _tell(self, event: Callable[..., list[Claim]], *args: object) -> None:
         self._thread.submit(lambda: self._announce(event(*args)))
 
@@ -125,7 +147,7 @@ class Scheduler:
 
     def _submit(self, claim: Claim, decided: Future[None]) -> str | None:
         """Return what the claim waits for, if it has to wait."""
-        self._planner.submit(claim)
+        self._announce(self._planner.submit(claim))
         if claim.shares is not None or claim.refusal is not None:
             return None
         self._waiting[claim] = decided

@@ -11,6 +11,7 @@ from actorlite._cluster import exit_report
 from actorlite._cluster.control.actors import ActorRecord, ActorTable, Gang, Incarnation, Init
 from actorlite._cluster.control.process_table import ProcessTable
 from actorlite._cluster.control.scheduler import Scheduler
+from actorlite._cluster.control.task_workers import TaskWorkers
 from actorlite._cluster.control.tasks import ControlTasks
 from actorlite._cluster.control.workloads import Reservation, WorkloadTable
 from actorlite._core.future import settled
@@ -38,6 +39,7 @@ class Supervisor:
         self.workloads = WorkloadTable(self.tasks)
         self.processes = ProcessTable(links, self.workloads)
         self._actors = ActorTable(links, self.scheduler, self.workloads, self.processes)
+        TaskWorkers(self._actors, self.tasks, keep)
         self._records = self._actors.records
         self._host_timeout = host_timeout
         self._keep = keep

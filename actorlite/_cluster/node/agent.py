@@ -203,7 +203,7 @@ class NodeAgent:
             listener = stack.enter_context(connections.listen(self._address))
             peer = peer_name(runtime_of(links.me), launch.number, listener.getsockname())
             fds = [listener.fileno()]
-            if spec.call_timeout is not None:
+            if spec.call_timeout is not None or spec.runs_tasks:
                 fds.append(stack.enter_context(memory_file("actorlite-clock")).fileno())
                 os.ftruncate(fds[-1], call_clock.SIZE)
                 clock = CallClock(fds[-1])
@@ -224,6 +224,7 @@ class NodeAgent:
                     spec.stream_ahead,
                     spec.script,
                     spec.call_timeout,
+                    spec.runs_tasks,
                 )
                 program = Program("boot", assignment.name, msgspec.msgpack.encode(boot))
                 marker, fork = f"{self._marker}{launch.number}", template.fork if template else None
@@ -238,7 +239,7 @@ class NodeAgent:
             broken.append(await limits.until_broken(child, launch.spec, clock, self._helpers))
             await child.kill(self._helpers)
 
-        broken, has_limit = list[Cause](), clock or launch.spec.memory_limit
+        broken, has_limit = list[Cause](), launch.spec.call_timeout or launch.spec.memory_limit
         watch = self._links.io.start(enforce()) if has_limit else None
         try:
             code = await (child.dying() if launch.assignment.gpus else child.exited())
@@ -247,7 +248,8 @@ class NodeAgent:
                 watch.cancel()
         facts = exit_report.of_exit(code, child.last_output())
         if broken and code == -signal.SIGKILL:
-            return msgspec.structs.replace(broken[0], details=facts.details, exit_code=code)
+            facts = msgspec.structs.replace(broken[0], details=facts.details, exit_code=code)
+        facts.last_begun = clock.last_begun() if clock and launch.spec.runs_tasks else None
         return facts
 
     def _on_await_exit(self, link: Link, ask: messages.AwaitExit) -> None:

@@ -5,8 +5,10 @@
 3. Claims are served in the order made. One that waits holds back later ones, but only from the
    kind of resource that it wants, and only on the hosts or bundles that could serve it.
    It does not hold back the children of an actor whose end it is waiting for.
+4. A claim of higher priority goes ahead of those that are waiting.
 """
 
+import bisect
 from collections.abc import Iterable, Sequence
 
 import msgspec
@@ -24,6 +26,9 @@ class Claim(msgspec.Struct, eq=False):
     host: str | None = None
     in_order: bool = False  # rather than by `strategy`, need i from bundle i if that is free
     permanent: Sequence[Share] = ()  # held by its ancestors, and so for as long as it exists
+    priority: int = 0
+    prefers: Sequence[str] = ()  # the hosts to try first
+    asker: object = None  # lets a holder tell its own further claims from those of others
     shares: list[Share] | None = None  # the outcome is one of these two
     refusal: str | None = None
 
@@ -65,12 +70,18 @@ class Planner:
     def has(self, pool: ResourcePool) -> bool:
         return self.hosts.get(pool.host) is pool.root
 
-    def submit(self, claim: Claim) -> None:
-        """Give the claim its shares or a refusal, or else make it wait."""
-        if not self._try(claim):
-            claim.refusal = self._why_never(claim)
-            if claim.refusal is None:
-                self._wait(claim)
+    def submit(self, claim: Claim) -> list[Claim]:
+        """Give the claim its shares or a refusal, or make it wait. Return any others decided."""
+        if self._try(claim):
+            return []
+        claim.refusal = self._why_never(claim)
+        if claim.refusal is not None:
+            return []
+        if not self.waiting or self.waiting[-1].priority >= claim.priority:
+            self._wait(claim)
+            return []
+        bisect.insort(self.waiting, claim, key=lambda each: -each.priority)
+        return [each for each in self._serve() if each is not claim]
 
     def withdraw(self, claim: Claim) -> list[Claim]:
         self.waiting = [other for other in self.waiting if other is not claim]
@@ -102,7 +113,10 @@ class Planner:
             ahead = {p: {self._reserved.get((p, kind)) for kind in kinds} - {None} for p in pools}
             stuck = {w for w in set().union(*ahead.values()) if w and self._waits_on(w, claim)}
             pools = [pool for pool in pools if ahead[pool] <= stuck]
-        claim.shares = _fit(claim, pools, claim.bundles)
+        preferred = [pool for pool in pools if pool.host in claim.prefers] if claim.prefers else []
+        claim.shares = (preferred and _fit(claim, preferred, claim.bundles)) or _fit(
+            claim, pools, claim.bundles
+        )
         return claim.shares is not None
 
     def _waits_on(self, waiter: Claim, claim: Claim) -> bool:
