@@ -55,7 +55,7 @@ class Task(ResultSlot):
     def notify(self) -> None:
         """This runs on whichever thread has read the answer, and perhaps twice."""
         super().notify()
-        self.arguments = self.carrier = None
+        self.arguments = None
         if (worker := self.worker) is not None and self.stopping is None:
             worker.finish(self)
 
@@ -69,6 +69,9 @@ class Task(ResultSlot):
             self.pool.retry(self)
         else:
             super().fail(error)
+
+    def recall(self, number: int) -> Future[Any]:
+        return self.pool.cancel(self)
 
     def may_retry(self) -> bool:
         return self.retries > 0
@@ -128,7 +131,6 @@ class TaskPool:
         task = StreamTask(signature.label, ahead) if signature.streams else Task(signature.label)
         task.pool, task.function, task.arguments = self, function, arguments
         task.number, task.retries, task.may_start = self._links.next_id(), retries, may_start
-        task.carrier = _Carrier(task)
         ref: Ref[Any] = Ref(objects.reader, (self._links.me, task.number), task)
         outcome = Stream[Any](objects, ref) if signature.streams else ref
         if isinstance(arguments, bytes) or not (slots := arguments.unfinished(objects)):
@@ -257,7 +259,7 @@ class TaskPool:
         link.send_buffer.flush()
 
     def _send(self, worker: _Worker, task: Task) -> None:
-        function, link, carrier = task.function, worker.link, task.carrier
+        function, link = task.function, worker.link
         if function is not worker.function:
             self._pools.define(link, function)
             worker.function = function
@@ -265,7 +267,7 @@ class TaskPool:
         task.worker, worker.tasks[task] = worker, None
         objects, signature = self._process.objects, function.signature
         submit.transmit(objects, task.number, task, signature, task.arguments, None, link)
-        task.carrier = None if task.done else carrier
+        task.carrier = None  # so its ref is never lent, as this attempt may not be the last
 
     def _watch(self, worker: _Worker) -> None:
         if worker.timer is not None:
@@ -330,16 +332,6 @@ class TaskPool:
     def _undo(self, lease: int) -> None:
         links = self._links
         links.to(links.driver).ask(Undo(links.next_id(), (links.me, lease)), BestEffortRequest())
-
-
-class _Carrier:
-    __slots__ = ("_task",)
-
-    def __init__(self, task: Task) -> None:
-        self._task = task
-
-    def cancel(self, number: int) -> Future[Any]:
-        return self._task.pool.cancel(self._task)
 
 
 def _can_queue(task: Task) -> bool:

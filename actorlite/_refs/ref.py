@@ -149,6 +149,10 @@ class ResultSlot(Request[Packed | None]):
             text = f"{cause.event} before {self.call}() returned.{cause.details}"
             self.fail(ActorDiedError(text))
 
+    def recall(self, number: int) -> Future[Any] | None:
+        """Cancel its call, if this is the process that made that."""
+        return None if self.carrier is None else self.carrier.cancel(number)
+
     def cancel(self, ended: Future[Any]) -> None:
         self.stopping = ended
         text = f"{self.call}() was cancelled before it returned. Call it again if it is needed."

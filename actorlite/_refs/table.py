@@ -203,8 +203,8 @@ class RefTable:
             links.waiter.read_now()  # its answer may have come, and not have been read
         if slot is None or slot.done or number < 0 or self.forked:
             return (slot and slot.stopping) or settled(None)
-        if slot.carrier is not None:
-            return slot.carrier.cancel(number)
+        if (ended := slot.recall(number)) is not None:
+            return ended
         return links.to(owner).ask(Recall(links.next_id(), number), BestEffortRequest())
 
     def answer(
