@@ -129,6 +129,7 @@ class SendBuffer:
         self._sent: list[int] = []  # how much of that the kernel has just taken
         self.blocked = True  # no socket yet, or a full one: only the I/O thread writes
         self.closed = False
+        self.merges = True  # the frames of a burst, into fewer writes
         self._flush_due = False
         self.burst = 0  # frames sent in quick succession, with no word from the peer
         self._last_send = 0.0
@@ -156,7 +157,7 @@ class SendBuffer:
                     del unsent[:]
                 if self.blocked:
                     return
-                if in_flight == 0:
+                if in_flight == 0 or not self.merges:
                     self._write()
                     return
                 now = monotonic()

@@ -91,7 +91,6 @@ class TaskRunner(Runner):
 
     def _answer(self, job: Job, packed: Packed | None, failure: Failure | None) -> None:
         super()._answer(job, packed, failure)
-        job.link.send_buffer.flush()
         table = self._objects.table
         if table.handing_off or job.link.send_buffer.backlog:
             self._poller.unmute()
@@ -105,6 +104,7 @@ class TaskRunner(Runner):
         return f"the task {job.call.name}()"
 
     def _on_define(self, link: Link, define: Define) -> None:
+        link.send_buffer.merges = False
         functions = self._functions.setdefault(link.peer, {})
         self._next[link.peer] = functions.setdefault(define.function, _Function(define))
 
