@@ -67,6 +67,10 @@ async def right() -> None:
         print(await loss)
 
 
+def round_up(value: float) -> int:
+    return -int(-value // 1)
+
+
 async def wrong(learner: al.Handle[Learner], other: al.Handle[str], text: al.Ref[str]) -> None:
     al.spawn(Learner, "fast")  # wrong
     al.spawn(Learner)  # wrong
@@ -76,6 +80,8 @@ async def wrong(learner: al.Handle[Learner], other: al.Handle[str], text: al.Ref
     al.options(name="a").get_or_spawn(Learner, "fast")  # wrong
     al.spawn_group(Learner, 2, al.scatter(["a", "b"]))  # wrong
     al.options(gpu=1)  # wrong
+    al.submit(round_up, text)  # wrong
+    print(len(await al.options(retries=1).submit(round_up, al.submit(round_up, 0.5))))  # wrong
     al.call(learner, Learner.sample, "4")  # wrong
     al.call(learner, Learner.sample)  # wrong
     al.call(learner, Learner.sample, text)  # wrong
