@@ -21,6 +21,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from actorlite._rpc.messages import Acknowledge, RefId, Register, Registered, Release
+from actorlite._rpc.peers import PeerSet
 
 
 class Send(NamedTuple):
@@ -66,11 +67,11 @@ class _Entry:
 
 
 class RefCounter:
-    def __init__(self, me: str) -> None:
+    def __init__(self, me: str, lost: PeerSet | None = None) -> None:
         self.me = me
         self.entries: dict[RefId, _Entry] = {}
         self.pins: dict[tuple[str, int], Sequence[RefId]] = {}  # by receiver and hand-off
-        self._lost: set[str] = set()
+        self._lost = set[str]() if lost is None else lost
         self._handoffs = 0
 
     def create(self, ref: RefId) -> None:

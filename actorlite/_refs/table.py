@@ -22,6 +22,7 @@ from actorlite._rpc.buffers import BUSY_FROM
 from actorlite._rpc.dispatch import LinkTable
 from actorlite._rpc.link import BestEffortRequest, Link
 from actorlite._rpc.messages import Failure, Fetch, Payload, Recall, RefId, Refused, Result, Value
+from actorlite._rpc.peers import PeerSet, runtime_of
 
 Arrival = tuple[Packed, Future[None] | None]  # a value, and any future to wait for before its use
 
@@ -64,7 +65,7 @@ class RefTable:
         self.self_waits = SelfWaits()
         self.resolver = resolver
         self._links = links
-        self._counter = RefCounter(links.me)
+        self._counter = RefCounter(links.me, PeerSet(runtime_of(links.me)))
         self._slots: dict[RefId, ResultSlot] = {}
         self._watches: dict[_Watch, RefId] = {}
         self._dropped = deque[_Watch]()

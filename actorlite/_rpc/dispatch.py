@@ -22,7 +22,7 @@ from actorlite._rpc.frames import ProtocolError
 from actorlite._rpc.handshake import Purpose
 from actorlite._rpc.link import Link, Request
 from actorlite._rpc.messages import Cause, Exited, Leaving, Message, Ok, Ping, Refused, Watch
-from actorlite._rpc.peers import address_of, number_of, runtime_of
+from actorlite._rpc.peers import PeerSet, address_of, runtime_of
 from actorlite._rpc.poller import Poller
 from actorlite._rpc.waiting import Waiter
 from actorlite_transports.errors import is_shortage
@@ -103,7 +103,7 @@ class LinkTable:
         self.waiter = Waiter(self.poller)
         self.by_peer: dict[str, Link] = {me: _LinkToSelf(self)}  # lost ones stay, as tombstones
         self._buried: dict[str, None] = {}  # those of processes that have exited, oldest first
-        self._forgotten = 0  # a bit for the number of each such process that has no link left
+        self._forgotten = PeerSet(runtime_of(me))  # such processes that have no link left
         self._closed = False
 
     def to(self, peer: str) -> Link:
@@ -176,7 +176,7 @@ class LinkTable:
         if self._closed or runtime_of(peer) != runtime_of(self.me):
             link.lost, link.cause = True, SHUT_DOWN
             link.send_buffer.close()
-        elif self._forgotten >> number_of(peer) & 1:
+        elif peer in self._forgotten:
             link.exit = link.cause = Cause(f"Process {peer} ended long ago", _SPAWN_AGAIN)
             link.lost = True
             link.send_buffer.close()
@@ -300,7 +300,7 @@ class LinkTable:
         self._buried[peer] = None
         if len(self._buried) > MOST_REMEMBERED:
             oldest = next(iter(self._buried))
-            self._forgotten |= 1 << number_of(oldest)
+            self._forgotten.add(oldest)
             del self._buried[oldest]
             self.by_peer.pop(oldest, None)
 

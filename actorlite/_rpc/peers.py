@@ -26,3 +26,18 @@ def address_of(peer: str) -> tuple[str, int]:
 
 def runtime_of(peer: str) -> str:
     return peer.partition("-")[0]
+
+
+class PeerSet:
+    """Holds processes of one runtime, at one bit for each that it has ever started."""
+
+    def __init__(self, runtime: str) -> None:
+        self._runtime, self._bits = runtime, 0
+
+    def add(self, peer: str) -> None:
+        if runtime_of(peer) == self._runtime:
+            self._bits |= 1 << number_of(peer)
+
+    def __contains__(self, peer: str) -> bool:
+        bits = self._bits
+        return bool(bits and runtime_of(peer) == self._runtime and bits >> number_of(peer) & 1)

@@ -22,6 +22,7 @@ from counting_model import Violation
 
 from actorlite._calls.submit import Arguments, Signature, transmit
 from actorlite._errors import ActorliteError, MethodRaised, QueueFullError
+from actorlite._refs.counting import RefCounter
 from actorlite._refs.forwarding import _KEPT, Forwarder
 from actorlite._refs.ref import Packed, Ref, ResultSlot
 from actorlite._refs.table import RefTable
@@ -108,6 +109,7 @@ class Process:
         self.me, self.plans, self.lags = me, {plan.name: plan for plan in plans}, lags
         self.links = links = Links(me)
         self.table = RefTable(None, links)
+        self.table._counter = RefCounter(me)  # whose peers may have any names
         self.forwarder = Forwarder(links, self.table)
         self.self_waits = self.table.self_waits
         self.unmade = [plan for plan in plans if plan.owner == me]
