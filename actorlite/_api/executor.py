@@ -13,6 +13,7 @@ from actorlite._api.options import Options
 from actorlite._api.runtime import start
 from actorlite._calls.process import Process, current
 from actorlite._calls.streams import Stream
+from actorlite._core.lock import state_lock
 from actorlite._core.tracebacks import without_frames
 from actorlite._refs.ref import Ref
 
@@ -33,7 +34,11 @@ class Executor(concurrent.futures.Executor):
         tasks.check(self._given)
         self._runtime = start().result()
         self._process = current()
-        self._pool = tasks.new_pool(self._process, self._given, "", most)
+        try:
+            self._pool = tasks.new_pool(self._process, self._given, "", most)
+        except BaseException:
+            self._runtime._leave().result()
+            raise
         self._lock = threading.RLock()  # guards the rest
         self._is_shut_down = False
         self._unfinished: dict[_Future, Ref[Any]] = {}
@@ -102,8 +107,10 @@ class Executor(concurrent.futures.Executor):
 
     def _settle(self, future: _Future, ref: Ref[Any]) -> None:
         slot: Any = ref._slot
-        if slot.may_start is not None:  # it has never been sent, so the future does not know
-            slot.may_start()
+        with state_lock:
+            may_start, slot.may_start = slot.may_start, None
+        if may_start is not None:  # it has never been sent, so the future does not know
+            may_start()
         if not future.cancelled():
             try:
                 value = ref.result()

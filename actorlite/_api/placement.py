@@ -39,9 +39,11 @@ def placement_group(
     strategy = checks.choice("strategy", strategy, packing.BY_NAME)
     limit, links = checks.seconds("timeout", timeout), current().links
     number = links.next_id()
+    answer = links.to(links.driver).ask(Reserve(number, amounts, strategy, limit))
+    current().objects.self_waits.lend_cpus_until(answer)
     return Undoable(
         "A placement group",
-        links.to(links.driver).ask(Reserve(number, amounts, strategy, limit)),
+        answer,
         lambda reserved: PlacementGroup(reserved.bundles),
         links.io,
         lambda: undo((links.me, number)),

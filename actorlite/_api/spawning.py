@@ -75,6 +75,7 @@ def spawn(
     )
     started, order = links.to(links.driver).ask(request), (links.me, request.id)
     outcome = process.io.run(_construct, process, started, signature, arguments, order)
+    objects.self_waits.lend_cpus_until(started)
     return Undoable(
         f"Spawning {title}",
         outcome,

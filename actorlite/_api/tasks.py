@@ -3,7 +3,6 @@
 import math
 import os
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from typing import Any
 
 from actorlite._api import spawning
@@ -70,7 +69,7 @@ def check(given: Mapping[str, Any]) -> None:
 def new_pool(
     process: Process, given: Mapping[str, Any], near: str, most_workers: float = math.inf
 ) -> TaskPool:
-    return TaskPool(pools_of(process), partial(_request, process, given, near), most_workers)
+    return TaskPool(pools_of(process), _request(process, given, near), most_workers)
 
 
 def submit(
@@ -92,11 +91,11 @@ def submit(
         process.objects, function.signature, args, kwargs
     )
     if pool is None:
-        pools = pools_of(process).by_key
+        pools = pools_of(process)
         near = "" if isinstance(arguments, bytes) else _host_of(process, arguments)
-        if (pool := pools.get((key, near))) is None:
+        if (pool := pools.by_key.get(key := (key, near, pools.epoch()))) is None:
             check(given)
-            pool = pools.setdefault((key, near), new_pool(process, given, near))
+            pool = pools.by_key.setdefault(key, new_pool(process, given, near))
     ahead = given.get("stream_ahead", spawning.STREAM_AHEAD)
     return pool.submit(function, arguments, given.get("retries", 0), ahead, may_start)
 

@@ -32,38 +32,56 @@ class Function(msgspec.Struct, eq=False):
     signature: Signature
 
 
+class Watch:
+    """Tells whether a function would still have the same pickle."""
+
+    def __init__(self, by_value: list[types.FunctionType]) -> None:
+        self._functions = list(map(weakref.ref, by_value))
+        self._parts = self._look()
+
+    @classmethod
+    def of(cls, fn: Any) -> "Watch | None":
+        """Return None if the function uses something mutable, so that only pickling it can tell."""
+        by_value = _constant_functions(fn) if type(fn) is types.FunctionType else None
+        return None if by_value is None else cls(by_value)
+
+    def is_unchanged(self) -> bool:
+        now, was = self._look(), self._parts
+        return len(now) == len(was) and all(map(operator.is_, now, was))
+
+    def _look(self) -> list[Any]:
+        return [part for each in self._functions if (fn := each()) for part in _parts(fn)]
+
+
 def _apply(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return fn(*args, **kwargs)
 
 
 _next_id = itertools.count(1).__next__
 _by_pickle: dict[tuple[bytes, bool], Function] = {}  # threads share these by single operations
-_constant = weakref.WeakKeyDictionary[Any, tuple[Function, list[Any], list[Any]]]()
+_constant = weakref.WeakKeyDictionary[Any, tuple[Function, Watch]]()
 
 
 def prepare(objects: Objects, fn: Any) -> tuple[Function, tuple[Any, ...]]:
     """Return what a worker is to call, and any arguments that go before the user's."""
-    if type(fn) is types.FunctionType and (known := _constant.get(fn)) is not None:
-        unchanged, watches, was = known
-        now = [part for watch in watches if (each := watch()) for part in _parts(each)]
-        if len(now) == len(was) and all(map(operator.is_, now, was)):
-            return unchanged, ()
+    known = _constant.get(fn) if type(fn) is types.FunctionType else None
+    if known is not None and known[1].is_unchanged():
+        return known[0], ()
     name = printable(getattr(fn, "__name__", None) or type(fn).__name__)
     packed = objects.pack(fn, lambda: (f"submit {name}()", [(name, fn)]))
     if packed.refs or packed.stored:  # which only an argument can keep alive
         return _function(fn, name, objects.pack(_apply, lambda: ("", [])).pickle, True, 1), (fn,)
-    by_value = _constant_functions(fn) if type(fn) is types.FunctionType else None
-    if (function := _by_pickle.get(key := (packed.pickle, by_value is not None))) is None:
+    watch = Watch.of(fn)
+    if (function := _by_pickle.get(key := (packed.pickle, watch is not None))) is None:
         function = _function(fn, name, *key)
         if len(_by_pickle) >= _MOST_KEPT:
             _by_pickle.clear()
         if len(packed.pickle) <= _LARGEST_KEPT:
             _by_pickle[key] = function
-    if by_value is not None:
+    if watch is not None:
         if len(_constant) >= _MOST_KEPT:  # one that calls itself keeps its own entry alive
             _constant.clear()
-        parts = [part for each in by_value for part in _parts(each)]
-        _constant[fn] = function, list(map(weakref.ref, by_value)), parts
+        _constant[fn] = function, watch
     return function, ()
 
 

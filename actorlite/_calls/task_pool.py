@@ -11,6 +11,8 @@
 
 import asyncio
 import itertools
+import os
+import sys
 from collections import deque
 from collections.abc import Callable, Hashable
 from functools import partial
@@ -36,7 +38,7 @@ IDLE_SECONDS = 1.0
 _SHORTEST_LEASE = 0.1  # seconds, for which a busy worker is kept though others are waiting
 _QUICK, _LONGEST_RUN = 0.001, 256  # seconds a task, and how many such tasks a worker may have
 _STALL_SECONDS = 0.02
-_MOST_FALSE_STARTS = 3  # workers that die with a task next in line, which may be the cause
+_MOST_FALSE_STARTS = 3  # workers that die as they start, or with a task next in line
 _MOST_FUNCTIONS = 256  # that a worker keeps for us
 
 
@@ -106,10 +108,7 @@ class _Worker:
 class TaskPool:
     """Belongs to the I/O thread. Other threads only `submit`, `cancel` and `wake`."""
 
-    def __init__(
-        self, pools: "TaskPools", request: Callable[[], LeaseWorker], most_workers: float
-    ) -> None:
-        """`request` describes a worker, as its submitter's environment is at that moment."""
+    def __init__(self, pools: "TaskPools", request: LeaseWorker, most_workers: float) -> None:
         self._pools, self._process, self._links = pools, pools.process, pools.process.links
         self._request = request
         self._most_workers = most_workers
@@ -117,6 +116,7 @@ class TaskPool:
         self._workers: dict[int, _Worker] = {}  # by lease
         self._asked: dict[int, Request[Any]] = {}  # for leases
         self._is_due = False  # a dispatch is on its way
+        self._failed_starts = 0  # in a row
 
     def submit(
         self,
@@ -145,6 +145,7 @@ class TaskPool:
             if (worker := task.worker) is None:
                 if not task.done:
                     task.cancel(settled(None))
+                    self.wake()  # a worker may have been asked for on its account
                 return settled(None)
             task.retries, ended = 0, worker.link.cancel(task.number)
         if task.stopping is not None:
@@ -166,24 +167,7 @@ class TaskPool:
 
     def on_death(self, worker: _Worker, cause: Cause) -> None:
         with state_lock:
-            self._give_back(worker)
-            tasks = [task for task in worker.tasks if not task.done]
-            worker.tasks.clear()
-            ids = [(self._links.me, task.number) for task in tasks]
-            if cause.shutdown or cause.last_begun is None:
-                begun = len(tasks)  # for all that we know
-            else:
-                begun = ids.index(cause.last_begun) + 1 if cause.last_begun in ids else 0
-            if tasks and not begun:
-                tasks[0].false_starts += 1
-                begun = tasks[0].false_starts >= _MOST_FALSE_STARTS
-            again = [task for task in tasks[:begun] if task.may_retry() and not cause.shutdown]
-            for task in again:
-                task.retries -= 1
-            self._requeue(again + tasks[begun:])
-            for task in tasks[:begun]:
-                if task not in again:
-                    ResultSlot.lose(task, cause)
+            self._bury(worker, cause)
 
     def on_wanted(self, lease: int) -> None:
         if (worker := self._workers.get(lease)) is not None:
@@ -192,10 +176,32 @@ class TaskPool:
 
     def fail_waiting(self, error: BaseException) -> None:
         with state_lock:
-            waiting, self._queue = self._queue, deque()
-            for task in waiting:
-                if not task.done:
-                    task.fail(error)
+            self._fail_queue(error)
+
+    def _fail_queue(self, error: BaseException) -> None:
+        while self._queue:  # other threads may be adding to it
+            if not (task := self._queue.popleft()).done:
+                task.fail(error)
+
+    def _bury(self, worker: _Worker, cause: Cause) -> None:
+        self._give_back(worker)
+        tasks = [task for task in worker.tasks if not task.done]
+        worker.tasks.clear()
+        ids = [(self._links.me, task.number) for task in tasks]
+        if cause.shutdown or cause.last_begun is None:
+            begun = len(tasks)  # for all that we know
+        else:
+            begun = ids.index(cause.last_begun) + 1 if cause.last_begun in ids else 0
+        if tasks and not begun:
+            tasks[0].false_starts += 1
+            begun = tasks[0].false_starts >= _MOST_FALSE_STARTS
+        again = [task for task in tasks[:begun] if task.may_retry() and not cause.shutdown]
+        for task in again:
+            task.retries -= 1
+        self._requeue(again + tasks[begun:])
+        for task in tasks[:begun]:
+            if task not in again:
+                ResultSlot.lose(task, cause)
 
     def _enqueue(self, task: Task) -> None:
         if refusal := routing.check_room(len(self._queue), 0):
@@ -224,6 +230,8 @@ class TaskPool:
         self._pools.note(self, is_busy=bool(self._queue or self._workers or self._asked))
 
     def _feed_all(self) -> None:
+        while self._queue and self._queue[0].done:
+            self._queue.popleft()
         now = monotonic()
         for worker in sorted(self._workers.values(), key=lambda each: len(each.tasks)):
             is_due = worker.is_wanted and now > worker.leased_at + _SHORTEST_LEASE
@@ -304,11 +312,7 @@ class TaskPool:
             del self._asked[lease]
             self._undo(lease)
         while len(self._asked) < wanted and self._queue:
-            try:
-                request = msgspec.structs.replace(self._request(), id=self._links.next_id())
-            except Exception as error:
-                self.fail_waiting(error)
-                return
+            request = msgspec.structs.replace(self._request, id=self._links.next_id())
             request.pool, request.is_first = id(self), not (count or self._asked)
             answer = self._asked[request.id] = driver.ask(request)
             answer.subscribe(partial(self._on_leased, request.id, answer))
@@ -316,10 +320,14 @@ class TaskPool:
     def _on_leased(self, lease: int, answer: Request[Any]) -> None:
         if self._asked.pop(lease, None) is None:
             return
+        self._failed_starts = self._failed_starts + 1 if answer.error else 0
         if answer.error is None:
             self._workers[lease] = _Worker(self, lease, self._links.to(answer.value.peers[0]))
             self._dispatch()
+        elif isinstance(answer.error, ActorDiedError) and self._failed_starts < _MOST_FALSE_STARTS:
+            self.wake()
         elif not self._workers:
+            self._failed_starts = 0
             self.fail_waiting(answer.error)
             self.wake()
 
@@ -352,9 +360,23 @@ class TaskPools:
         self.by_key: dict[Hashable, TaskPool] = {}  # threads share it by single operations
         self.busy: set[TaskPool] = set()  # this and the next belong to the I/O thread
         self._defined: dict[str, set[int]] = {}  # by worker
+        self._setting: tuple[Any, Any, str | None] = None, None, None
+        self._epoch = 0
         process.links.handlers[WantWorker] = self._on_wanted
         process.links.on_lost.append(self._on_lost)
         process.io.before_close.append(self._on_close)
+
+    def epoch(self) -> int:
+        """Return a number that changes with what a new worker would take from this process."""
+        try:
+            cwd = os.getcwd()
+        except FileNotFoundError:
+            cwd = None
+        env = os.environ._data  # type: ignore[attr-defined]  # it compares with no decoding
+        if (env, sys.path, cwd) != self._setting:
+            self._epoch += 1
+            self._setting = env.copy(), sys.path.copy(), cwd
+        return self._epoch
 
     def define(self, link: Link, function: Function) -> None:
         """Make a function the one that a worker runs for our next calls."""

@@ -116,6 +116,7 @@ class Reader:
 
         future, read = concurrent.futures.Future[T](), self.read(ref)
         read.landed.subscribe(partial(self._callbacks.submit, settle))
+        self.self_waits.lend_cpus_until(read.landed)
         return future
 
     def copy_now(self, packed: Packed, streams: Streams, how: How = How.COPY) -> Sideband | None:

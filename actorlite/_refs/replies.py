@@ -1,7 +1,6 @@
 """Waits for the replies to calls, and takes them on the waiting thread."""
 
-import contextlib
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Sequence
 from functools import partial
 from typing import Any
 
@@ -92,18 +91,9 @@ class NotedWait(_Wait):
     """Also reports its beginning and its end to `SelfWaits.on_wait`."""
 
     def __await__(self) -> Generator[Any, None, None]:
-        with self._noted():
+        with self.self_waits.lending_cpus():
             yield from super().__await__()
 
     def block(self, timeout: float | None = None) -> bool:
-        with self._noted():
+        with self.self_waits.lending_cpus():
             return super().block(timeout)
-
-    @contextlib.contextmanager
-    def _noted(self) -> Iterator[None]:
-        assert self.self_waits.on_wait is not None
-        self.self_waits.on_wait(+1)
-        try:
-            yield
-        finally:
-            self.self_waits.on_wait(-1)

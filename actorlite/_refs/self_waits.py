@@ -5,7 +5,8 @@ import contextlib
 import math
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 from actorlite._core.future import Future
@@ -35,6 +36,23 @@ class SelfWaits:
         self.has_turn: int | None = None  # the thread that is running a call in lockstep
         self.needs_turn: Callable[[Ref[Any]], bool] = lambda ref: False
         self._waits: dict[int, tuple[Sequence[Ref[Any]], int]] = {}  # by thread
+
+    @contextlib.contextmanager
+    def lending_cpus(self) -> Iterator[None]:
+        """Count a task as waiting."""
+        if (on_wait := self.on_wait) is not None:
+            on_wait(+1)
+        try:
+            yield
+        finally:
+            if on_wait is not None:
+                on_wait(-1)
+
+    def lend_cpus_until(self, future: Future[Any]) -> None:
+        """Likewise for something that may need its CPUs, and that it may wait for unseen."""
+        if self.on_wait is not None:
+            self.on_wait(+1)
+            future.subscribe(partial(self.on_wait, -1))
 
     def is_ours(self, ref: Ref[Any]) -> bool:
         return ref._id in self.calls and not ref._slot.done  # its caller's death also settles it

@@ -52,5 +52,5 @@ def revive(error: BaseException, rebuilt: object) -> BaseException:
         _CAUSE.__set__(rebuilt, cause)
         return rebuilt
     return RemoteError(
-        f"An actor raised {error.kind}, which cannot be raised in this process. {error.traceback}"
+        f"A call raised {error.kind}, which cannot be raised in this process. {error.traceback}"
     )

@@ -65,7 +65,7 @@ class StreamSender:
         else:
             raise TypeError(
                 f"{self._where} is a generator, but a decorator has made it return a "
-                f"{type(source).__name__}. Call it from another method."
+                f"{type(source).__name__}. Call it from another method or function."
             )
 
     def _advance(self, source: Iterator[Any]) -> bool:
@@ -104,7 +104,8 @@ class StreamSender:
         while not self._job.cancelled and self._is_full():
             self._signal = Future()
             if self._is_full():
-                await self._signal
+                with self._objects.self_waits.lending_cpus():
+                    await self._signal
         self._turn_ends = monotonic() + TURN
         if self._job.cancelled:  # we may be first to see it, or the generator has swallowed it
             self._job.task = None  # a second cancellation would interrupt its `finally`

@@ -10,9 +10,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import msgspec
-
 from actorlite._calls.process import Process
+from actorlite._calls.task_functions import Watch
 from actorlite._core.future import Future
 from actorlite._core.lock import state_lock
 from actorlite._refs.ref import Packed
@@ -21,16 +20,12 @@ from actorlite._rpc import messages
 from actorlite._rpc.call_clock import CallClock
 from actorlite._rpc.link import Link
 from actorlite._rpc.messages import Define, Failure
+from actorlite._serialize.by_value import classes
 from actorlite._worker.job import Job
 from actorlite._worker.runner import Runner
 
 _HANDOFF_SECONDS = 5.0  # at most, for a submitter to take over the refs in an answer
 _LEND_AFTER = 0.002  # seconds of a wait, so that a quick call costs the driver nothing
-
-
-class _Function(msgspec.Struct):
-    define: Define
-    loaded: Any = None  # if it is constant, and has been run
 
 
 class TaskRunner(Runner):
@@ -41,9 +36,11 @@ class TaskRunner(Runner):
     ) -> None:
         super().__init__(process, *rest)
         self._process, self._clock, self._cancel = process, clock, cancel
-        self._functions: dict[str, dict[int, _Function]] = {}  # by submitter
-        self._next: dict[str, _Function] = {}  # likewise
-        self._unbegun_jobs: dict[Job, _Function] = {}
+        self._functions: dict[str, dict[int, Define]] = {}  # by submitter
+        self._next: dict[str, Define] = {}  # likewise
+        self._unbegun_jobs: dict[Job, Define] = {}
+        self._last: tuple[Define, Any, Watch] | None = None
+        classes.renews_methods = True
         links = process.links
         links.handlers.update({Define: self._on_define, messages.TakeBack: self._on_take_back})
         links.handlers[messages.Forget] = lambda link, _: self._functions.pop(link.peer, None)
@@ -61,7 +58,7 @@ class TaskRunner(Runner):
 
     def is_async(self, job: Job) -> bool:
         function = self._unbegun_jobs.get(job)
-        return job.call.streams or (function is not None and function.define.is_async)
+        return job.call.streams or (function is not None and function.is_async)
 
     def run_now(self, job: Job) -> bool:
         return not self.is_async(job) and super().run_now(job)
@@ -71,15 +68,23 @@ class TaskRunner(Runner):
             if job.cancelled or (function := self._unbegun_jobs.pop(job, None)) is None:
                 raise asyncio.CancelledError
         self._clock.begin(job.id)
-        if self.timeouts is not None:
-            self.timeouts.begin(job)
         args, kwargs = job.take_arguments(self._objects)
-        if (fn := function.loaded) is None:
-            fn = self._objects.reader.unpack(Packed(function.define.pickle))
-            function.loaded = fn if function.define.is_constant else None
-        if job.call.streams or function.define.is_async:
+        fn = self._load(function)
+        if self.timeouts is not None:  # only now, as loading them may have imported a library
+            self.timeouts.begin(job)
+        if job.call.streams or function.is_async:
             return fn, args, kwargs
         return partial(self._outside_the_loop, fn), args, kwargs
+
+    def _load(self, function: Define) -> Any:
+        """Unpickle a function, unless the last task had it and left its globals as they were."""
+        if (last := self._last) is not None and last[0] is function and last[2].is_unchanged():
+            return last[1]
+        self._last = None
+        fn = self._objects.reader.unpack(Packed(function.pickle))
+        if function.is_constant and (watch := Watch.of(fn)) is not None:
+            self._last = function, fn, watch
+        return fn
 
     def _outside_the_loop(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Let a plain function use `asyncio.run`. Nothing else here needs the loop meanwhile."""
@@ -106,7 +111,7 @@ class TaskRunner(Runner):
     def _on_define(self, link: Link, define: Define) -> None:
         link.send_buffer.merges = False
         functions = self._functions.setdefault(link.peer, {})
-        self._next[link.peer] = functions.setdefault(define.function, _Function(define))
+        self._next[link.peer] = functions.setdefault(define.function, define)
 
     def _on_take_back(self, link: Link, ask: messages.TakeBack) -> None:
         with state_lock:

@@ -62,6 +62,16 @@ def test_only_a_future_that_has_not_begun_can_be_cancelled(hold, tmp_path):
     assert not (tmp_path / "a").exists() and not (tmp_path / "b").exists()
 
 
+def test_cancelled_futures_do_not_hold_up_those_behind_them(hold, tmp_path):
+    with al.Executor(1) as executor:
+        hold(executor)
+        *cancelled, last = (executor.submit(abs, -n) for n in range(4))
+        assert all(future.cancel() for future in cancelled)
+        assert not futures.wait(cancelled, 20).not_done
+        (tmp_path / "release").touch()
+        assert last.result(20) == 3
+
+
 def test_a_crash_or_a_bad_argument_fails_only_its_own_future():
     with al.Executor(1, options=al.options(call_timeout=5)) as executor:
         crash, unsent = executor.submit(os._exit, 1), executor.submit(id, threading.Lock())

@@ -1,6 +1,7 @@
 """What a task that crashes, hangs or eats memory costs the others."""
 
 import ctypes
+import importlib
 import os
 import re
 import subprocess
@@ -118,6 +119,21 @@ async def test_a_worker_that_cannot_start_fails_its_tasks(runtime):
     for ref in refs:
         with pytest.raises(al.ActorDiedError, match="no_such_module"):
             await ref
+
+
+async def test_a_worker_that_dies_as_it_starts_fails_no_task(runtime, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import os\nif not os.path.exists(f := __file__ + '.died'): os.mkdir(f); os._exit(1)"
+    )
+    mortal = al.options(env={"PYTHONPATH": f"{tmp_path}:{os.environ.get('PYTHONPATH', '')}"})
+    assert await mortal.submit(abs, -1) == 1 and (tmp_path / "sitecustomize.py.died").exists()
+
+
+async def test_importing_a_tasks_module_is_not_part_of_its_time(runtime, tmp_path, monkeypatch):
+    (tmp_path / "slow_import.py").write_text("import time\ntime.sleep(1)\ndef one(): return 1")
+    monkeypatch.syspath_prepend(tmp_path)
+    one = importlib.import_module("slow_import").one
+    assert await al.options(call_timeout=0.5).submit(one) == 1
 
 
 async def test_a_dead_submitters_tasks_end(runtime, tmp_path):

@@ -4,6 +4,8 @@ import asyncio
 import collections
 import functools
 import os
+import random
+import threading
 import time
 from unittest import mock
 
@@ -98,6 +100,38 @@ async def test_a_function_has_what_its_closure_held_when_it_was_submitted(runtim
     assert await ALONE.submit(note, 3) == ["ours", 3]
 
 
+async def test_a_task_never_sees_what_an_earlier_one_was_given_or_assigned(runtime):
+    first = None
+
+    def remember(value):
+        nonlocal first
+        first = first or value
+        return first
+
+    class Scaler:
+        def scale(self):
+            return factor
+
+    assert await al.gather([ALONE.submit(remember, n) for n in (1, 2, 3)]) == [1, 2, 3]
+    for factor in range(3):
+        assert await ALONE.submit(lambda scaler: scaler.scale(), Scaler()) == factor
+
+
+@pytest.mark.parametrize("draw", [random.random, random.betavariate, np.random.beta])
+async def test_random_functions_do_not_bring_their_generators_state(runtime, draw):
+    arguments = () if draw is random.random else (1, 1)
+    assert len(set(await al.gather([al.submit(lambda: draw(*arguments)) for _ in range(5)]))) == 5
+
+
+async def test_a_task_has_its_submitters_present_environment(runtime, monkeypatch, tmp_path):
+    refs = []
+    for name in "ab":
+        monkeypatch.setenv("KIND", name)
+        refs.append(al.submit(os.getenv, "KIND"))
+    monkeypatch.chdir(tmp_path)
+    assert await al.gather([*refs, al.submit(os.getcwd)]) == ["a", "b", str(tmp_path)]
+
+
 async def test_code_goes_to_a_worker_once(runtime, monkeypatch):
     sent, define = [], task_pool.TaskPools.define
 
@@ -178,6 +212,61 @@ async def test_a_recursion_finishes_on_few_workers(runtime, is_async):
 
     tasks_by_worker = await forked.submit(async_tree if is_async else tree, 6)
     assert tasks_by_worker.total() == 127 and len(tasks_by_worker) < 63  # of which 63 wait
+
+
+def waits():
+    def reserve():
+        al.placement_group([{"cpus": CPUS}]).result().remove().result()
+
+    def read_two_streams():
+        pairs = zip(*(ALONE.submit(lambda: (yield from range(200))) for _ in "ab"), strict=True)
+        assert len(list(pairs)) == 200
+
+    return {
+        "future": lambda: ALONE.submit(abs, 1).future().result(),
+        "spawn": lambda: al.stop(ALONE.spawn(Worker).result()).result(),
+        "placement group": reserve,
+        "streams": read_two_streams,
+    }
+
+
+@pytest.mark.parametrize("name", waits())
+async def test_other_waits_lend_the_cpus_too(runtime, name):
+    await asyncio.wait_for(ALONE.submit(waits()[name]), 60)
+
+
+async def test_a_thread_that_a_task_left_waiting_does_not_stop_the_lending(runtime, monkeypatch):
+    def leave(actor):
+        threading.Thread(target=actor.after("gate").result, daemon=True).start()
+        time.sleep(0.1)
+
+    monkeypatch.setattr(task_pool, "IDLE_SECONDS", 0.05)
+    await ALONE.submit(leave, actor := await al.spawn(Worker))
+    await asyncio.sleep(0.3)
+    assert await asyncio.wait_for(ALONE.submit(lambda: ALONE.submit(abs, 1).result()), 60) == 1
+    await actor.open("gate")
+
+
+async def test_neither_a_cancelled_task_nor_nested_ones_keep_an_actor_waiting(runtime, tmp_path):
+    half = al.options(cpus=CPUS / 2, placement_timeout=30)
+
+    def keep_busy(stop):
+        refs = [half.submit(time.sleep, 0.02) for _ in range(8)]
+        while not stop.exists():
+            refs.pop(0).result()
+            refs.append(half.submit(time.sleep, 0.02))
+            stop.with_name("busy").touch()
+        al.gather(refs).result()
+
+    busy = [half.submit(keep_busy, tmp_path / "stop") for _ in range(2)]
+    await eventually((tmp_path / "busy").exists)
+    await half.spawn(Worker)
+    (tmp_path / "stop").touch()
+    await al.gather(busy)
+    too_large = ALONE.submit(abs, 1)
+    await asyncio.sleep(0.2)
+    await al.cancel(too_large)
+    await half.spawn(Worker)
 
 
 async def test_a_result_outlasts_its_idle_worker(soon_idle, runtime):

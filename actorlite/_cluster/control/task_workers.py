@@ -40,6 +40,7 @@ class _Worker:
         self.started = Future[None]()
         self.exited = Future[None]()
         self.lease: WorkerLease | None = None
+        self.is_lending = False  # which can outlast a lease, if a task leaves a thread waiting
         self.timer: asyncio.TimerHandle | None = None  # while it is idle
 
 
@@ -126,8 +127,10 @@ class TaskWorkers:
         self.actors.workloads.start(WorkerLease(self, link, request, init))
 
     def _on_lend(self, link: Link, lend: messages.LendCpus) -> None:
-        if (worker := self.by_peer.get(link.peer)) is not None and worker.lease is not None:
-            worker.lease.lend(lend.is_lending)
+        if (worker := self.by_peer.get(link.peer)) is not None:
+            worker.is_lending = lend.is_lending
+            if worker.lease is not None:
+                worker.lease.on_lending()
 
     def _on_exit(self, peer: str) -> None:
         if (worker := self.by_peer.pop(peer, None)) is not None:
@@ -147,7 +150,6 @@ class WorkerLease(Workload):
         self._request, self._init = request, init
         self._worker: _Worker | None = None
         self._shares: list[Share] = []
-        self._is_lending = False
         self._lending_changed = Future[None]()
 
     async def run(self) -> None:
@@ -173,8 +175,7 @@ class WorkerLease(Workload):
             elif self._worker is not None:
                 self._workers.put_back(self._worker)
 
-    def lend(self, is_lending: bool) -> None:
-        self._is_lending = is_lending
+    def on_lending(self) -> None:
         changed, self._lending_changed = self._lending_changed, Future()
         changed.settle(None)
 
@@ -224,7 +225,7 @@ class WorkerLease(Workload):
         while True:
             changed = self._lending_changed
             async with anyio.create_task_group() as reclaiming:
-                if self._is_lending:
+                if worker.is_lending:
                     self._release()
                 elif not self._shares:
                     reclaiming.start_soon(self._reclaim, worker)

@@ -137,8 +137,12 @@ class Planner:
     def _serve(self) -> list[Claim]:
         queue, self.waiting, decided = self.waiting, [], []
         self._reserved.clear()
+        # Claims with a priority may keep coming, so those that no task made take what fits first.
+        for claim in queue if queue and queue[0].priority else ():
+            if claim.asker is None and claim.refusal is None and not self._try(claim):
+                break
         for claim in queue:
-            if claim.refusal is not None or self._try(claim):
+            if claim.refusal is not None or claim.shares is not None or self._try(claim):
                 decided.append(claim)
             else:
                 self._wait(claim)

@@ -2,7 +2,7 @@
 
 A process makes each class once. When it arrives again only its public data attributes change, and
 in the process that defined it nothing does. Anything more would swap an actor's methods for copies
-with other globals.
+with other globals. A task worker wants just that, as each task is to have its submitter's globals.
 """
 
 import abc
@@ -26,6 +26,7 @@ _IN_THE_SKELETON = frozenset({
     "__dict__", "__weakref__", "__slots__", "__module__", "__orig_bases__", "__slotnames__",
     "__class__", "_abc_impl", "__annotate_func__", "__annotations_cache__",
 })  # fmt: skip
+_METHODS = types.FunctionType, staticmethod, classmethod, property
 _SLOTS = types.MemberDescriptorType, types.GetSetDescriptorType
 
 _unfinished = weakref.WeakSet[type]()
@@ -112,6 +113,8 @@ def _takes_arguments(cls: type) -> bool:
 
 # What the unpickler calls.
 
+renews_methods = False  # is set in a task worker
+
 
 def _find_or_build(id: str, *skeleton: Any) -> type:
     cls: type | None = cloudpickle._DYNAMIC_CLASS_TRACKER_BY_ID.get(id)
@@ -124,6 +127,9 @@ def _find_or_build(id: str, *skeleton: Any) -> type:
 def _set_attributes(cls: type, attributes: dict[str, Any], data: list[str]) -> None:
     if cls not in _unfinished:
         is_foreign = cls in _data_names
+        if renews_methods:
+            methods = (name for name, value in attributes.items() if type(value) in _METHODS)
+            data = [*data, *(name for name in methods if name != "__new__")]
         attributes = {name: attributes[name] for name in data if is_foreign and name in attributes}
     assign = skeletons.native(type(cls), "__setattr__")
     for name, value in attributes.items():

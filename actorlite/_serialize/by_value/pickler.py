@@ -21,6 +21,7 @@ LRU_CACHE = type(functools.cache(len))
 
 _SINGLE_DISPATCH = functools.singledispatch(len).__code__  # type: ignore[attr-defined]
 _TYPE_ALIAS = getattr(typing, "TypeAliasType", None)
+_METHODS = frozenset({types.MethodType, types.BuiltinMethodType})
 _NAMED_TYPES = frozenset({typing.NewType, typing.ParamSpec, typing.TypeVarTuple, _TYPE_ALIAS})
 
 
@@ -38,6 +39,8 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
             return NotImplemented if is_importable(obj) else classes.reduce_class(obj, CodePickler)
         if kind is types.FunctionType:
             return NotImplemented if is_importable(obj) else self._reduce_function(obj)
+        if kind in _METHODS and (module := _module_that_draws(obj)):
+            return getattr, (module, obj.__name__)
         if reduce := _REDUCERS.get(kind):
             return reduce(obj)
         if kind is object or kind in sentinels.KINDS:
@@ -60,6 +63,14 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
             arguments, registry = (function.__wrapped__,), dict(function.registry)
             return functools.singledispatch, arguments, registry, None, None, _register
         return functions.reduce(function, self.shared, self.for_child, CodePickler)
+
+
+def _module_that_draws(method: Any) -> types.ModuleType | None:
+    """A function such as `randint` is bound to a hidden generator, whose state must not travel."""
+    for module in map(sys.modules.get, ("random", "numpy.random")):
+        if module is not None and vars(module).get(getattr(method, "__name__", "")) is method:
+            return module
+    return None
 
 
 def _is_local(obj: Any) -> bool:
