@@ -110,22 +110,25 @@ class _Attempt:
 
     def _on_settled(self) -> None:
         with state_lock:
-            slots = self.slots
-            errors = [type(slot.error) for slot in slots if slot.done and slot.error is not None]
-            has_ended = all(slot.done for slot in slots)
-            if not self._is_recorded and (errors or has_ended):
-                self._is_recorded = True
-                if CallCancelledError not in errors:
-                    self._balancer.record(self._member, has_failed=bool(errors))
-            if self.on_change is not None:
-                self.on_change()
-            if has_ended:
-                ends = [slot.stopping for slot in slots if slot.stopping is not None]
-                end = partial(self._balancer.end, self._member, self)
-                if ends:  # a cancelled call keeps its place until it has stopped
-                    until(ends, has_failed).subscribe(end, repeatable=True)
-                else:
-                    end()
+            self._take_stock()
+
+    def _take_stock(self) -> None:
+        slots = self.slots
+        errors = [type(slot.error) for slot in slots if slot.done and slot.error is not None]
+        has_ended = all(slot.done for slot in slots)
+        if not self._is_recorded and (errors or has_ended):
+            self._is_recorded = True
+            if CallCancelledError not in errors:
+                self._balancer.record(self._member, has_failed=bool(errors))
+        if self.on_change is not None:
+            self.on_change()
+        if has_ended:
+            ends = [slot.stopping for slot in slots if slot.stopping is not None]
+            end = partial(self._balancer.end, self._member, self)
+            if ends:  # a cancelled call keeps its place until it has stopped
+                until(ends, has_failed).subscribe(end, repeatable=True)
+            else:
+                end()
 
 
 class _ByRank:

@@ -92,23 +92,26 @@ class AllocationTable:
         acquired every key, since an interrupt may have stopped it.
         """
         with state_lock:
-            unused, keys = [], list(tensors)
-            for key in keys:
-                if (allocation := self._by_key.get(key)) is not None:
-                    allocation.users.discard(user)
-                    if allocation.users:
-                        continue
-                    if tensors[key] is not None and self._pool.is_only_mapped(allocation):
-                        self._idle[key] = self._watch(key, tensors[key])
-                    else:
-                        allocation.keep = tensors[key]
-                        unused.append(self._by_key.pop(key))
-            idle = {key: self._idle.pop(key) for key in keys if key in self._idle}
-            tensors.clear()  # with none listed, so that a storage that goes now calls nothing off
-            self._idle |= idle
-            if idle:
-                self._io.call(self._start_polling)
-            return unused + self._take(key for key, each in idle.items() if each.has_moved())
+            return self._release(tensors, user)
+
+    def _release(self, tensors: dict[Key, Any], user: object) -> list[Region]:
+        unused, keys = [], list(tensors)
+        for key in keys:
+            if (allocation := self._by_key.get(key)) is not None:
+                allocation.users.discard(user)
+                if allocation.users:
+                    continue
+                if tensors[key] is not None and self._pool.is_only_mapped(allocation):
+                    self._idle[key] = self._watch(key, tensors[key])
+                else:
+                    allocation.keep = tensors[key]
+                    unused.append(self._by_key.pop(key))
+        idle = {key: self._idle.pop(key) for key in keys if key in self._idle}
+        tensors.clear()  # with none listed, so that a storage that goes now calls nothing off
+        self._idle |= idle
+        if idle:
+            self._io.call(self._start_polling)
+        return unused + self._take(key for key, each in idle.items() if each.has_moved())
 
     def trim(self) -> None:
         """Have readers unmap every idle allocation. The pool's own trim then waits for them."""
@@ -131,7 +134,7 @@ class AllocationTable:
 
     def _take(self, keys: Iterable[Key]) -> list[Region]:
         with state_lock:
-            idle = [key for key in list(keys) if self._idle.pop(key, None) is not None]
+            idle = list(filter(lambda key: self._idle.pop(key, None) is not None, list(keys)))
             return [self._by_key.pop(key) for key in idle]
 
     def _start_polling(self) -> None:

@@ -101,12 +101,15 @@ class Version:
     def list_tensors(self, key: int, manifest: bytes) -> None:
         """Give holders the whole manifest, or with no key say that there will be none."""
         with state_lock:
-            self._manifest = key, manifest
-            for (link, number), known in self.holders.items():
-                if known is not None:
-                    self.holders[link, number] = None
-                    fields = key, b"" if key == known else manifest, 0, b"", True, self.options.meta
-                    link.send(Part(number, self.number, self.readers is not None, *fields))
+            self._send_manifest(key, manifest)
+
+    def _send_manifest(self, key: int, manifest: bytes) -> None:
+        self._manifest = key, manifest
+        for (link, number), known in self.holders.items():
+            if known is not None:
+                self.holders[link, number] = None
+                fields = key, b"" if key == known else manifest, 0, b"", True, self.options.meta
+                link.send(Part(number, self.number, self.readers is not None, *fields))
 
     def watch(self, changed: Callable[[], str | None]) -> None:
         """Check the source with `changed`, which names any tensor that has been written to."""

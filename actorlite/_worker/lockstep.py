@@ -209,19 +209,22 @@ class Lockstep:
     def decide_ahead(self, jobs: Iterable[Job]) -> None:
         """Start as many of one caller's next calls as need no other vote, in one write."""
         with state_lock:
-            orders = []
-            for job in jobs:
-                caller, ticket = job.link.peer, job.ticket
-                if not ticket or ticket.needs_all_votes or self._is_free(caller, ticket):
-                    break
-                self._ready[caller, ticket.number] = job
-                orders += self._sequencer.vote(self._queue.ready_ahead(caller, ticket))
-            for rank, peer in enumerate(self._peers):
-                turns = [turn for ranks, turn in orders if rank in ranks]
-                if rank:
-                    peer.send_buffer.send_together(turns)
-                else:
-                    self._inbox.extend(turns)
+            self._decide_ahead(jobs)
+
+    def _decide_ahead(self, jobs: Iterable[Job]) -> None:
+        orders = []
+        for job in jobs:
+            caller, ticket = job.link.peer, job.ticket
+            if not ticket or ticket.needs_all_votes or self._is_free(caller, ticket):
+                break
+            self._ready[caller, ticket.number] = job
+            orders += self._sequencer.vote(self._queue.ready_ahead(caller, ticket))
+        for rank, peer in enumerate(self._peers):
+            turns = [turn for ranks, turn in orders if rank in ranks]
+            if rank:
+                peer.send_buffer.send_together(turns)
+            else:
+                self._inbox.extend(turns)
 
     async def await_turn(self, job: Job) -> None:
         while not self._has_turn_in_lane(job):

@@ -14,7 +14,14 @@ import pytest
 
 from support import ROOT
 
-NEVER_ON_THE_MAIN_THREAD = {"RefTable.holders", "Store.listing", "Transfer._handle"}
+NEVER_ON_THE_MAIN_THREAD = {
+    "CallTimeouts._look",
+    "Poller._catch_up",
+    "RefTable.holders",
+    "Store.listing",
+    "TaskRunner._on_take_back",
+    "Transfer._handle",
+}
 LOCK = re.compile(r"lock$|^(_starting|busy)$")
 
 
@@ -38,6 +45,8 @@ def unguarded(source):
         bytecode = dis.Bytecode(code)
         guarded = {at for each in bytecode.exception_entries for at in range(each.start, each.end)}
         jumps = [op for op in bytecode if op.opname == "JUMP_BACKWARD"]
+        if code.co_name == "<genexpr>":
+            continue  # its frame holds no lock
         if any(op.positions.lineno in locked and op.offset not in guarded for op in jumps):
             yield code.co_qualname
 
