@@ -36,7 +36,7 @@ class Watch:
     """Tells whether a function would still have the same pickle."""
 
     def __init__(self, by_value: list[types.FunctionType]) -> None:
-        self._functions = list(map(weakref.ref, by_value))
+        self._functions = [(weakref.ref(fn), _globals_of(fn)) for fn in by_value]
         self._parts = self._look()
 
     @classmethod
@@ -50,7 +50,11 @@ class Watch:
         return len(now) == len(was) and all(map(operator.is_, now, was))
 
     def _look(self) -> list[Any]:
-        return [part for each in self._functions if (fn := each()) for part in _parts(fn)]
+        parts = []
+        for each, names in self._functions:
+            if (fn := each()) is not None:
+                parts += _parts(fn, names)
+        return parts
 
 
 def _apply(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -92,11 +96,15 @@ def _function(fn: Any, name: str, pickle: bytes, is_constant: bool, leading: int
     return Function(define, Signature(Target.METHOD, name, name, parameters, method.streams))
 
 
-def _parts(fn: types.FunctionType) -> list[Any]:
+def _globals_of(fn: types.FunctionType) -> tuple[str, ...]:
+    return functions.names_in(fn.__code__).globals
+
+
+def _parts(fn: types.FunctionType, names: tuple[str, ...]) -> list[Any]:
     """List the objects that a function's pickle is made from."""
-    names = functions.names_in(fn.__code__).globals
-    parts = [fn.__code__, fn.__defaults__, *map(fn.__globals__.get, names), *vars(fn).values()]
-    parts += (fn.__kwdefaults__ or {}).values()
+    parts = [fn.__code__, fn.__defaults__, *map(fn.__globals__.get, names), *fn.__dict__.values()]
+    if fn.__kwdefaults__:
+        parts += fn.__kwdefaults__.values()
     for cell in fn.__closure__ or ():
         with contextlib.suppress(ValueError):  # it is empty
             parts.append(cell.cell_contents)
@@ -112,7 +120,7 @@ def _constant_functions(fn: types.FunctionType) -> list[types.FunctionType] | No
         if (kind := type(each)) in (tuple, frozenset):
             left += each
         elif kind is types.FunctionType and not is_importable(each):
-            left += [] if each in found else _parts(each)[1:]
+            left += [] if each in found else _parts(each, _globals_of(each))[1:]
             found[each] = None
         elif not (kind in _IMMUTABLE or _goes_by_name(each)):
             return None

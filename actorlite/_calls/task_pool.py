@@ -10,6 +10,7 @@
 """
 
 import asyncio
+import ctypes
 import itertools
 import os
 import sys
@@ -40,6 +41,12 @@ _QUICK, _LONGEST_RUN = 0.001, 256  # seconds a task, and how many such tasks a w
 _STALL_SECONDS = 0.02
 _MOST_FALSE_STARTS = 3  # workers that die as they start, or with a task next in line
 _MOST_FUNCTIONS = 256  # that a worker keeps for us
+
+# `os.getcwd` lets go of the GIL, so the I/O thread would send tasks one by one as they come.
+_getcwd = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.c_char_p, ctypes.c_size_t)(
+    ("getcwd", ctypes.pythonapi)
+)
+_PATH = ctypes.create_string_buffer(4096)
 
 
 class Task(ResultSlot):
@@ -360,7 +367,7 @@ class TaskPools:
         self.by_key: dict[Hashable, TaskPool] = {}  # threads share it by single operations
         self.busy: set[TaskPool] = set()  # this and the next belong to the I/O thread
         self._defined: dict[str, set[int]] = {}  # by worker
-        self._setting: tuple[Any, Any, str | None] = None, None, None
+        self._setting: tuple[Any, Any, bytes | None] = None, None, None
         self._epoch = 0
         process.links.handlers[WantWorker] = self._on_wanted
         process.links.on_lost.append(self._on_lost)
@@ -368,10 +375,7 @@ class TaskPools:
 
     def epoch(self) -> int:
         """Return a number that changes with what a new worker would take from this process."""
-        try:
-            cwd = os.getcwd()
-        except FileNotFoundError:
-            cwd = None
+        cwd = _getcwd(_PATH, len(_PATH))
         env = os.environ._data  # type: ignore[attr-defined]  # it compares with no decoding
         if (env, sys.path, cwd) != self._setting:
             self._epoch += 1
