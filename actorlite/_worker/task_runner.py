@@ -63,6 +63,11 @@ class TaskRunner(Runner):
     def run_now(self, job: Job) -> bool:
         return not self.is_async(job) and super().run_now(job)
 
+    def succeed(self, job: Job, result: list[Any]) -> None:
+        if self.timeouts is not None and not self._objects.table.forked:
+            self.timeouts.end(job)  # already, as the result store may have to be started
+        super().succeed(job, result)
+
     def _take_call(self, job: Job) -> tuple[Callable[..., Any], Any, dict[str, Any]]:
         with state_lock:
             if job.cancelled or (function := self._unbegun_jobs.pop(job, None)) is None:

@@ -1,5 +1,6 @@
 """Code from a script behaves as it would from a module."""
 
+import os
 import pickle
 import sys
 import textwrap
@@ -52,6 +53,7 @@ async def test_every_form_of_class_is_what_plain_pickle_makes_of_it_in_a_module(
         return al.call(actor, lambda _, *args: function(*args), *args)
 
     (first, second), wrong = await workers(2), {}
+    one_worker = al.options(cpus=len(os.sched_getaffinity(0)))
     for title, source in FORMS.items():
         module = run_as("in_a_module", IMPORTS + source)
         expected = module.look(pickle.loads(pickle.dumps(module.make())))
@@ -64,6 +66,9 @@ async def test_every_form_of_class_is_what_plain_pickle_makes_of_it_in_a_module(
                 "returned": look(await there(first, make)),
                 "there and back": look(await first.echo(make())),
                 "passed on": await there(second, look, first.echo(make())),
+                "to a task": await one_worker.submit(look, make()),
+                "to a task again": await one_worker.submit(look, make()),
+                "from a task": look(await one_worker.submit(make)),
             }
         except Exception as error:
             got = {"failed": repr(error)}

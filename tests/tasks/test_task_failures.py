@@ -129,11 +129,18 @@ async def test_a_worker_that_dies_as_it_starts_fails_no_task(runtime, tmp_path):
     assert await mortal.submit(abs, -1) == 1 and (tmp_path / "sitecustomize.py.died").exists()
 
 
-async def test_importing_a_tasks_module_is_not_part_of_its_time(runtime, tmp_path, monkeypatch):
+async def test_a_task_is_not_timed_as_it_is_loaded_or_answered(runtime, tmp_path, monkeypatch):
     (tmp_path / "slow_import.py").write_text("import time\ntime.sleep(1)\ndef one(): return 1")
     monkeypatch.syspath_prepend(tmp_path)
     one = importlib.import_module("slow_import").one
     assert await al.options(call_timeout=0.5).submit(one) == 1
+
+    class SlowToSend:
+        def __reduce__(self):
+            time.sleep(1)
+            return int, ()
+
+    assert await al.options(call_timeout=0.5).submit(SlowToSend) == 0
 
 
 async def test_a_dead_submitters_tasks_end(runtime, tmp_path):
