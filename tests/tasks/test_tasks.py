@@ -222,7 +222,14 @@ def waits():
         pairs = zip(*(ALONE.submit(lambda: (yield from range(200))) for _ in "ab"), strict=True)
         assert len(list(pairs)) == 200
 
+    def get():
+        queue = al.Queue()
+        put = ALONE.submit(lambda: queue.put(1).result())
+        assert queue.get().result() == 1
+        put.result()
+
     return {
+        "queue": get,
         "future": lambda: ALONE.submit(abs, 1).future().result(),
         "spawn": lambda: al.stop(ALONE.spawn(Worker).result()).result(),
         "placement group": reserve,

@@ -65,7 +65,7 @@ async def test_an_actor_gets_its_env_and_our_path_and_directory(tmp_path, monkey
         ({"gpus": float("nan")}, ValueError, "finite"),
         ({"cpus": -1}, ValueError, "not negative"),
         ({"max_concurrency": 0}, ValueError, "1 or more"),
-        ({"store_limit": "1GB"}, TypeError, "store_limit must be a whole number of bytes"),
+        ({"store_limit": "lots"}, ValueError, "store_limit must be a number of bytes"),
         ({"env": {"A": 1}}, TypeError, "strings only"),
         ({"env": {"A=B": ""}}, ValueError, "cannot set 'A=B'"),
         ({"env": {"A ": ""}}, ValueError, "no space"),
