@@ -376,7 +376,7 @@ async def test_sigterm_to_every_process_of_a_job_lets_the_script_drain_on_every_
     tasks = launch(
         made,
         """
-        import signal, threading
+        import signal
 
         class Closing(Worker):
             def __enter__(self): pass
@@ -385,14 +385,14 @@ async def test_sigterm_to_every_process_of_a_job_lets_the_script_drain_on_every_
                 time.sleep(1)
                 return "finished"
 
-        told = threading.Event()
-        signal.signal(signal.SIGTERM, lambda *_: told.set())
+        told = []  # an Event's set() would deadlock if the signal came inside its wait()
+        signal.signal(signal.SIGTERM, lambda *_: told.append(True))
         with al.start():
             actors = al.Group([al.options(host=h).spawn(Closing).result() for h in ("h0", "h1")])
             running = actors.slow()
             print("ready", flush=True)
-            while not told.wait(0.1):
-                pass
+            while not told:
+                time.sleep(0.1)
             print(*running.result(), *actors.echo("saved").result())
             al.stop(actors).result()
         """,
