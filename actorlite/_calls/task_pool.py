@@ -23,6 +23,7 @@ from typing import Any
 import msgspec
 
 from actorlite._calls import routing, submit
+from actorlite._calls.placement_group import undo
 from actorlite._calls.process import Process
 from actorlite._calls.streams import Stream, StreamBuffer
 from actorlite._calls.submit import Arguments
@@ -32,8 +33,8 @@ from actorlite._core.lock import state_lock
 from actorlite._errors import ActorDiedError, CallTimeoutError
 from actorlite._refs.ref import Ref, ResultSlot
 from actorlite._rpc.dispatch import SHUT_DOWN
-from actorlite._rpc.link import BestEffortRequest, Link, Request
-from actorlite._rpc.messages import Cause, Forget, LeaseWorker, TakeBack, Undo, WantWorker
+from actorlite._rpc.link import Link, Request
+from actorlite._rpc.messages import Cause, Forget, LeaseWorker, TakeBack, WantWorker
 
 IDLE_SECONDS = 1.0
 _SHORTEST_LEASE = 0.1  # seconds, for which a busy worker is kept though others are waiting
@@ -317,7 +318,7 @@ class TaskPool:
         driver = self._links.to(self._links.driver)
         for lease in list(self._asked) if not wanted else ():
             del self._asked[lease]
-            self._undo(lease)
+            undo((self._links.me, lease))
         while len(self._asked) < wanted and self._queue:
             request = msgspec.structs.replace(self._request, id=self._links.next_id())
             request.pool, request.is_first = id(self), not (count or self._asked)
@@ -340,13 +341,9 @@ class TaskPool:
 
     def _give_back(self, worker: _Worker) -> None:
         if self._workers.pop(worker.lease, None) is not None:
-            self._undo(worker.lease)
+            undo((self._links.me, worker.lease))
             if worker.timer is not None:
                 worker.timer.cancel()
-
-    def _undo(self, lease: int) -> None:
-        links = self._links
-        links.to(links.driver).ask(Undo(links.next_id(), (links.me, lease)), BestEffortRequest())
 
 
 def _can_queue(task: Task) -> bool:

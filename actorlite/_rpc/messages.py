@@ -496,7 +496,6 @@ class Subscribe(_Message):
 class Part(_Message):
     subscription: int
     version: int
-    is_live: bool
     key: int  # of the whole manifest; 0 if each part brings its own share of it
     manifest: bytes  # empty if the reader has it
     stored: int  # the object that holds the bytes, if there are any

@@ -247,7 +247,7 @@ def _library_of(name: object, tensor: Any) -> str:
     library = libraries.name_of(tensor)
     if library is None:
         raise TypeError(f"Weights are tensors, and {name!r} is a {type(tensor).__name__}.")
-    if not libraries.is_plain_torch(tensor) if library == "torch" else tensor.dtype.kind in "OVTSU":
+    if not libraries.is_plain_torch(tensor) if library == "torch" else tensor.dtype.kind in "OVT":
         raise ValueError(f"{name!r} is not a dense tensor of numbers, on the CPU or a GPU.")
     return library
 

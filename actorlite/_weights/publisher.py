@@ -58,7 +58,8 @@ class Publisher:
         self._newest: Version | None = None
         self._plan: SourcePlan | None = None
         self._buckets: dict[tuple[str | None, int], Bucket] = {}
-        self._askers: dict[tuple[str, bytes], set[str]] = {}  # by host and digest; the I/O thread's
+        # Who has asked for the same bytes, by host, part and digest. It is the I/O thread's.
+        self._askers: dict[tuple[str, int, bytes], set[str]] = {}
 
     def begin(self, options: PublishOptions) -> Version:
         with state_lock:
@@ -226,11 +227,11 @@ class Publisher:
         if len(self._askers) > _MOST_REMEMBERED:
             self._askers.clear()
         relay, first = claim.relay, None
-        askers = self._askers.setdefault((claim.host, relay.digest), set())
+        askers = self._askers.setdefault(key := (claim.host, relay.part, relay.digest), set())
         with state_lock:
             version = self._numbered(relay.version)
             if version is not None and version.readers != 1 and askers != {link.peer}:
-                first = version.relays.setdefault((claim.host, relay.part, relay.digest), link)
+                first = version.relays.setdefault(key, link)
         askers.add(link.peer)
         link.send(RelayClaimed(claim.id, "" if first is None else first.peer))
 

@@ -109,7 +109,7 @@ class Version:
             if known is not None:
                 self.holders[link, number] = None
                 fields = key, b"" if key == known else manifest, 0, b"", True, self.options.meta
-                link.send(Part(number, self.number, self.readers is not None, *fields))
+                link.send(Part(number, self.number, *fields))
 
     def watch(self, changed: Callable[[], str | None]) -> None:
         """Check the source with `changed`, which names any tensor that has been written to."""
@@ -210,7 +210,7 @@ class Version:
         manifest = b"" if key and key == subscriber.known else manifest
         subscriber.known = key
         fields = key, manifest, stored, self._describe(stored), last, self.extras if last else b""
-        link.send(Part(number, self.number, self.readers is not None, *fields))
+        link.send(Part(number, self.number, *fields))
 
     def _wake(self) -> None:
         least = min((each.acknowledged for each in self.subscribers.values()), default=0)

@@ -481,6 +481,13 @@ async def test_readers_on_one_host_fetch_the_same_weights_once(cluster):
             publishing.result()
             return round((psutil.net_io_counters(pernic=True)["eth0"].bytes_sent - before) / HALF, 1)
 
+        def two_parts_ahead():
+            "Start a's pull, which goes on until both buckets of each rank wait for the others."
+            enough = al.stats(a).result().received["tcp"] + HALF // 4
+            al.call(a, pull, channel, n)
+            while al.stats(a).result().received["tcp"] < enough:
+                pass
+
         def stores_nothing(actor):
             deadline = time.monotonic() + 20
             while al.stats(actor).result().objects:
@@ -496,6 +503,7 @@ async def test_readers_on_one_host_fetch_the_same_weights_once(cluster):
             together = [(each, pull) for each in far]
             halves_sent(together)
             assert halves_sent(together) == halves_sent(*([one] for one in together)) == 1
+            assert halves_sent(two_parts_ahead, together[1:], readers=3) == 1
             assert halves_sent(together, readers=3) == 1
             list(map(stores_nothing, far))
             assert halves_sent([(a, pull), (b, pull), (c, pull, 512)]) == 2

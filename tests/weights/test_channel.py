@@ -387,6 +387,12 @@ async def test_targets_that_overlap_are_each_written_whole(channel):
     assert await channel.pull({"qkv": target, "q": target[:2]}) == 1
 
 
+async def test_numpy_strings_travel_too(channel):
+    await channel.publish({"labels": np.array(["cat", "horse"])})
+    await channel.pull(target := {"labels": np.zeros(2, "U5")})
+    assert target["labels"].tolist() == ["cat", "horse"]
+
+
 async def test_versions_are_numbered_in_the_order_of_the_calls(channel):
     target = weights(0)
     for first in range(1, 21, 2):
