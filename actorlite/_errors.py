@@ -15,6 +15,8 @@ class RemoteError(ActorliteError):
 class ActorDiedError(ActorliteError):
     """The actor has ended, or is stopping. The message says how, and gives its last output."""
 
+    _by_shutdown = False  # so it is not logged if nobody reads it
+
 
 class ObjectLostError(ActorliteError):
     """The process that made the call, or that stored the value, is gone."""

@@ -209,7 +209,9 @@ class Balancer:
             self._waiting.clear()
             self._waiting_bytes = 0
         for call in waiting:
-            call.fail(ActorDiedError(f"{SHUT_DOWN.event} while this call waited in a pool."))
+            error = ActorDiedError(f"{SHUT_DOWN.event} while this call waited in a pool.")
+            error._by_shutdown = True
+            call.fail(error)
 
 
 Describe = Callable[[Actor], Signature]

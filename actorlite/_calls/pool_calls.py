@@ -20,7 +20,7 @@ from actorlite._calls import submit
 from actorlite._calls.balancer import Balancer, Member
 from actorlite._calls.group_calls import GroupCall
 from actorlite._calls.process import Process
-from actorlite._calls.results import Gathered
+from actorlite._calls.results import NEWS_SECONDS, Gathered
 from actorlite._calls.streams import END, Stream, StreamBuffer
 from actorlite._calls.submit import Arguments, Signature
 from actorlite._core.future import Future, has_failed, rely_on_io_thread, settled, until
@@ -31,9 +31,6 @@ from actorlite._errors import ActorDiedError, CallCancelledError
 from actorlite._refs.ref import Packed, Ref, ResultSlot
 
 T_co = TypeVar("T_co", covariant=True)
-
-# A rank's death often shows first as an error in another rank's collective.
-_NEWS_SECONDS = 0.5
 
 _AGAIN = object()
 
@@ -258,14 +255,14 @@ class _PoolCall:
             self._cancel_ranks(self._refs)
             self._signal()
             self.queue(first=True)
-        elif self._plan is None or has_ended or has_waited:
+        elif died is not None or has_ended or has_waited:
             refs, self.slot.value = self._refs, (died or failed[0]).value
             self.fail(cast(BaseException, (died or failed[0]).error))
             if died is not None and self._is_stream:
                 self._cancel_ranks(refs)  # which may be stuck in a collective
         elif not self._has_timer:
             self._has_timer, io = True, self._process.io
-            io.call(io.loop.call_later, _NEWS_SECONDS, self._stop_waiting, attempt)
+            io.call(io.loop.call_later, NEWS_SECONDS, self._stop_waiting, attempt)
 
     def _stop_waiting(self, attempt: _Attempt) -> None:
         with state_lock:

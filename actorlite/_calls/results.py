@@ -10,11 +10,14 @@ from actorlite._core.operation import (
     Steps,
 )
 from actorlite._data.reader import Reader
-from actorlite._errors import ActorliteError, Unsendable
+from actorlite._errors import ActorDiedError, ActorliteError, TransferError, Unsendable
 from actorlite._refs.ref import Race, Ref, ResultSlot
 from actorlite_transports.arrays.streams import current_streams
 
 T_co = TypeVar("T_co", covariant=True)
+
+# A rank's death often shows first as an error in another rank's collective.
+NEWS_SECONDS = 0.5
 
 
 def name_rank(error: BaseException, rank: int, size: int, call: str | None) -> None:
@@ -115,12 +118,35 @@ class Gathered(_Values[T_co]):
 class GroupResults(_Values[T_co]):
     """Holds a ref for each rank. Awaiting it gives their values, or the first failure."""
 
+    _death: Future[ResultSlot | None] | None = None  # the first rank to die, or None if none does
+
     def __init__(self, refs: Sequence[Ref[T_co]], race: Race) -> None:
         self._refs, self._reader = refs, Reader.of(refs[0])
         super().__init__(f"{refs[0]._slot.call}() and the other ranks", race)
 
     def _blame(self, error: Exception, position: int) -> None:
         name_rank(error, position, len(self._refs), self._refs[position]._slot.call)
+
+    def _read(self, first: int = 0) -> Steps[list[T_co]]:
+        try:
+            return (yield from super()._read(first))
+        except (RuntimeError, TransferError):  # as a collective raises, or a publish with ranks=
+            yield (death := self._await_death())
+            for n, ref in enumerate(self._refs):
+                if ref._slot is death.value:
+                    try:
+                        yield from ref._resolver.resolve(ref)
+                    except ActorDiedError as error:
+                        self._blame(error, n)
+                        raise
+            raise
+
+    def _await_death(self) -> Future[ResultSlot | None]:
+        if self._death is None:
+            slots, io = (ref._slot for ref in self._refs), self._reader.links.io
+            self._death = until(slots, lambda slot: type(slot.error) is ActorDiedError)
+            io.call(io.loop.call_later, NEWS_SECONDS, self._death.offer, None)
+        return self._death
 
     @overload
     def __getitem__(self, index: int) -> Ref[T_co]: ...

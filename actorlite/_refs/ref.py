@@ -133,7 +133,8 @@ class ResultSlot(Request[Packed | None]):
 
     def fail(self, error: BaseException) -> None:
         if self.call is not None and not self.seen and not isinstance(error, CallCancelledError):
-            self.seen = _Unseen(self.call, error)
+            is_expected = isinstance(error, ActorDiedError) and error._by_shutdown
+            self.seen = is_expected or _Unseen(self.call, error)
         self.lent = None
         super().fail(error)
         if (race := self.race) is not None:
@@ -145,9 +146,9 @@ class ResultSlot(Request[Packed | None]):
             text = f"A ref's value is lost with the process that owned it. {cause.event}."
             self.fail(ObjectLostError(text + cause.details))
         else:
-            self.seen = self.seen or cause.shutdown
-            text = f"{cause.event} before {self.call}() returned.{cause.details}"
-            self.fail(ActorDiedError(text))
+            error = ActorDiedError(f"{cause.event} before {self.call}() returned.{cause.details}")
+            error._by_shutdown = cause.shutdown
+            self.fail(error)
 
     def recall(self, number: int) -> Future[Any] | None:
         """Cancel its call, if this is the process that made that."""

@@ -136,7 +136,7 @@ async def lines(prompt, limit):
                 line = {"token": token, "text": text[len(sent) :], "version": version}
                 yield json.dumps(line) + "\n"
                 sent = text
-    except (al.ActorliteError, RuntimeError) as error:  # gloo raises that if a rank has died
+    except al.ActorliteError as error:
         yield json.dumps({"error": type(error).__name__}) + "\n"
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import contextlib
 import errno
 import os
 import socket
@@ -157,6 +158,26 @@ async def test_the_first_failure_is_raised_at_once_with_its_rank(caplog):
     await al.kill(group)
     del hanging
     assert all(map(is_gone, pids)) and not caplog.text
+
+
+@pytest.mark.parametrize("is_pooled", [False, True])
+@pytest.mark.parametrize("dies", [False, True])
+async def test_a_death_is_raised_and_not_the_broken_collective_that_it_caused(is_pooled, dies):
+    async def work(self):
+        if al.context().rank == 0:
+            raise RuntimeError("Connection reset by peer")
+        await self.after("the news")
+        self.crash()
+
+    group = await al.spawn_group(Worker, 2)
+    with al.call(al.Pool([group]).any if is_pooled else group, work) as results:
+        await group[0].pid()
+        if dies:
+            group[1].open("the news").future()
+        with pytest.raises(al.ActorDiedError if dies else RuntimeError):
+            while True:  # polling must not put the error off
+                with contextlib.suppress(TimeoutError):
+                    results.result(timeout=0.05)
 
 
 async def test_balance_picks_the_least_busy_live_rank():

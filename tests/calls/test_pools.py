@@ -337,3 +337,20 @@ def test_a_call_that_waits_at_shutdown_fails(tmp_path):
             print(error)
     """
     assert "shut down while this call waited in a pool" in run_script(tmp_path, source)
+
+
+def test_calls_that_are_unfinished_at_shutdown_are_not_logged(tmp_path):
+    source = """
+        import time, actorlite as al
+
+        class Sleeper:
+            def sleep(self):
+                time.sleep(60)
+
+        with al.start():
+            members = [al.spawn_group(Sleeper, 2).result(), al.spawn(Sleeper).result()]
+            pools = [al.Pool(members, max_in_flight=1, retries=n) for n in (0, 1)]
+            calls = [pool.any.sleep() for pool in pools for _ in range(3)]
+        print(len(calls))
+    """
+    assert run_script(tmp_path, source) == "6\n"
