@@ -270,7 +270,7 @@ class ReaderState:
             what = f"No version newer than {asked} could be had"
         if self.version is None and self._choice.is_exact:
             what = f"Version {asked + 1} had not been published"
-        over = f" Version {self._newer_than} is over: it had readers=, or it failed."
+        over = f" Version {self._newer_than} is over: it had readers=, failed or was lost."
         over *= self.version is None and self._newer_than != asked
         return TimeoutError(f"{what} after {self._timeout:g} s.{over}")
 
@@ -300,7 +300,13 @@ class ReaderState:
             # The first rank says who the readers are, so that no two ranks admit different ones.
             if not rank and found.is_live and not holds and not self._admits(each):
                 break
-        if not all(map(self._admits, self.subscriptions)):
+        try:
+            is_admitted = all(map(self._admits, self.subscriptions))
+        except ObjectLostError:
+            if not holds:
+                raise
+            is_admitted = False  # `latest` waits for the publisher's successor
+        if not is_admitted:
             self._newer_than = found.version  # it is over, or has all its readers
             return False
         self.version, self.publishers = self.subscriptions[0].parts[0].version, publishers

@@ -187,7 +187,12 @@ async def test_a_dead_publisher_gives_an_error_and_its_successor_goes_on_countin
     for read in (reader.take_the_rest(), reader.pull()):
         with pytest.raises(al.ObjectLostError):
             await read
+    with pytest.raises(TimeoutError, match="Version 1 is over"):
+        await channel.latest(timeout=0.05)
+    waiting = channel.latest()
     assert await successor.publish(2) == 2 and await reader.pull() == (2, 2)
+    assert (await waiting).number == 2
+    del waiting
     await channel.publish(weights(3))
     await stores(successor, 0)
 
