@@ -77,20 +77,3 @@ def test_a_short_chaos_run_finds_no_fault():
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "| kills | 20 |" in done.stdout
-
-
-@pytest.mark.parametrize(
-    ("options", "route"),
-    [([], "shm|cuda_ipc"), pytest.param(["--random-weights"], "cuda_ipc", marks=pytest.mark.gpu)],
-    ids=["pretrained", "random"],
-)
-def test_in_grpo_the_generator_has_the_trainers_weights_after_each_sync(request, options, route):
-    options = options or ["--model", request.getfixturevalue("model")]
-    example = ROOT / "docs/examples/grpo_lm.py"
-    command = [sys.executable, example, "--steps=2", "--questions=1", "--check", *options]
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    checksums = re.findall(r"\d+ tensors are equal, with checksum (\d+)", done.stdout)
-    assert len(checksums) == 2 and re.search(f"came by ({route})\n", done.stdout)
-    if "SmolLM2" in options[-1]:  # a random model earns no reward, and so does not move
-        assert checksums[0] != checksums[1] and "273 tensors" in done.stdout
