@@ -278,15 +278,16 @@ def _gathered(item: Any) -> Any:
 
 
 def _set_timer(service: Service, version: Version, timeout: float) -> None:
-    def expire() -> None:
-        is_waiting = version.readers is None or not version.number
-        if version.options.ranks > 1 and version.announcement and is_waiting:
-            # Only the version table knows whether the last rank has come, and it has our time-out.
-            version.on_numbered = expire if version.readers else None
-            return
-        state = f": {version.describe_wait()}" if version.readers else ""
-        version.fail(TimeoutError(f"publish() did not end in {timeout:g} s{state}."))
-
     io = service.objects.links.io
-    timer = io.loop.call_later(timeout, expire)
+    timer = io.loop.call_later(timeout, _expire, version, timeout)
     version.outcome.subscribe(partial(io.call, timer.cancel))
+
+
+def _expire(version: Version, timeout: float) -> None:
+    is_waiting = version.readers is None or not version.number
+    if version.options.ranks > 1 and version.announcement and is_waiting:
+        # Only the version table knows whether the last rank has come, and it has our time-out.
+        version.on_numbered = partial(_expire, timeout=timeout) if version.readers else None
+        return
+    state = f": {version.describe_wait()}" if version.readers else ""
+    version.fail(TimeoutError(f"publish() did not end in {timeout:g} s{state}."))

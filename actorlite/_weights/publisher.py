@@ -368,7 +368,7 @@ class Publisher:
         if version.readers is None and not version.outcome.done:
             version.outcome.settle(version.number)
         elif version.on_numbered is not None:
-            version.on_numbered()
+            version.on_numbered(version)
 
     def _on_outcome(self, version: Version) -> None:
         buckets, version.buckets = version.buckets, {}

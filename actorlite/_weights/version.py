@@ -67,7 +67,7 @@ class Version:
         self.is_snapshot = options.readers is None  # it is all packed before it is announced
         self.began = time.monotonic()
         self.announcement = 0  # the id of its `Announce`, once that has been sent
-        self.on_numbered: Callable[[], None] | None = None
+        self.on_numbered: Callable[[Version], None] | None = None
         self.extras = b""  # the pickle of its extra state
         self.relays: dict[tuple[str, int, bytes], Link] = {}  # who fetches each, by host and part
         self._channel = channel

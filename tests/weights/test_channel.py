@@ -392,6 +392,22 @@ async def test_targets_that_overlap_are_each_written_whole(channel):
     assert await channel.pull({"qkv": target, "q": target[:2]}) == 1
 
 
+async def test_a_publish_with_a_timeout_leaves_nothing_for_the_cycle_collector(channel):
+    def publish(self, channel):
+        gc.disable()
+        for _ in range(5):
+            channel.publish({"w": np.ones(3)}, timeout=60).result()
+
+    def versions(self):
+        return sum(type(each).__name__ == "Version" for each in gc.get_objects())
+
+    async def only_the_newest_is_left():
+        return await al.call(trainer, versions) == 1
+
+    await al.call(trainer := await al.spawn(Worker), publish, channel)
+    await eventually(only_the_newest_is_left)
+
+
 async def test_numpy_strings_travel_too(channel):
     await channel.publish({"labels": np.array(["cat", "horse"])})
     await channel.pull(target := {"labels": np.zeros(2, "U5")})
