@@ -11,10 +11,11 @@ from actorlite._core import timeline
 from actorlite._data import plans
 from actorlite._data.descriptors import BufferDescriptor, Chunk
 from actorlite._data.destinations import Destination
+from actorlite._data.detours import Detours, view
 from actorlite._data.plans import Copy, CopyPlan, Move, Packing, Run
 from actorlite._errors import RouteRefused
 from actorlite._rpc.messages import Staged
-from actorlite_transports.arrays import libraries, tensors
+from actorlite_transports.arrays import tensors
 from actorlite_transports.arrays.libraries import Buffer
 from actorlite_transports.errors import Unavailable
 from actorlite_transports.interface import Export, Pair, Range, Transport
@@ -30,7 +31,7 @@ from actorlite_transports.registry import Route
 STAGED_ON_HOST = 64 << 20
 STAGED_ON_GPU = 128 << 20
 SCRATCH = 16 << 20  # holds a detour's pieces, if the library cannot read them where they are
-_MOST_SETS_OF_VIEWS = 3  # that a plan keeps; snapshots take turns in a few places
+_MOST_SETS_OF_DETOURS = 3  # that a plan keeps; snapshots take turns in a few places
 
 Copies = Mapping[int, Sequence[Copy]]  # by buffer
 Moved = Iterable[tuple[str, int]]  # (route, nbytes)
@@ -205,18 +206,24 @@ class Copier:
     def _unpack(self, lane: Lane, packing: Packing) -> None:
         """Make the detours out of the scratch memory, now that it is filled."""
         scratch, self._scratch = self._scratch_for(lane, packing), None
-        views = [_view(move, scratch.address, scratch) for move in packing.moves]
+        views = [view(move, scratch.address, scratch) for move in packing.moves]
         self._write(lane, packing.moves, views)
 
-    def _detour_in_place(self, leg: Leg, detours: Sequence[Move]) -> None:
-        """Make detours straight from the mappings. Their views are kept by address."""
+    def _detour_in_place(self, leg: Leg, moves: Sequence[Move]) -> None:
+        """Make detours straight from the mappings. What that takes is kept by address."""
         starts = {n: self.region(leg, n).address + self.buffers[n].offset for n in leg.buffers}
-        known = self._plan.batches.setdefault((leg.lane, "views", leg.buffers[0]), {})
-        if (views := known.get(key := tuple(starts.items()))) is None:
-            if len(known) >= _MOST_SETS_OF_VIEWS:
+        known = self._plan.batches.setdefault((leg.lane, "detours", leg.buffers[0]), {})
+        if (detours := known.get(key := tuple(starts.items()))) is None:
+            if len(known) >= _MOST_SETS_OF_DETOURS:
                 known.clear()
-            views = known[key] = [_view(move, starts[move.buffer], None) for move in detours]
-        self._write(leg.lane, detours, views)
+            detours = known[key] = Detours(moves, starts, leg.lane.gpu)
+        for tiles in detours.tiles:
+            try:
+                tiles.run(self._stream(leg.lane))
+            finally:
+                self._fence(leg.lane, tiles)
+        if detours.moves:
+            self._write(leg.lane, detours.moves, detours.views)
 
     def _write(self, lane: Lane, detours: Sequence[Move], views: list[Any]) -> None:
         pairs = zip(detours, views, strict=True)
@@ -335,15 +342,6 @@ def _runs(copies: Iterable[Copy]) -> Iterator[Run]:
 
 def _shifted(runs: Iterable[Run], source: int, target: int) -> Iterator[Run]:
     return ((source + of, target + at, nbytes) for of, at, nbytes in runs)
-
-
-def _view(move: Move, buffer: int, keep: object) -> Any:
-    """Return a tensor of a move's piece, given the address of its buffer."""
-    piece = move.piece
-    (name, gpu), span = piece.lane, piece.stop - piece.start
-    row = Layout(cast(Library, name), piece.dtype, (span // piece.itemsize,), (1,), span, gpu)
-    tensor = tensors.over(row, buffer + move.offset + piece.start, keep).tensor
-    return libraries.BY_NAME[name].strided(tensor, piece.shape, piece.strides)
 
 
 def _cut(leg: Leg, copies: Copies, scratch: Packing | None) -> list[Step]:

@@ -82,7 +82,7 @@ class Piece(msgspec.Struct, eq=False, gc=False):
     nbytes: int
     corner: tuple[int, ...]  # the index of its first element in the target
     lane: Lane  # of the target
-    # These count from the first bytes of the two tensors. None has the library make the copy.
+    # These count from the first bytes of the two tensors. None makes it a detour.
     copies: list[Copy] | None
 
 
@@ -117,7 +117,7 @@ class CopyPlan:
     """Lists the copies of one transfer, by the lane that they write to and the buffer they read.
 
     A *detour* is a move that is more than a few runs of bytes, such as a transpose, a narrow slice
-    or a cast. The target's own library makes it.
+    or a cast. The target's own library makes it, unless our kernel can (`detours.py`).
     """
 
     def __init__(self, moves: Iterable[Move] = ()) -> None:

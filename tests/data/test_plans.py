@@ -8,10 +8,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import astuple, replace
 
-from actorlite._data import plans
+from actorlite._data import detours, plans
 from actorlite._data.destinations import target_of
 from actorlite._data.plans import CopyPlan, Overlaps, Role
 from actorlite_transports.arrays.libraries import BY_NAME
+from actorlite_transports.memory import tiles
 from actorlite_transports.memory.region import window
 
 
@@ -74,6 +75,29 @@ def test_a_plan_writes_each_element_once_however_the_source_is_cut(data, shape):
         window(address, nbytes)[:] = buffer[offset : offset + nbytes]
     assert np.array_equal(target, source) and np.count_nonzero(whole) == source.size
     assert sum(nbytes for _, _, nbytes in runs) == source.nbytes
+
+
+@settings(max_examples=500)
+@given(st.data(), st.lists(st.integers(1, 3), max_size=2), st.integers(1, 13), st.booleans())
+def test_tiles_cover_a_detour_exactly_and_are_aligned(data, outer, width, casts):
+    whole = np.zeros([n + 1 for n in outer] + [16], "f2" if casts else "f4")
+    left = data.draw(st.sampled_from([at for at in (0, 1, 4, 8) if at + width <= 16]))
+    target = whole[(*map(slice, outer), slice(left, left + width))]
+    source = np.arange(1, target.size + 1, dtype="f4").reshape(target.shape)
+    (move,) = moves_for(source, target_of(0, "target", target), [(0, 0, source.nbytes, 0, 0)])
+    cast = ("float32", "float16") if casts else None
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(detours, "_SMALLEST_TILE", 0)
+        patch.setattr(tiles, "_UNITS_A_TILE", data.draw(st.integers(1, 9)))
+        found = detours.as_tiles(move, source.ctypes.data)
+        small = [part for tile in found or () for part in tiles.split(tile, cast)]
+    assert (found is None) == bool(left % 4 or width % 4)
+    for to, of, target_pitch, source_pitch, units, rows in small:
+        for y in range(rows):
+            values = np.frombuffer(window(of + y * source_pitch, 16 * units), "f4")
+            row = values.astype(whole.dtype).tobytes()
+            window(to + y * target_pitch, len(row))[:] = row
+    assert not found or (np.array_equal(target, source) and np.count_nonzero(whole) == source.size)
 
 
 def plan_for(source, target):

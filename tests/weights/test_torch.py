@@ -393,6 +393,40 @@ async def test_fp32_or_bf16_rows_become_fused_bf16_slices(runtime, gpus, env):
     await al.stop(al.Group([*trainers, engine]))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+async def test_slices_and_casts_on_a_gpu_have_the_bits_that_torch_gives(runtime, dtype):
+    shapes = {"one row": (1, 300_004), "wide": (3, 140_000), "narrow": (9000, 24), "odd": (70, 99)}
+    shapes |= {"tiny": (1, 16), "cube": (5, 300, 1024)}
+
+    def any_bits(seed):  # with NaNs, subnormal numbers and those that overflow
+        torch.manual_seed(seed)
+        like = {"dtype": torch.int32, "device": "cuda"}
+        drawn = {n: torch.randint(-(2**31), 2**31 - 1, s, **like) for n, s in shapes.items()}
+        return {name: numbers.view(torch.float32) for name, numbers in drawn.items()}
+
+    def publish(self, seed):
+        return channel.publish(any_bits(seed), readers=1).result()
+
+    def pull(self, seed):
+        like = {"dtype": dtype, "device": "cuda"}
+        got = {n: torch.zeros(*s[:-2], s[-2] + 1, s[-1], **like) for n, s in shapes.items()}
+        expected, target = {name: each.clone() for name, each in got.items()}, {}
+        for name, whole in any_bits(seed).items():
+            offset = (0,) * (whole.ndim - 1) + (8,)
+            target[name] = al.Shard(got[name][..., 1:, 4:-4], shape=whole.shape, offset=offset)
+            expected[name][..., 1:, 4:-4] = whole[..., 8:]
+        channel.pull(target, version=seed, cast=True).result()
+        found, right = bits(got), bits(expected)
+        return [name for name in shapes if found[name] != right[name]]
+
+    channel, pair = al.WeightChannel(), await al.options(gpus=0.5).spawn_group(Worker, 2)
+    for seed in (1, 2):
+        calls = al.call(pair[0], publish, seed), al.call(pair[1], pull, seed)
+        assert await al.gather(calls) == [seed, []]
+    await al.stop(pair)
+
+
 def test_dtensors_are_sources_and_targets_on_meshes_of_four_gloo_ranks(tmp_path):
     source = """
         import torch, actorlite as al

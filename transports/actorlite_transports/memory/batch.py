@@ -1,16 +1,10 @@
 """Prepares many copies once, so that they can be run again and again."""
 
 import array
-import ctypes
-import functools
-import logging
 import threading
 from collections.abc import Iterable, Iterator
 
-from actorlite_transports.memory import cuda
-from actorlite_transports.memory.arena import Arena, Block
-from actorlite_transports.memory.device import DeviceSlab
-from actorlite_transports.memory.driver import CudaError, check, value_of
+from actorlite_transports.memory import cuda, kernels
 from actorlite_transports.memory.region import copy_on_host
 
 Move = tuple[int, int, int]  # (target, source, nbytes)
@@ -20,15 +14,14 @@ FEWEST_FOR_A_KERNEL = 16
 _KERNEL_AT_ONCE = 4096
 _BYTES_A_BLOCK = 128 << 10
 _THREADS = 1024
-_WRAP = 1 << 64
 
-# Each block of threads copies one row of the table: (target, source, nbytes). The driver compiles
-# PTX itself, so this needs no CUDA toolkit. The constants are multiples of `_THREADS`.
+# Each block of threads copies one row of the table: (target, source, nbytes). The constants are
+# multiples of `_THREADS`.
 _KERNEL = b"""
 .version 6.0
 .target sm_60
 .address_size 64
-.visible .entry copy_many(.param .u64 table, .param .u64 target_base, .param .u64 source_base) {
+.visible .entry copy(.param .u64 table, .param .u64 target_base, .param .u64 source_base) {
     .reg .pred %is;
     .reg .b32 %n, %v<16>;
     .reg .b64 %row, %target, %source, %size, %wide, %at, %to, %from;
@@ -92,8 +85,6 @@ BYTE:
 }
 """
 
-log = logging.getLogger("actorlite")
-
 
 class Batch:
     """Holds copies whose addresses are relative to the two bases that `run` takes.
@@ -107,7 +98,7 @@ class Batch:
         self._suits_a_kernel = within and len(self._moves) >= FEWEST_FOR_A_KERNEL
         self._runs = 0
         self._uploading = threading.RLock()
-        self._table: tuple[Block, int] | None = None  # the kernel's rows, and their count
+        self._table: kernels.Table | None = None
 
     def moves(self, target_base: int, source_base: int) -> Iterator[Move]:
         return ((target_base + at, source_base + of, n) for at, of, n in self._moves)
@@ -124,44 +115,18 @@ class Batch:
             return
         # Uploading the table costs more than a few copies, so it has to be used again.
         pays = self._suits_a_kernel and (self._runs > 1 or len(self._moves) >= _KERNEL_AT_ONCE)
-        if not pays or _kernel(gpu) is None:
+        if not pays or (kernel := kernels.load(gpu, _KERNEL)) is None:
             cuda.enqueue_copies(gpu, stream, moves)
             return
         with self._uploading:
-            table, rows = self._table = self._table or _upload(gpu, self._moves)
-        values = (ctypes.c_uint64 * 3)(table.address, target_base, source_base)
-        first = ctypes.addressof(values)
-        arguments = (ctypes.c_uint64 * 3)(first, first + 8, first + 16)
-        grid, block = (rows, 1, 1), (_THREADS, 1, 1)
-        with cuda.on(gpu) as cu:
-            check(cu.cuLaunchKernel(_kernel(gpu), *grid, *block, 0, stream, arguments, None))
+            table = self._table = self._table or _upload(gpu, self._moves)
+        table.launch(kernel, _THREADS, stream, target_base, source_base)
 
 
-def _upload(gpu: str, moves: list[Move]) -> tuple[Block, int]:
+def _upload(gpu: str, moves: list[Move]) -> kernels.Table:
     rows = array.array("Q")
     for target, source, nbytes in moves:
         for start in range(0, nbytes, _BYTES_A_BLOCK):
             size = min(nbytes - start, _BYTES_A_BLOCK)
-            rows.extend(((target + start) % _WRAP, (source + start) % _WRAP, size))
-    nbytes, side = len(rows) * rows.itemsize, cuda.side_stream(gpu)
-    table = _tables(gpu).allocate(nbytes)
-    cuda.enqueue_copies(gpu, side, [(table.address, rows.buffer_info()[0], nbytes)])
-    cuda.Fence(gpu, side).wait()
-    return table, len(rows) // 3
-
-
-@functools.cache
-def _tables(gpu: str) -> Arena:
-    """Return a few MiB that are kept for good, since freeing GPU memory waits for every kernel."""
-    return Arena(functools.partial(DeviceSlab, gpu))
-
-
-@functools.cache
-def _kernel(gpu: str) -> int | None:
-    try:
-        with cuda.on(gpu) as cu:
-            module = value_of(cu.cuModuleLoadData, _KERNEL)
-            return value_of(cu.cuModuleGetFunction, module, b"copy_many")
-    except CudaError as error:
-        log.warning("Tensors are copied one by one, as CUDA cannot load our kernel: %s", error)
-        return None
+            rows.extend(((target + start) % kernels.WRAP, (source + start) % kernels.WRAP, size))
+    return kernels.Table(gpu, rows, 3)
