@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+import namespaces
 from support import ROOT, offline, run_script
 
 
@@ -73,7 +74,8 @@ def test_the_sharded_layer_equals_the_unsharded_one(size, backend):
 
 
 def test_a_short_chaos_run_finds_no_fault():
-    command = [sys.executable, ROOT / "benchmarks/chaos.py", "--kills=20", "--no-time-limit"]
+    command = [sys.executable, ROOT / "benchmarks/chaos.py", "--kills=30", "--audit-every=15"]
+    command += ["--hosts=1"] * bool(namespaces.why_not())
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "| kills | 20 |" in done.stdout
+    assert "| kills | 30 |" in done.stdout
