@@ -26,6 +26,8 @@ from actorlite._worker import boot
 from actorlite_transports.memory import cuda
 
 _LARGEST_REQUEST = 1 << 16
+# pyarrow starts this thread, and so pandas and datasets do. jemalloc does without it after a fork.
+_DISPENSABLE = "jemalloc_bg_thd"
 
 
 def main(encoded_modules: bytes, requests_fd: int, lifeline: int) -> None:
@@ -57,19 +59,23 @@ def _import(name: str) -> str | None:
         return (
             f"{name!r} starts CUDA as it is imported, which a forked process cannot use. {advice}"
         )
-    if _has_threads() and _has_threads(after_a_fork=True):
-        return f"{name!r} starts threads as it is imported, which a fork would lose. {advice}"
+    if _threads() and (threads := _threads(after_a_fork=True)):
+        started = f"{name!r} starts threads as it is imported ({', '.join(sorted(threads))})"
+        return f"{started}, which a fork would lose. {advice}"
     return None
 
 
-def _has_threads(after_a_fork: bool = False) -> bool:
-    """Some libraries, such as OpenBLAS, end theirs at a fork and start them again on demand."""
+def _threads(after_a_fork: bool = False) -> set[str]:
+    """Return the names of the other threads. OpenBLAS ends its own at a fork, until needed."""
     if after_a_fork:
         with warnings.catch_warnings(action="ignore"):
             os.waitpid(os.fork() or os._exit(0), 0)
-    return any(
-        map(sweep.is_running, map(int, set(os.listdir("/proc/self/task")) - {str(os.getpid())}))
-    )
+    names = set()
+    for thread in set(map(int, os.listdir("/proc/self/task"))) - {os.getpid()}:
+        with contextlib.suppress(OSError), open(f"/proc/self/task/{thread}/comm", "rb") as name:
+            if sweep.is_running(thread):
+                names.add(name.read().strip().decode(errors="replace"))
+    return names - {_DISPENSABLE}
 
 
 def _serve(requests: socket.socket) -> tuple[bytes, list[int]]:

@@ -133,6 +133,9 @@ async def test_a_template_ends_when_it_has_been_idle(runtime, monkeypatch):
 async def test_a_module_that_cannot_be_preloaded_is_named(runtime, modules):
     modules(
         threaded="import threading, time; threading.Thread(target=time.sleep, args=[99]).start()",
+        like_pyarrow="import threaded, threading; "
+        "task = f'/proc/self/task/{threading.enumerate()[1].native_id}'; "
+        "print(end='jemalloc_bg_thd', file=open(f'{task}/comm', 'w'), flush=True)",
         broken="1 / 0",
         crashing="import os; print('last words'); os._exit(7)",
     )
@@ -144,6 +147,7 @@ async def test_a_module_that_cannot_be_preloaded_is_named(runtime, modules):
     }.items():
         with pytest.raises(al.ActorDiedError, match=text):
             await al.options(preload=["json", name], logs="off").spawn(Worker)
+    assert await (await al.options(preload=["like_pyarrow"]).spawn(Worker)).echo(1) == 1
     threads = al.options(preload=["numpy"], env={"OMP_NUM_THREADS": "2"})  # OpenBLAS starts some
     assert await (await threads.spawn(Worker)).total(al.put(np.ones(3))) == 3
 
