@@ -22,16 +22,7 @@ lint: .venv/has-dev
 	$(BIN)/lint-imports
 
 bench: .venv/has-bench bytecode
-	$(BIN)/python benchmarks/run.py
-	$(BIN)/python benchmarks/routes.py
-	$(BIN)/python benchmarks/weights.py
-	$(BIN)/python benchmarks/reshard.py
-	$(BIN)/python benchmarks/helpers.py
-	$(BIN)/python benchmarks/tasks.py
-	$(BIN)/python benchmarks/starts.py
-	$(BIN)/python benchmarks/growth.py
-	$(BIN)/python benchmarks/promises.py
-	$(BIN)/python benchmarks/cluster.py
+	$(BIN)/python benchmarks/publish.py
 
 wheel: $(BIN)/pip
 	$(BIN)/pip wheel --quiet --no-deps --wheel-dir dist .

@@ -70,7 +70,8 @@ async def partition():
     subprocess.run(["nft", "-f", "-"], input=rule, text=True, check=True)
     with contextlib.suppress(al.ActorDiedError):
         await waiting
-    print(f"\nA partition failed a call in {time.perf_counter() - began:.1f} s; the limit is 10.")
+    print("\n| Between hosts | Measured |\n|---|---|")
+    print(f"| a host is cut off, until a call's error | {time.perf_counter() - began:.1f} s |")
 
 
 async def many():
@@ -89,17 +90,16 @@ async def many():
     alone, began = await cost_of_a_call(), time.perf_counter()
     group = al.Group([first, *await al.spawn_group(Echo, 199)])
     hosts = await al.call(group, lambda _: al.context().host)
-    print(
-        f"\n200 actors were up on {len(set(hosts))} hosts in {time.perf_counter() - began:.0f} s."
-    )
+    seconds = time.perf_counter() - began
+    print(f"| starting 200 actors on {len(set(hosts))} hosts | {seconds:.0f} s |")
     before = await al.call(group[100], connections)
     ring = al.scatter([*group[1:], group[0]])
     check(await al.call(group, _ask, ring, al.scatter(range(200))), list(range(200)))
     after = await al.call(group[100], connections)
-    print(f"One had {before} connection(s), and {after} after a ring of calls.")
+    print(f"| one actor's connections, and after a ring of calls | {before}, and {after} |")
     crowded = await cost_of_a_call()
     for title, (cpu, trip) in {"1 actor": alone, "200 actors": crowded}.items():
-        print(f"With {title}: a call took {trip:.0f} µs, and {cpu:.0f} µs of the driver's CPU.")
+        print(f"| a call with {title} | {trip:.0f} µs, and {cpu:.0f} µs of the driver's CPU |")
 
 
 async def _ask(_, other, value):

@@ -218,17 +218,30 @@ async def pool(system):
 
 
 ROWS = {  # a title, a workload with its arguments, and the systems
-    "call": ("a call to two ranks", "group call", "lockstep plain"),
+    "call": ("a call to two ranks in lockstep", "group call", "lockstep plain"),
     "call-gloo": ("the same with an all_reduce", "group call gloo", "lockstep plain"),
-    "in-flight": ("200 such calls in flight", "group in-flight", "lockstep plain"),
+    "in-flight": ("each of 200 such calls in flight", "group in-flight", "lockstep plain"),
     "in-flight-gloo": ("the same with an all_reduce", "group in-flight gloo", "lockstep plain"),
     "stream": ("an item of two ranks' streams", "group stream", "lockstep plain"),
     "stream-gloo": ("the same with an all_reduce", "group stream gloo", "lockstep plain"),
     "queue": ("a small item through a queue", "queue 0", "actorlite ray"),
     "queue-4m": ("a 4 MiB array through a queue", f"queue {4 << 20}", "actorlite ray"),
     "policy": ("a step of CartPole, by a shared policy", "policy", "actorlite ray gymnasium"),
-    "pool": ("800 uneven calls", "pool", "actorlite ideal unlimited"),
+    "pool": ("800 uneven calls through a pool", "pool", "actorlite ideal unlimited"),
 }
+
+
+OTHERS = {
+    "plain": "`lockstep=False`",
+    "ray": "Ray",
+    "gymnasium": "gymnasium's `AsyncVectorEnv`",
+    "ideal": "the work divided by four",
+    "unlimited": "no `max_in_flight`",
+}
+
+
+def show(seconds):
+    return f"{seconds * 1e6:,.0f} µs" if seconds < 1 else f"{seconds:.2f} s"
 
 
 def main():
@@ -246,8 +259,7 @@ def main():
     if unknown := set(options.rows) - set(ROWS):
         parser.error(f"no row {min(unknown)!r}; there is {', '.join(ROWS)}")
     isolated = isolate()
-    print("| Work | System | Time | A second | The first one's time over this |")
-    print("|---" * 5 + "|")
+    print("| Work | actorlite | Compared with | Its time | Ours over its |\n" + "|---" * 5 + "|")
     for name in options.rows or ROWS:
         title, workload, systems = ROWS[name]
         if "gloo" in name and not isolated:
@@ -261,11 +273,12 @@ def main():
             for system, times in found.items():
                 times.append(measure("helpers.py", "--measure", system, *workload.split()))
         medians = {system: statistics.median(times) for system, times in found.items()}
-        first = next(iter(medians.values()))
-        for system, median in medians.items():
-            cells = f"{median * 1e6:,.1f} µs", f"{1 / median:,.0f}", f"{first / median:.3g}"
-            print(f"| {title} | {system} | {' | '.join(cells)} |", flush=True)
-            title = ""
+        ours = medians.pop(next(iter(medians)))
+        left = f"{title} | {show(ours)}"
+        for system, median in medians.items() or [("", None)]:
+            right = f"{show(median)} | {ours / median:.2f}" if median else "|"
+            print(f"| {left} | {OTHERS.get(system, '')} | {right} |", flush=True)
+            left = "|"
 
 
 if __name__ == "__main__":

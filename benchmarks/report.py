@@ -1,4 +1,4 @@
-"""Turns run.py's results into JSON, two tables and a chart."""
+"""Turns run.py's results into JSON, tables and a chart."""
 
 import importlib.metadata
 import importlib.util
@@ -8,7 +8,7 @@ import os
 import platform
 import statistics
 
-from rows import BLOCKING, ROWS
+from rows import BLOCKING, EMPTY, ROWS, TABLES
 
 PEERS = {"ray": "Ray", "monarch": "Monarch", "xoscar": "xoscar"}
 BASELINES = {"pipes": "Pipes", "floor": "Floor"}
@@ -56,38 +56,52 @@ def verdicts(row, found):
         yield f"{ratio:.2f}x the time of {BASELINES[peer]} ({mark:g}x at most, {verdict})"
     if row.at_most:
         yield f"{row.show(row.at_most)}, {'met' if ours <= row.at_most else 'MISSED'}"
-    if not row.marks and (theirs := best(found, "best")):
-        yield f"{theirs[0] / ours:.1f}x the best"
 
 
 def table(head, lines):
-    return "".join(f"| {' | '.join(cells)} |\n" for cells in (head, ["---"] * len(head), *lines))
+    """Return a Markdown table, without the columns that are empty."""
+    used = [n for n in range(len(head)) if any(cells[n] for cells in lines)]
+    rows = (" | ".join(cells[n] for n in used) for cells in (head, ["---"] * len(head), *lines))
+    return "".join(f"| {row} |\n" for row in rows)
+
+
+def comparison(row, found):
+    """Yield a row's lines: ours with its defaults, and each peer at its best."""
+    others = []
+    for system in (*PEERS, *BASELINES):
+        figure, variant = best(found, system) or (None, "")
+        variant = variant.partition(":")[2] if system in PEERS else ""
+        others.append(row.show(figure) + f" ({variant})" * bool(variant) if figure else "")
+    ours = [middle(found[system]) for system in ("actorlite", BLOCKING) if system in found]
+    lines = [(row.title, ours, others)]
+    if EMPTY in found:
+        lines.append(("the same, with `al.empty`", [middle(found[EMPTY])], [""] * len(others)))
+    for title, figures, cells in lines:
+        lead = f"{theirs[0] / max(figures):.1f}x" if (theirs := best(found, "best")) else ""
+        yield [title, *[*map(row.show, figures), ""][:2], *cells, lead]
+
+
+def tails(row, found):
+    """Return a row's p99 and its first step, for us and for the peer that is best in it."""
+    peer = (best(found, "best") or (None, ""))[1]
+    cells = [
+        row.show(figure) if system and (figure := middle(found[system], key)) else ""
+        for key in ("p99", "cold")
+        for system in ("actorlite", peer)
+    ]
+    return [row.title, peer, *cells]
 
 
 def tables(results):
-    overview, details = [], []
-    for name, found in results.items():
-        row = ROWS[name]
-        cells = [row.show(middle(found["actorlite"]))]  # with its defaults, whatever else has run
-        cells.append(row.show(middle(found[BLOCKING])) if BLOCKING in found else "")
-        for system in (*PEERS, *BASELINES):
-            figure, variant = best(found, system) or (None, "")
-            cells.append(
-                f"{row.show(figure)} {variant.partition(':')[2]}".strip() if figure else ""
-            )
-        overview.append([row.title, *cells, "; ".join(verdicts(row, found))])
-        for system, rounds in found.items():
-            if isinstance(rounds, str):
-                details.append([row.title, system, f"not run: {rounds}", "", "", ""])
-            else:
-                figures = [middle(rounds, key) for key in ("median", "p99", "cold")]
-                shown = [row.show(figure) if figure else "" for figure in figures]
-                details.append([row.title, system, *shown, f"{middle(rounds, 'n'):,.0f}"])
-    systems = ["actorlite", "by result()", *PEERS.values(), *BASELINES.values()]
-    return (
-        table(["Work", *systems, "Against (mark)"], overview),
-        table(["Work", "System", "Median", "p99", "Cold", "Samples a run"], details),
-    )
+    systems = ["actorlite", "by `result()`", *PEERS.values(), *BASELINES.values()]
+    for title, rows in TABLES.items():
+        lines = [line for n in rows if n in results for line in comparison(rows[n], results[n])]
+        if lines:
+            yield table([title, *systems, "Our lead"], lines)
+    lines = [tails(ROWS[name], found) for name, found in results.items()]
+    head = ["Tails and first steps", "Best peer", "Our p99", "Its p99", "Our first", "Its first"]
+    if lines := [cells for cells in lines if any(cells[2:])]:
+        yield table(head, lines)
 
 
 def chart(results, path):
@@ -127,9 +141,11 @@ def write(results, folder):
     folder.mkdir(parents=True, exist_ok=True)
     whole = {"setting": setting(), "results": results}
     (folder / "results.json").write_text(json.dumps(whole, indent=2) + "\n")
-    overview, details = tables(results)
-    (folder / "results.md").write_text(f"{overview}\n{details}")
-    print(f"\n{details}\n{overview}")
+    (folder / "results.md").write_text(text := "\n".join(tables(results)))
+    print(f"\n{text}")
+    for name, found in results.items():
+        if marks := "; ".join(verdicts(ROWS[name], found)):
+            print(f"{name}: {marks}")
     if importlib.util.find_spec("matplotlib") is None:
         print("Skipping the chart: matplotlib is not installed (the bench extra has it).")
     elif any(best(found, "best") for found in results.values()):

@@ -5,6 +5,8 @@ A sync lasts from the driver's calls until all have returned. Each way is checke
 
 import argparse
 import asyncio
+import contextlib
+import importlib
 import statistics
 import sys
 import tempfile
@@ -14,8 +16,9 @@ from pathlib import Path
 import psutil
 
 import actorlite as al
-from harness import has_gpu, isolate
-from reshard_sides import Engine, Floor, Trainer
+import systems
+from harness import has_gpu, isolate, why_not
+from reshard_sides import Engine, Floor, RayEngine, RayTrainer, Trainer
 from weights import timed, with_peak_memory
 
 
@@ -46,9 +49,33 @@ def ms(seconds):
     return f"{seconds * 1e3:,.1f} ms"
 
 
-async def on_cpu():
-    print("| 324 MiB of fp32, 2 ranks to 2 | By | Warm | Against gathering |\n|---|---|---|---|")
-    async with al.start():
+class OnRay(Sync):
+    """Reshards by hand, through read-only views of Ray's store, which is Ray's quickest way."""
+
+    def __init__(self, ray):
+        self.ray, self.dtype = ray, None
+        self.trainers, self.engines = (
+            [ray.remote(cls).remote(rank) for rank in range(2)] for cls in (RayTrainer, RayEngine)
+        )
+        self.all(self.trainers, "allocate", "float32")
+
+    def all(self, actors, method, *arguments):
+        return self.ray.get([getattr(actor, method).remote(*arguments) for actor in actors])
+
+    async def __call__(self):
+        self.all(self.engines, "take", *(each.shards.remote(self.dtype) for each in self.trainers))
+
+    async def checked(self, seed):
+        self.all(self.trainers, "fill", seed)
+        await self()
+        if not all(self.all(self.engines, "holds", seed)):
+            raise SystemExit("wrong weights")
+
+
+async def on_cpu(has_ray):
+    print("| Work | actorlite | with `readers=` | by gathering | Ray | Floor |")
+    print("|---" * 6 + "|")
+    async with al.start(), contextlib.AsyncExitStack() as stack:
         quiet = al.options(logs="off")
         trainers, engines, floor = await asyncio.gather(
             quiet.spawn_group(Trainer, 2, "small"),
@@ -56,27 +83,30 @@ async def on_cpu():
             quiet.spawn(Floor, "small"),
         )
         await trainers.allocate("float32", dtensors=True)
-        for dtype in ("bfloat16", "float32"):
+        if has_ray:
+            await stack.enter_async_context(systems.make("ray:zero-copy", "").running())
+            on_ray = OnRay(importlib.import_module("ray"))
+        for dtype, short in (("bfloat16", "bf16"), ("float32", "fp32")):
             await engines.allocate(dtype)
             pair = trainers, engines
-            ways = {
-                "gathering, a snapshot": Sync(*pair, "gather", "slice_by_hand"),
-                "gathering, readers=": Sync(*pair, "gather", "slice_by_hand", readers=2),
-                "ranks=, a snapshot": Sync(*pair, "publish", "pull", dtype=dtype),
-                "ranks=, readers=": Sync(*pair, "publish", "pull", dtype=dtype, readers=2),
-            }
-            samples = {way: [] for way in ways}
-            for seed, sync in enumerate([*ways.values()] * 2):
+            ways = [
+                Sync(*pair, "publish", "pull", dtype=dtype),
+                Sync(*pair, "publish", "pull", dtype=dtype, readers=2),
+                Sync(*pair, "gather", "slice_by_hand"),
+                Sync(*pair, "gather", "slice_by_hand", readers=2),
+            ]
+            if has_ray:
+                on_ray.dtype, _ = dtype, on_ray.all(on_ray.engines, "allocate", dtype)
+                ways.append(on_ray)
+            for seed, sync in enumerate(ways * 2):
                 await sync.checked(seed)
-            for _ in range(9):
-                for way, sync in ways.items():
-                    samples[way].append(await timed(sync))
-            found = {way: statistics.median(seconds) for way, seconds in samples.items()}
-            found["the copies alone, on one core"] = await floor.run("float32", dtype, 2, 2)
-            gathering = min(seconds for way, seconds in found.items() if "gathering" in way)
-            for way, seconds in found.items():
-                row(f"to {dtype}", way, ms(seconds), f"{gathering / seconds:.1f}x")
-            for sync in ways.values():
+            rounds = [[await timed(sync) for sync in ways] for _ in range(15)]
+            snapshot, live, *others = map(statistics.median, zip(*rounds, strict=True))
+            ray = f"{ms(others[2])} (zero-copy)" if has_ray else ""
+            least = await floor.run("float32", dtype, 2, 2)
+            cells = ms(snapshot), ms(live), ms(min(others[:2])), ray, ms(least)
+            row(f"resharding 324 MiB, fp32 to {short}", *cells)
+            for sync in ways[:4]:
                 await sync.channel.close()
 
 
@@ -136,7 +166,7 @@ async def replicas():
         trainers = await al.options(host="h0").spawn_group(Trainer, 2, "small")
         engines = await al.options(host="h1").spawn_group(Engine, 4, "small")
         await trainers.allocate("float32"), await engines.allocate("float32", replica=True)
-        for title, readers in (("a snapshot", None), ("readers=", 4)):
+        for title, readers in (("a snapshot", None), ("`readers=`", 4)):
             sync = Sync(trainers, engines, "publish", "pull", readers=readers)
             for seed, which in enumerate(("first", "second", "third")):
                 seconds, nbytes = await sync.checked(seed, counted)
@@ -193,7 +223,7 @@ def planning():
 
 
 PARTS = {
-    "cpu": lambda: asyncio.run(on_cpu()),
+    "cpu": lambda: asyncio.run(on_cpu(not why_not("ray", isolated))),
     "gpu": lambda: asyncio.run(on_gpu()),
     "hosts": across_hosts,
     "planning": planning,
@@ -207,6 +237,6 @@ if __name__ == "__main__":
     if options.as_driver:
         asyncio.run(replicas())
     else:
-        isolate()
+        isolated = isolate()
         for part in options.parts:
             PARTS[part]()

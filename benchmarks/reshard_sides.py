@@ -2,6 +2,7 @@
 
 import time
 import zlib
+from types import SimpleNamespace
 
 import actorlite as al
 
@@ -28,10 +29,10 @@ def tensors(model):
 
 
 class Side:
-    def __init__(self, model):
+    def __init__(self, model, context=None):
         import torch
 
-        self.torch, self.tensors, self.context = torch, tensors(model), al.context()
+        self.torch, self.tensors, self.context = torch, tensors(model), context or al.context()
         self.rank, self.ranks = self.context.rank, self.context.world_size
 
     def whole(self, name, seed):
@@ -112,6 +113,31 @@ class Engine(Side):
     def slice_by_hand(self, channel, newer_than):
         for name, whole in channel.stream(newer_than=newer_than):
             self.target[name].tensor.copy_(self.slice_of(name, whole))
+
+
+class OnRay(Side):
+    def __init__(self, rank):
+        super().__init__("small", SimpleNamespace(rank=rank, world_size=2, device="cpu", gpus=()))
+
+
+class RayTrainer(OnRay, Trainer):
+    def shards(self, dtype):
+        """Cast into buffers that are kept, since fresh ones would each be faulted in."""
+        if (dtype := getattr(self.torch, dtype)) == self.torch.float32:
+            return self.rows
+        if not hasattr(self, "cast"):
+            self.cast = {name: rows.to(dtype) for name, rows in self.rows.items()}
+        return {name: self.cast[name].copy_(rows) for name, rows in self.rows.items()}
+
+
+class RayEngine(OnRay, Engine):
+    def take(self, *shards):
+        for name, shard in self.target.items():
+            if self.tensors[name][1] == 0:
+                shard.tensor.copy_(shards[self.rank][name])
+                continue
+            for rows, theirs in zip(shard.tensor.chunk(len(shards)), shards, strict=True):
+                rows.copy_(self.slice_of(name, theirs[name]))
 
 
 class Floor(Side):

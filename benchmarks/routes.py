@@ -57,41 +57,37 @@ class Side:
         return median_time(lambda: target.copy_(source), source.device.type)
 
 
-def row(title, route, seconds, floor, mark=None):
-    verdict = "" if mark is None else f"{mark:g}x, {'met' if seconds <= mark * floor else 'MISSED'}"
-    cells = title, route, f"{seconds * 1e3:.2f} ms", f"{floor * 1e3:.2f} ms"
-    print("|", " | ".join([*cells, f"{seconds / floor:.1f}x", verdict]), "|", flush=True)
+def row(title, route, seconds, floor):
+    cells = title, f"`{route}`", f"{seconds * 1e3:.2f} ms", f"{floor * 1e3:.2f} ms"
+    print("|", " | ".join([*cells, f"{seconds / floor:.1f}x"]), "|", flush=True)
 
 
-async def between_actors(title, nbytes, marks, producer, reader, device):
+async def between_actors(title, nbytes, routes, producer, reader, device):
     ref = al.by_ref(await producer.publish(nbytes))
     floor = await reader.copy(nbytes, device)
-    for route, mark in marks.items():
-        row(title, route, await reader.read(ref, nbytes, route), floor, mark)
+    for route in routes:
+        row(title, route, await reader.read(ref, nbytes, route), floor)
 
 
 async def on_the_host():
     sides = await asyncio.gather(al.spawn(Side), al.spawn(Side))
-    marks = dict.fromkeys(["shm", "nixl", "tcp"])
-    await between_actors("256 MiB, host to host", 256 * MIB, marks, *sides, "cpu")
+    await between_actors("256 MiB, host to host", 256 * MIB, ["shm", "nixl", "tcp"], *sides, "cpu")
 
 
 async def on_the_gpu():
-    third = al.options(gpus=1 / 3)
+    third, routes = al.options(gpus=1 / 3), ["cuda_ipc", "nixl"]
     producer, reader, expanding = await asyncio.gather(
         third.spawn(Side), third.spawn(Side), third.options(env=EXPANDABLE).spawn(Side)
     )
-    marks = {"cuda_ipc": 2.5, "nixl": 2.5}
-    await between_actors("1 GiB, GPU to GPU", GIB, marks, producer, reader, "cuda")
-    marks = dict.fromkeys(marks)
-    await between_actors("1 GiB, from expandable segments", GIB, marks, expanding, reader, "cuda")
-    await between_actors("1 GiB, to expandable segments", GIB, marks, producer, expanding, "cuda")
+    await between_actors("1 GiB, GPU to GPU", GIB, routes, producer, reader, "cuda")
+    await between_actors("1 GiB, from expandable segments", GIB, routes, expanding, reader, "cuda")
+    await between_actors("1 GiB, to expandable segments", GIB, routes, producer, expanding, "cuda")
     seconds = time_read(await producer.publish(GIB), GIB, "cpu", None)
-    row("1 GiB, GPU to the driver", "shm", seconds, await producer.copy(GIB, "cpu"), 4)
+    row("1 GiB, GPU to the driver", "shm", seconds, await producer.copy(GIB, "cpu"))
 
 
 async def main():
-    print("| Read | Route | Time | Bare copy | Ratio | Mark |\n|---|---|---|---|---|---|")
+    print("| Read | Route | Time | Bare copy | Ratio |\n|---|---|---|---|---|")
     async with al.start():
         await (on_the_gpu() if torch.cuda.device_count() else on_the_host())
 

@@ -40,7 +40,7 @@ MESSAGES = ("floor:sleep", "floor:spin")
 COPIES = ("floor", "floor:threads")
 EMPTY = "actorlite:empty"
 
-ROWS = {
+CALLS = {
     "four-envs": Row(
         "a step of four actors",
         ("step_envs", "4"),
@@ -87,8 +87,6 @@ ROWS = {
         {"ray": 10, "xoscar": 3},
         floors=MESSAGES,
     ),
-    "start-up": Row("script start to first reply", ("start_up",), ALL, {"ray": 8, "monarch": 1}),
-    "memory": Row("memory, driver and one actor", ("memory",), ALL, {"ray": 8}, "bytes"),
     "host-4k": Row(
         "4 KiB tensor",
         tensors(4 * KIB, "cpu"),
@@ -96,6 +94,8 @@ ROWS = {
         {"ray": 10, "xoscar": 3},
         floors=MESSAGES,
     ),
+}
+TENSORS = {
     "host-64m": Row(
         "64 MiB tensor",
         tensors(64 * MIB, "cpu"),
@@ -112,7 +112,7 @@ ROWS = {
         floors=COPIES,
     ),
     "host-empty": Row(
-        "64 MiB, filled in al.empty",
+        "64 MiB, filled in `al.empty`",
         tensors(64 * MIB, "cpu", 1, "empty"),
         ("ray:zero-copy",),
         {},
@@ -133,7 +133,7 @@ ROWS = {
         floors=COPIES,
     ),
     "host-live": Row(
-        "64 MiB, copy=False and into=",
+        "64 MiB, `copy=False` and `into=`",
         tensors(64 * MIB, "cpu", 1, "live"),
         IN_PLACE,
         {},
@@ -142,9 +142,15 @@ ROWS = {
     "job": Row(
         "a whole job's steps", ("job", "cpu"), (EMPTY, *RAY_ON_HOST[:2]), {"ray": 3}, "rate"
     ),
-    "streams": Row("1,000 streams, a third hanging up", ("streams",), RAY, {"ray": 20}, "rate", ()),
-    "one-stream": Row("one stream", ("one_stream",), RAY, {"ray": 20}, "rate", ()),
+}
+STARTS = {
+    "start-up": Row("script start to first reply", ("start_up",), ALL, {"ray": 8, "monarch": 1}),
+    "memory": Row("memory, driver and one actor", ("memory",), ALL, {"ray": 8}, "bytes"),
     "64-actors": Row("64 actors, to their first replies", ("many_actors", "64"), RAY, {"ray": 3}),
+    "one-stream": Row("one stream", ("one_stream",), RAY, {"ray": 20}, "rate", ()),
+    "streams": Row("1,000 streams, a third hanging up", ("streams",), RAY, {"ray": 20}, "rate", ()),
+}
+GPU = {
     "gpu-4k": Row(
         "4 KiB GPU tensor",
         tensors(4 * KIB, "cuda"),
@@ -162,7 +168,7 @@ ROWS = {
         within=("floor", 1.1),
     ),
     "gpu-live": Row(
-        "1 GiB GPU, copy=False and into=",
+        "1 GiB GPU, `copy=False` and `into=`",
         tensors(GIB, "cuda", 1, "live"),
         ON_GPU[1:],
         {},
@@ -170,7 +176,7 @@ ROWS = {
         within=("floor", 1.3),
     ),
     "gpu-empty": Row(
-        "1 GiB GPU, al.empty and al.view",
+        "1 GiB GPU, `al.empty` and `al.view`",
         tensors(GIB, "cuda", 1, "empty"),
         ON_GPU[1:],
         {"ray": 5},
@@ -189,3 +195,5 @@ ROWS = {
         at_most=0.1,
     ),
 }
+TABLES = {"Calls": CALLS, "Large tensors": TENSORS, "Starts and streams": STARTS, "On a GPU": GPU}
+ROWS = CALLS | TENSORS | STARTS | GPU
