@@ -28,6 +28,10 @@ def name_rank(error: BaseException, rank: int, size: int, call: str | None) -> N
         vars(error).setdefault("__notes__", []).append(f"On rank {rank} of {size}, in {call}().")
 
 
+def _has_died(slot: ResultSlot) -> bool:
+    return type(slot.error) is ActorDiedError and not slot.error._by_shutdown
+
+
 class _Values(Operation[list[T_co]]):
     """Gives some refs' values, once its future has the first slot to fail, or None."""
 
@@ -144,7 +148,7 @@ class GroupResults(_Values[T_co]):
     def _await_death(self) -> Future[ResultSlot | None]:
         if self._death is None:
             slots, io = (ref._slot for ref in self._refs), self._reader.links.io
-            self._death = until(slots, lambda slot: type(slot.error) is ActorDiedError)
+            self._death = until(slots, _has_died)
             io.call(io.loop.call_later, NEWS_SECONDS, self._death.offer, None)
         return self._death
 

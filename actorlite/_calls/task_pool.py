@@ -353,7 +353,9 @@ def _can_queue(task: Task) -> bool:
 
 
 def _shut_down() -> ActorDiedError:
-    return ActorDiedError(f"{SHUT_DOWN.event} while this task waited for a worker.")
+    error = ActorDiedError(f"{SHUT_DOWN.event} while this task waited for a worker.")
+    error._by_shutdown = True
+    return error
 
 
 class TaskPools:

@@ -205,4 +205,7 @@ parser.add_argument("--samples", type=int, default=8, help="answers to each ques
 parser.add_argument("--staleness", type=int, default=1, help="versions that a rollout may lag")
 parser.add_argument("--save-every", type=int, default=4, help="steps")
 parser.add_argument("--seed", type=int, default=0)
-asyncio.run(main(**vars(parser.parse_args())))
+arguments = parser.parse_args()
+if arguments.samples < 2 or arguments.save_every < 1 or arguments.staleness < 0:
+    parser.error("The least is 2 for --samples, 1 for --save-every, and 0 for --staleness.")
+asyncio.run(main(**vars(arguments)))

@@ -351,6 +351,7 @@ def test_calls_that_are_unfinished_at_shutdown_are_not_logged(tmp_path):
             members = [al.spawn_group(Sleeper, 2).result(), al.spawn(Sleeper).result()]
             pools = [al.Pool(members, max_in_flight=1, retries=n) for n in (0, 1)]
             calls = [pool.any.sleep() for pool in pools for _ in range(3)]
+            calls += [al.submit(time.sleep, 60) for _ in range(100)]
         print(len(calls))
     """
-    assert run_script(tmp_path, source) == "6\n"
+    assert run_script(tmp_path, source) == "106\n"

@@ -73,6 +73,18 @@ def test_the_sharded_layer_equals_the_unsharded_one(size, backend):
     assert re.search(rf"bundle {size} on .*\n{size} shards with ({backend})", done.stdout)
 
 
+def test_the_tables_that_a_benchmark_prints_replace_its_block(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    import publish
+
+    printed = "noise\n| A | B |\n|---|---|\n| 1 | \\1 |\n| C |\n| --- |\nmore noise\n| 3 |\n"
+    assert publish.tables_in(printed) == [[["A", "B"], ["1", "\\1"]], [["C"], ["3"]]]
+    block = "<!-- {}: x.py -->\n{}<!-- end -->\n"
+    (page := tmp_path / "page.md").write_text(block.format("a", "old") + block.format("a-b", ""))
+    publish.replace_block(page, "a", "\\1\n")
+    assert page.read_text() == block.format("a", "\n\\1\n\n") + block.format("a-b", "")
+
+
 def test_a_short_chaos_run_finds_no_fault():
     command = [sys.executable, ROOT / "benchmarks/chaos.py", "--kills=30", "--audit-every=15"]
     command += ["--hosts=1"] * bool(namespaces.why_not())
