@@ -28,6 +28,7 @@ from actorlite._calls.process import Process
 from actorlite._calls.streams import Stream, StreamBuffer
 from actorlite._calls.submit import Arguments
 from actorlite._calls.task_functions import Function
+from actorlite._cluster import exit_report
 from actorlite._core.future import Future, has_failed, rely_on_io_thread, settled, until
 from actorlite._core.lock import state_lock
 from actorlite._errors import ActorDiedError, CallTimeoutError
@@ -332,6 +333,8 @@ class TaskPool:
         if answer.error is None:
             self._workers[lease] = _Worker(self, lease, self._links.to(answer.value.peers[0]))
             self._dispatch()
+        elif str(answer.error).endswith(f"{exit_report.SHUT_DOWN}."):
+            self.fail_waiting(_shut_down())
         elif isinstance(answer.error, ActorDiedError) and self._failed_starts < _MOST_FALSE_STARTS:
             self.wake()
         elif not self._workers:
