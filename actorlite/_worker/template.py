@@ -39,6 +39,7 @@ def main(encoded_modules: bytes, requests_fd: int, lifeline: int) -> None:
     requests.send(b"!" + clean_text(problem)[-_LARGEST_REQUEST // 8 :].encode())
     if problem:
         os._exit(1)  # a thread that it has started might never end
+    __import__("actorlite", fromlist=["*"])  # every public name, which each fork would import
     gc.collect()
     gc.freeze()  # or each worker's collector would write to every page that it shares
     with requests:

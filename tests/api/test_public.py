@@ -101,3 +101,19 @@ def test_with_no_extra_it_works_and_names_what_is_missing(tmp_path):
     size, metrics, nixl = run_script(tmp_path, source).splitlines()
     assert size == "2000000" and "metrics extra: pip install prometheus-client" in metrics
     assert "nixl extra: pip install nixl" in nixl
+
+
+def test_an_actor_imports_only_the_names_that_it_uses(tmp_path):
+    source = """
+        import sys, actorlite as al
+
+        class Plain:
+            def has_queues(self):
+                al.context()
+                before = "actorlite._queues" in sys.modules
+                return before, al.Queue.__name__
+
+        with al.start():
+            print(*al.spawn(Plain).result().has_queues().result(), set(al.__all__) <= set(vars(al)))
+    """
+    assert run_script(tmp_path, source) == "False Queue True\n"

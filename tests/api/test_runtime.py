@@ -269,7 +269,7 @@ async def test_an_idle_runtime_does_not_wake_up(runtime):
 
 
 def test_the_public_names_are_exactly_those_listed():
-    assert sorted(name for name in vars(al) if not name.startswith("_")) == sorted(al.__all__)
+    assert sorted(name for name in dir(al) if not name.startswith("_")) == sorted(al.__all__)
 
 
 def test_it_runs_on_a_python_that_was_built_for_an_old_glibc(tmp_path):
