@@ -18,7 +18,7 @@ from actorlite._rpc.records import Gpu as Gpu
 from actorlite._rpc.records import Host as Host
 from actorlite._rpc.records import Load, ObjectRecord, StatusSnapshot
 
-VERSION = 9
+VERSION = 10
 RELEASE = "0.1.0"
 
 RefId = tuple[str, int]  # the owner, and a number unique in it: negative for a put
