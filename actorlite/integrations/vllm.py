@@ -5,6 +5,7 @@ import concurrent.futures
 import contextlib
 import os
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any, Unpack
 
 from vllm import envs
@@ -227,6 +228,10 @@ def _unlink_shared_memory() -> None:
         if buffer is not None and buffer.is_creator:
             buffer.shared_memory.unlink()
             buffer.is_creator = False
+        communicator = getattr(group(), "device_communicator", None)
+        if name := getattr(getattr(communicator, "dist_module", None), "group_name", None):
+            # On some CPUs, each rank has a segment for its collectives.
+            Path(f"/dev/shm/{name}_{group().rank_in_group}").unlink(missing_ok=True)
 
 
 def _uses_weights_as_loaded(model: Any) -> bool:

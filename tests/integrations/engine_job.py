@@ -1,8 +1,10 @@
 """Runs a tiny Llama under vLLM's own executor and under ours, and prints what each generates."""
 
 import json
+import os
 import sys
 import tempfile
+from pathlib import Path
 
 import torch
 import transformers
@@ -70,6 +72,9 @@ class Engine:
 
         return self.llm.collective_rpc(describe)
 
+    def instance(self):
+        return self.llm.collective_rpc(lambda _: os.environ.get("VLLM_DIST_IDENT"))[0]
+
     def shut_down(self):
         self.llm.llm_engine.engine_core.shutdown()
 
@@ -83,9 +88,11 @@ class Engine:
 
 def by_vllm_alone(folder):
     engine = al.spawn(Engine, folder).result()
-    tokens = engine.generate().result()
+    tokens, instance = engine.generate().result(), engine.instance().result()
     engine.shut_down().result()
     al.stop(engine).result()
+    for segment in Path("/dev/shm").glob(f"{instance}-*-cpushm_*"):
+        segment.unlink()  # its own executor's workers sometimes leave these
     return tokens
 
 
