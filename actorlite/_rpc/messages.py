@@ -18,7 +18,7 @@ from actorlite._rpc.records import Gpu as Gpu
 from actorlite._rpc.records import Host as Host
 from actorlite._rpc.records import Load, ObjectRecord, StatusSnapshot
 
-VERSION = 10
+VERSION = 11
 RELEASE = "0.1.0"
 
 RefId = tuple[str, int]  # the owner, and a number unique in it: negative for a put
@@ -241,7 +241,6 @@ class WantLockstep(_Message):
     """Tells the driver that the sender's group is to be in lockstep. The answer is `Ok`."""
 
     id: int
-    age: float  # seconds since the call that has made its process group arrived
 
 
 class HoldCalls(_Message):
@@ -253,6 +252,7 @@ class HoldCalls(_Message):
 class Held(_Message):
     id: int
     unordered: dict[str, int]  # by caller: the last ticket that it has dealt with by itself
+    age: float  # if it has sent `WantLockstep`: seconds since the call that led to that arrived
 
 
 class BeginLockstep(_Message):

@@ -67,6 +67,7 @@ class Lockstep:
         rank = boot.assignment.rank
         assert rank is not None
         self.is_on = False  # no further call is freed before `_begun`
+        self._due_since = 0.0  # when the call came that has made its process group
         self._links = links = process.links
         self._objects = process.objects
         self._loop = asyncio.get_running_loop()
@@ -105,13 +106,13 @@ class Lockstep:
         if self.is_on or not (self._is_wanted or _has_process_group()):
             return None
         self.is_on, links = True, self._links
-        age = 0 if after is None else monotonic() - after.arrived
-        return links.to(links.driver).ask(messages.WantLockstep(links.next_id(), age))
+        self._due_since = monotonic() if after is None else after.arrived
+        return links.to(links.driver).ask(messages.WantLockstep(links.next_id()))
 
     def _on_hold(self, link: Link, hold: messages.HoldCalls) -> None:
         self.is_on = True  # first: whoever frees a call notes it, and then looks at this
         unordered = Counter(self._freed.copy()) | Counter(self._refused.copy())
-        link.send(messages.Held(hold.id, dict(unordered)))
+        link.send(messages.Held(hold.id, dict(unordered), monotonic() - self._due_since))
 
     def _on_begin(self, link: Link, begin: messages.BeginLockstep) -> None:
         with state_lock:

@@ -13,6 +13,7 @@ import pytest
 
 import actorlite as al
 from actorlite._calls import submit
+from actorlite._calls.process import Process
 from actorlite._worker.ordered_sender import MOST_UNREAD, MOST_UNREAD_BYTES
 from cast import LARGE, Worker
 from support import eventually, freeze, has_noted, offline, script
@@ -323,18 +324,23 @@ async def test_a_skipped_call_ends_no_other_calls_turn(runtime):
     assert steps == ["began", "ended"] * 120
 
 
-async def test_a_rank_that_has_restarted_alone_as_the_process_group_was_made_restarts_all(runtime):
+@pytest.mark.parametrize("stall", [0, 0.5], ids=["prompt driver", "busy driver"])
+async def test_a_rank_that_has_restarted_alone_as_the_process_group_was_made_restarts_all(
+    runtime, tmp_path, stall
+):
     def join(self):
         sys.modules["torch.distributed"] = types.SimpleNamespace(is_initialized=lambda: True)
-        return os._exit(1) if al.context().rank else self.kept[0].after("crashed").result()
+        if al.context().rank:
+            self.block(tmp_path / "second", tmp_path / "first")  # the rendezvous
+            os._exit(1)
+        self.block(tmp_path / "first", tmp_path / "go")
 
-    witness = await al.spawn(Worker)
-    group = await al.options(max_restarts=1).spawn_group(Rank, 2, witness)
+    group = await al.options(max_restarts=1).spawn_group(Rank, 2)
     joining = al.call(group, join)
     with pytest.raises(al.ActorDiedError):
         await joining[1]
     assert await group[1].about("restarts") == [1]
-    await witness.open("crashed")
+    Process.current.links.io.call(lambda: (tmp_path / "go").touch() or time.sleep(stall))
     await asyncio.gather(joining[0], return_exceptions=True)
 
     async def has_restarted():
@@ -344,6 +350,21 @@ async def test_a_rank_that_has_restarted_alone_as_the_process_group_was_made_res
     await eventually(has_restarted)
     await drive(None, group, "a", rounds=5)
     await one_log(group)
+
+
+async def test_a_process_group_that_is_made_right_after_a_restart_is_kept(runtime):
+    def join(self):
+        sys.modules["torch.distributed"] = types.SimpleNamespace(is_initialized=lambda: True)
+
+    group = await al.options(max_restarts=1).spawn_group(Rank, 2)
+    await group.notes()
+    with pytest.raises(al.ActorDiedError):
+        await group[1].crash()
+    assert await group[1].about("restarts") == [1]
+    await al.call(group, join)
+    await drive(None, group, "a", rounds=5)
+    await one_log(group)
+    assert await group.about("restarts") == [[0], [1]]
 
 
 async def test_with_threads_a_lost_argument_stops_all_ranks_and_a_call_to_itself_fails(runtime):

@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import logging
 import math
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -110,7 +111,7 @@ class ActorRecord:
         self.incarnation: Incarnation | None = None  # the latest
         self.actor: Actor | None = None  # once it has said that it is ready
         self.shortage: str | None = None  # why it is waiting for a host to join
-        self.exited_at = -math.inf  # its last process, by the loop's clock
+        self.exited_at = -math.inf  # its last process, by the monotonic clock
         self.changed = Future[None]()  # replaced when anything above is
         self.gone = Future[None]()
         self._table = table
@@ -213,7 +214,7 @@ class ActorRecord:
         await exit
         facts = Cause(f"was lost with its host: {agent.reason}") if exit.error else exit.value.cause
         self.state.exited(who, facts, anyio.current_time() - began)
-        self.exited_at, self._group_restart = anyio.current_time(), self.gang.on_exit(self)
+        self.exited_at, self._group_restart = time.monotonic(), self.gang.on_exit(self)
         if peer != self.assignment.actor:
             del self._table.records[peer]
         orphans = self._table.processes.announce_exit(peer, self.state.cause, self.assignment.name)
@@ -344,14 +345,9 @@ class Gang(Workload):
             return Cause(f"was killed, as its group cannot restart without {self._missing}"), True
         return None if self.restart is None else (self.restart.cause, False)
 
-    def enter_lockstep(self, since: float) -> None:
-        """Note that a rank has made a process group, in a call that came at that time.
-
-        If a rank has been restarted alone since then, it is in no process group, and all restart.
-        """
-        alone = [r for r in self.records if r.exited_at > since and r.state.will_restart]
-        is_new, self.in_lockstep = not self.in_lockstep, True
-        if is_new and alone and self._missing is None:
+    def restart_for(self, alone: list[ActorRecord]) -> None:
+        """Restart every rank, as these have been restarted alone and are in no process group."""
+        if self.restart is None and self._missing is None:
             name = alone[0].assignment.name
             self._begin_restart(Cause(f"was killed to restart its group, as {name} had crashed"))
             for record in alone:

@@ -2,13 +2,13 @@
 
 import logging
 import signal
-from collections import Counter
 from collections.abc import Callable
 
 import anyio
 
 from actorlite._cluster import exit_report
 from actorlite._cluster.control.actors import ActorRecord, ActorTable, Gang, Incarnation, Init
+from actorlite._cluster.control.lockstep_entry import LockstepEntry
 from actorlite._cluster.control.process_table import ProcessTable
 from actorlite._cluster.control.scheduler import Scheduler
 from actorlite._cluster.control.task_workers import TaskWorkers
@@ -51,7 +51,7 @@ class Supervisor:
             messages.Ready: self._on_ready,
             messages.Stop: self._on_stop,
             messages.Terminated: self._on_terminated,
-            messages.WantLockstep: self._on_want_lockstep,
+            messages.WantLockstep: LockstepEntry(self._records, links, self.tasks).on_want,
             messages.LocateRanks: self.tasks.answering(self._locate_ranks),
             messages.AskHosts: self.tasks.answering(self._list_hosts),
             messages.Lookup: self.tasks.answering(self._look_up),
@@ -85,33 +85,6 @@ class Supervisor:
                 record.gang.owner = None
             record.on_ready(link.peer, ready.actor)
         link.send(messages.Ok(ready.id))
-
-    def _on_want_lockstep(self, link: Link, want: messages.WantLockstep) -> None:
-        if (record := self._records.get(link.peer)) is not None:
-            gang = record.gang
-            gang.enter_lockstep(since=self.links.io.loop.time() - want.age)
-            if not gang.is_told and gang.restart is None:
-                gang.is_told = True
-                self.tasks.start(self._begin_lockstep, list(gang.records))
-        link.send(messages.Ok(want.id))
-
-    async def _begin_lockstep(self, records: list[ActorRecord]) -> None:
-        """Have the ranks agree on the first call of each caller's that is to be put in order."""
-        links, unordered, ranks = self.links, Counter[str](), list[Link]()
-        for record in records:
-            while record.process is None and not (record.gone.done or record.gang.restart):
-                await record.changed
-            if record.gang.restart is not None or record.incarnation is None:
-                return
-            ranks.append(links.to(record.incarnation.peer))
-        holds = [rank.ask(messages.HoldCalls(links.next_id())) for rank in ranks]
-        for hold in holds:
-            await hold
-            unordered |= Counter({} if hold.error else hold.value.unordered)
-        begin = messages.BeginLockstep(links.next_id(), [r.peer for r in ranks], dict(unordered))
-        await ranks[0].ask(begin)  # the leader must know the others before they vote
-        for rank in ranks[1:]:
-            rank.ask(begin)
 
     def _on_stop(self, link: Link, stop: messages.Stop) -> None:
         record = self._records.get(stop.actor)
