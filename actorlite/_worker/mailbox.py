@@ -36,7 +36,7 @@ from actorlite._worker.runner import Runner
 
 _STRAGGLERS = 1.0  # seconds that a stop waits for calls that other processes have already made
 _FEW = 8  # loans, which are all looked at after each message
-_RUN = 16  # calls that a leader decides at once
+_RUN = 64  # calls that a leader decides at once
 _MOST_LOOKED_AT = 2048  # jobs, each time that the first of them has to wait for its turn
 _READ_BY_THE_LOOP: tuple[type, ...] = (
     messages.Credit,
@@ -73,6 +73,7 @@ class Mailbox:
         self._unanswered = process.objects.self_waits.calls
         self._jobs: dict[RefId, Job] = {}  # whoever reads a call adds it; the loop removes it
         self._arrived = deque[Job]()  # in order, whichever thread has read them
+        self._waits_up_to: RefId | None = None  # the last of those that `_must_all_wait` has passed
         self._max_pending = boot.max_pending
         self._nbytes = 0  # of their arguments
         self._stopping = False  # this and the next two are written by the I/O thread
@@ -305,10 +306,16 @@ class Mailbox:
 
     def _must_all_wait(self, first: Job) -> bool:
         """Return whether every job that has arrived would only queue behind this one."""
-        lane, behind = first.lane, self._arrived
-        if len(behind) > _MOST_LOOKED_AT:
+        if len(self._arrived) > _MOST_LOOKED_AT:
             return False
-        return not [j for j in behind.copy() if j.lane != lane or j.call.urgent or j.withdrawn]
+        lane, behind = first.lane, self._arrived.copy()
+        for job in reversed(behind):
+            if job.id == self._waits_up_to:
+                break
+            if job.lane != lane or job.call.urgent or job.withdrawn:
+                return False
+        self._waits_up_to = behind[-1].id
+        return True
 
     def _linger(self, job: Job) -> bool:
         """Leave the newest job where it was until its lent values come, as a lane needs a task."""
@@ -399,7 +406,7 @@ class Mailbox:
             await self.lockstep.await_turn(job)
 
     def _cancel(self, job: Job) -> None:
-        lane = self._lanes.get(job.lane)
+        lane, self._waits_up_to = self._lanes.get(job.lane), None
         if job.id not in self._jobs:
             assert job.withdrawn is not None
             job.withdrawn.offer(None)
