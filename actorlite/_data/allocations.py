@@ -73,7 +73,7 @@ class AllocationTable:
         self._pool = pool
         self._by_key: dict[Key, Allocation] = {}
         self._idle: dict[Key, _Idle] = {}
-        self._polling = False  # the I/O thread's
+        self._polling = False  # only the I/O thread changes it
 
     def acquire(self, key: Key, user: object) -> Allocation:
         """Return the allocation, which stays until `user` releases it."""
@@ -109,7 +109,7 @@ class AllocationTable:
         idle = {key: self._idle.pop(key) for key in keys if key in self._idle}
         tensors.clear()  # with none listed, so that a storage that goes now calls nothing off
         self._idle |= idle
-        if idle:
+        if idle and not self._polling:
             self._io.call(self._start_polling)
         return unused + self._take(key for key, each in idle.items() if each.has_moved())
 

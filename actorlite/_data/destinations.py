@@ -52,6 +52,10 @@ class Destination:
         """Check the source, before anything is written, and say what is wanted of it."""
         raise NotImplementedError
 
+    def only_queues(self, may_allocate: bool) -> bool:
+        """Return whether its plan for a GPU is quick to make, and leaves nothing to `finish`."""
+        return False
+
     def plan(self, view: Viewer) -> CopyPlan:
         """Allocate what is to be filled, and return the copies that fill it."""
         raise NotImplementedError
@@ -104,6 +108,9 @@ class NewTensors(Destination):
             if chunk[2]:
                 buffers.add(chunk[3])
         return wanted
+
+    def only_queues(self, may_allocate: bool) -> bool:
+        return may_allocate
 
     def arrives_as(self, layout: Layout) -> Layout:
         return tensors.moved(layout, self._devices.gpu_for(layout, self._same_process))

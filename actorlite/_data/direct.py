@@ -7,38 +7,26 @@ left to a transfer, which also maps the memory for the next read, and explains a
 
 import enum
 import functools
-import os
-import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from actorlite import _errors
 from actorlite._core import timeline
-from actorlite._data import descriptors
-from actorlite._data.descriptors import Descriptor
+from actorlite._data import descriptors, mapped
 from actorlite._data.destinations import LARGEST_COPIED, Devices
 from actorlite._data.engine import TransferEngine
-from actorlite._data.pins import PeerPins
-from actorlite._data.producer import Producer
-from actorlite._data.queued_reads import end_after
-from actorlite._data.transfer_state import NoRouteLeft
+from actorlite._data.mapped import MappedObject
+from actorlite._data.queued_reads import LARGEST_QUEUED, end_after, give_up
 from actorlite._refs.ref import Packed
 from actorlite._rpc.messages import Lease
 from actorlite_transports.arrays import tensors
 from actorlite_transports.arrays.streams import Streams
-from actorlite_transports.interface import Pair
 from actorlite_transports.memory import cuda
 from actorlite_transports.memory.batch import FEWEST_FOR_A_KERNEL
 from actorlite_transports.memory.layout import Layout
-from actorlite_transports.memory.region import Region, copy_on_host
+from actorlite_transports.memory.region import copy_on_host
 
-# The waiter may be an event loop. A GPU's copy is only queued, but its allocation can take a while.
-LARGEST_ON_HOST = LARGEST_COPIED
-LARGEST_ON_GPU = 2 << 30
 MOST_TENSORS = 512
-
-# An idle waiter gives a producer's GPU this long to finish a snapshot, and more for each byte.
-_GPU_SECONDS, _GPU_BYTES_A_SECOND, _LONGEST_WAIT = 500e-6, 1e12, 3e-3
 
 _Part = tuple[int, Layout, int]  # a tensor's index, its layout, and its offset in its buffer
 
@@ -61,12 +49,7 @@ class _Parts(NamedTuple):
 
 
 class DirectRead(NamedTuple):
-    engine: TransferEngine
-    producer: Producer
-    pins: PeerPins
-    number: int
-    route: str
-    buffers: list[tuple[Region, int]]  # each one's mapping, and its offset there
+    stored: MappedObject
     parts: _Parts
     how: How
 
@@ -74,11 +57,7 @@ class DirectRead(NamedTuple):
 def plan(engine: TransferEngine, packed: Packed, devices: Devices, how: How) -> DirectRead | None:
     """Return a way to read a value's stored tensors, or None if that takes a transfer."""
     assert packed.stored is not None
-    peer, number = packed.stored
-    producer = engine.producers.get(peer)
-    if producer is None or (pins := producer.opened_pins) is None or producer.link.lost:
-        return None
-    if not (packed.pickle and packed.descriptor):
+    if not (packed.pickle and packed.descriptor and mapped.can_pin(engine, packed.stored)):
         return None
     descriptor = descriptors.decode(packed.descriptor)
     if descriptor.live or not descriptor.buffers:
@@ -88,9 +67,8 @@ def plan(engine: TransferEngine, packed: Packed, devices: Devices, how: How) -> 
         return None
     if parts.mapped and how is How.COPY_OR_MAP and engine.holds.prefers_copies:
         return None
-    if (mapped := _mapped(engine, producer, descriptor, parts.gpu)) is None:
-        return None
-    return DirectRead(engine, producer, pins, number, *mapped, parts, how)
+    stored = mapped.find(engine, packed.stored, descriptor, parts.gpu)
+    return None if stored is None else DirectRead(stored, parts, how)
 
 
 def run(read: DirectRead, streams: Streams, is_idle: bool) -> dict[int, Any] | None:
@@ -101,10 +79,11 @@ def run(read: DirectRead, streams: Streams, is_idle: bool) -> dict[int, Any] | N
     began = timeline.on and timeline.now()
     found = _view(read, is_idle) if read.how is How.VIEW else _copy_and_map(read, streams, is_idle)
     if found is not None:
-        read.engine.count(((read.route, read.parts.nbytes),))
+        stored, nbytes = read.stored, read.parts.nbytes
+        stored.engine.count(((stored.route, nbytes),))
         if began:
-            peer = read.producer.link.peer
-            timeline.add("transfer", read.route, began, bytes=read.parts.nbytes, source=peer)
+            peer = stored.producer.link.peer
+            timeline.add("transfer", stored.route, began, bytes=nbytes, source=peer)
     return found
 
 
@@ -128,7 +107,7 @@ def _parts_of(table: bytes, gpu: str | None, devices: Devices, how: How) -> _Par
     maps = how is How.COPY_OR_MAP and gpu is None and sum(large) > LARGEST_COPIED
     mapped_from = 1 if how is How.VIEW else tensors.POOLED_FROM if maps else sum(sizes) + 1
     copied = [size for size in sizes if size < mapped_from]
-    most = LARGEST_ON_HOST if gpu is None else LARGEST_ON_GPU
+    most = LARGEST_COPIED if gpu is None else LARGEST_QUEUED  # the waiter may be an event loop
     if len(copied) >= (1 if how is How.VIEW else FEWEST_FOR_A_KERNEL) or sum(copied) > most:
         return None
     parts = _Parts({}, {}, sum(sizes), target)
@@ -138,53 +117,22 @@ def _parts_of(table: bytes, gpu: str | None, devices: Devices, how: How) -> _Par
     return parts if parts.nbytes else None
 
 
-def _mapped(
-    engine: TransferEngine, producer: Producer, descriptor: Descriptor, gpu: str | None
-) -> tuple[str, list[tuple[Region, int]]] | None:
-    """Return the route and each buffer's mapping, if all are on one device and mapped for `gpu`."""
-    source = descriptor.buffers[0].gpu
-    pair = Pair(descriptor.place, engine.reader.place, False, source, gpu, True, True)
-    try:
-        route = producer.route(pair, None)
-    except NoRouteLeft:
-        return None
-    mappings, buffers = engine.transports[route.name].mappings(producer.link.peer, gpu), []
-    for buffer in descriptor.buffers:
-        if buffer.gpu != source or (region := mappings.get(buffer.region)) is None:
-            return None
-        buffers.append((region, buffer.offset))
-    return None if route.staged or route.lands_on != gpu else (route.name, buffers)
-
-
-def _pin(read: DirectRead, position: int, is_idle: bool) -> bool:
-    pins, number, credit = read.pins, read.number, read.engine.spin_credit
-    if pins.pin(number, position):
-        return True
-    if not is_idle or read.buffers[0][0].gpu is None or not credit.allows():
-        return False
-    seconds = min(_GPU_SECONDS + read.parts.nbytes / _GPU_BYTES_A_SECOND, _LONGEST_WAIT)
-    deadline = time.monotonic() + seconds
-    while not pins.is_listed(number) and time.monotonic() < deadline:
-        os.sched_yield()
-    credit.record(is_pinned := pins.pin(number, position))
-    return is_pinned
-
-
 def _view(read: DirectRead, is_idle: bool) -> dict[int, Any] | None:
     """Make views under a pin, which a lease replaces as soon as the producer has granted it."""
-    engine, link, pins = read.engine, read.producer.link, read.pins
-    lease, position = link.next_id(), pins.choose(read.number)
+    engine, producer, pins, number, _, buffers = read.stored
+    link = producer.link
+    lease, position = link.next_id(), pins.choose(number)
     unpin = functools.partial(pins.unpin, position)
     views, found = engine.views.under(link, lease, then=unpin), {}
     for buffer, parts in read.parts.mapped.items():
-        region, start = read.buffers[buffer]
+        region, start = buffers[buffer]
         for index, layout, offset in parts:
             views.keep(region, layout.nbytes)
             address = region.address + start + offset
             found[index] = tensors.over(layout, address, views, writable=False).tensor
-    if not _pin(read, position, is_idle):
+    if not read.stored.pin(position, read.parts.nbytes, is_idle):
         return None
-    message = Lease(link.next_id(), lease, read.number, engine.reader.name, True, False, [], True)
+    message = Lease(link.next_id(), lease, number, engine.reader.name, True, False, [], True)
     request = link.ask(message)
     request.subscribe(lambda: request.error or unpin())
     return found
@@ -192,12 +140,13 @@ def _view(read: DirectRead, is_idle: bool) -> dict[int, Any] | None:
 
 def _copy_and_map(read: DirectRead, streams: Streams, is_idle: bool) -> dict[int, Any] | None:
     """Read under a pin, which outlasts a GPU's copies."""
-    engine, pins, gpu = read.engine, read.pins, read.buffers[0][0].gpu
+    engine, _, pins, number, _, buffers = read.stored
+    gpu = buffers[0][0].gpu
     found: dict[int, Any] = {}
     moves = []
     try:
         for buffer, parts in read.parts.copied.items():
-            region, start = read.buffers[buffer]
+            region, start = buffers[buffer]
             for index, layout, offset in parts:
                 _, address, found[index] = tensors.allocate(layout, streams, engine.arena)
                 moves.append((address, region.address + start + offset, layout.nbytes))
@@ -205,10 +154,10 @@ def _copy_and_map(read: DirectRead, streams: Streams, is_idle: bool) -> dict[int
         if not (isinstance(error, ImportError) or _errors.is_out_of_memory(error)):
             raise
         return None
-    position, keep = pins.choose(read.number), (read.buffers, found)
+    position, keep = pins.choose(number), (buffers, found)
     stream = 0 if gpu is None else tensors.stream_handle(layout, streams)
     try:
-        if not _pin(read, position, is_idle):
+        if not read.stored.pin(position, read.parts.nbytes, is_idle):
             return None
         if gpu is None:
             is_whole = all(_map(read, *entry, found) for entry in read.parts.mapped.items())
@@ -223,25 +172,17 @@ def _copy_and_map(read: DirectRead, streams: Streams, is_idle: bool) -> dict[int
             engine.queued.add(fence, unpin, keep)
         return found
     except BaseException:  # as after Ctrl-C, at any step; to unpin twice is harmless
-        engine.io.call(engine.background.submit, _give_up, pins, position, gpu, stream, keep)
+        engine.io.call(engine.background.submit, give_up, pins, position, gpu, stream, keep)
         raise
 
 
 def _map(read: DirectRead, buffer: int, parts: Sequence[_Part], found: dict[int, Any]) -> bool:
     """Add a buffer's tensors to `found`, copy-on-write. Return whether all of them could be."""
-    region, start = read.buffers[buffer]
+    region, start = read.stored.buffers[buffer]
     ranges = [(start + offset, start + offset + layout.nbytes) for _, layout, offset in parts]
-    places = read.engine.holds.take(region, ranges)
+    places = read.stored.engine.holds.take(region, ranges)
     for (index, layout, _), place in zip(parts, places, strict=False):
         if place is None:
             return False
         found[index] = tensors.over(layout, *place).tensor
     return bool(places)
-
-
-def _give_up(pins: PeerPins, position: int, gpu: str | None, stream: int, keep: object) -> None:
-    try:
-        if gpu is not None:
-            cuda.Fence(gpu, stream).wait()
-    finally:
-        pins.unpin(position)

@@ -12,7 +12,7 @@ from actorlite._data import descriptors
 from actorlite._data.copier import Moved
 from actorlite._data.destinations import Destination
 from actorlite._data.holds import Holds
-from actorlite._data.producer import Producer, ReaderCapabilities
+from actorlite._data.producer import Producer, ReaderCapabilities, take_ok
 from actorlite._data.queued_reads import QueuedReads
 from actorlite._data.transfer import Source, Transfer
 from actorlite._data.transfer_state import NoRouteLeft
@@ -20,7 +20,7 @@ from actorlite._data.views import Views
 from actorlite._errors import RouteRefused
 from actorlite._rpc.dispatch import LinkTable
 from actorlite._rpc.liveness import LivenessCheck
-from actorlite._rpc.messages import RefId
+from actorlite._rpc.messages import Ok, RefId
 from actorlite._rpc.waiting import SpinCredit
 from actorlite_transports.interface import Pair, Transport
 from actorlite_transports.memory.arena import Arena
@@ -49,6 +49,8 @@ class TransferEngine:
         self.arena = arena  # that host tensors land in
         self.background = ThreadPool("gpu", most=32)  # for waits that no reader is waiting on
         self.spin_credit = SpinCredit()  # for snapshots that a producer's GPU is still writing
+        self.copy_credit = SpinCredit()  # for copies of live tensors, and their producers' answers
+        self.waiter = links.waiter
         self.queued = QueuedReads(links.io, self.background)
         self.holds = Holds()
         self.views = Views(links.io, self.background)
@@ -64,6 +66,7 @@ class TransferEngine:
         self._received = Counter[str]()
         self._logged: set[str] = set()
         links.on_exit.append(self._forget)
+        links.poller.add_takers({Ok: partial(take_ok, links.poller.settled)})
 
     def create(self, source: Source, destination: Destination) -> Transfer:
         """Return a transfer that does nothing until it is given to `start`."""

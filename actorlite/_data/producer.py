@@ -4,6 +4,7 @@ import threading
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from actorlite._core.future import Future
 from actorlite._core.threads import ThreadPool
 from actorlite._data.copier import Leg
 from actorlite._data.descriptors import Descriptor
@@ -11,9 +12,10 @@ from actorlite._data.destinations import Wanted
 from actorlite._data.pins import PeerPins
 from actorlite._data.transfer_state import NoRouteLeft
 from actorlite._errors import ObjectLostError, RouteRefused
+from actorlite._rpc.buffers import ReceiveBuffer
 from actorlite._rpc.link import Link, Request
 from actorlite._rpc.liveness import LivenessCheck
-from actorlite._rpc.messages import Cause
+from actorlite._rpc.messages import Cause, Ok
 from actorlite_transports import registry
 from actorlite_transports.errors import Unavailable, is_shortage
 from actorlite_transports.interface import Pair, Place
@@ -45,6 +47,18 @@ class _StoreRequest(Request[Any]):
 
     def lose(self, cause: Cause) -> None:
         self.fail(lost_with(cause))
+
+
+def take_ok(settled: list[Future[Any]], link: Link, ok: Ok, buffer: ReceiveBuffer) -> bool:
+    """Take a producer's `Ok` on a waiting thread, by the rules of `_rpc/poller.py`."""
+    request = link.requests.get(ok.id)
+    if type(request) is not _StoreRequest or not buffer.consume():
+        return False
+    if ok.id in link.requests:  # or else it has just been given up
+        del link.requests[ok.id]
+        request.value, request.done = ok, True
+        settled += (request,)
+    return True
 
 
 class Producer:

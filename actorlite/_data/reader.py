@@ -9,13 +9,15 @@ from functools import partial
 from typing import Any, TypeVar, cast
 
 from actorlite._core import timeline
-from actorlite._core.future import Future, rely_on_io_thread
+from actorlite._core.future import Future, rely_on_io_thread, this_thread
+from actorlite._core.lock import holds_state_lock
 from actorlite._core.operation import Operation, Steps, stopping
 from actorlite._core.threads import ThreadPool
 from actorlite._core.tracebacks import without_frames
-from actorlite._data import direct
+from actorlite._data import direct, eager
 from actorlite._data.destinations import Devices
 from actorlite._data.direct import How
+from actorlite._data.eager import EagerRead
 from actorlite._data.engine import TransferEngine
 from actorlite._data.transfer import CANCELLED, Source, Transfer
 from actorlite._data.value_destinations import ReadOptions, ValueInPlace, ValueTensors
@@ -221,7 +223,7 @@ class _Delivery:
         self._reader = reader
         self._ref: Ref[Any] | None = ref  # keeps the object stored until it has been read
         self._options = options
-        self._transfer: Transfer | None = None
+        self._transfer: Transfer | EagerRead | None = None
         self._cancelled = False
 
     def start(self) -> None:
@@ -229,7 +231,11 @@ class _Delivery:
         reader, slot, (owner, number) = self._reader, self._ref._slot, self._ref._id
         if not slot.done and number < 0:  # a put: its owner has the value, and only has to say so
             reader.liveness.watch(reader.links.to(owner), self.landed, self._give_up)
-        slot.subscribe(self._on_outcome)
+        if slot.done:  # only an actor has calls, and Ctrl-C does not reach its threads
+            is_actor = bool(reader.self_waits.calls) and this_thread.may_block
+            self._on_outcome(is_eager=is_actor and not holds_state_lock())
+        else:
+            slot.subscribe(self._on_outcome)
 
     def cancel(self) -> Future[None]:
         """Stop it. The future is settled once nothing more will be written."""
@@ -245,7 +251,7 @@ class _Delivery:
             self.landed.fail(error)
             self._finished.settle(None)
 
-    def _on_outcome(self) -> None:
+    def _on_outcome(self, is_eager: bool = False) -> None:
         assert self._ref is not None
         slot, options = self._ref._slot, self._options
         if slot.error is not None:  # the choices were about the value, not about an exception
@@ -255,9 +261,9 @@ class _Delivery:
             self.landed.settle(None)
             self._finished.settle(None)
         else:
-            self._transfer_for(slot.value, None)
+            self._transfer_for(slot.value, None, is_eager and bool(slot.value.pickle))
 
-    def _transfer_for(self, packed: Packed, pickle: Any) -> None:
+    def _transfer_for(self, packed: Packed, pickle: Any, is_eager: bool = False) -> None:
         engine, options, me = self._reader.engine, self._options, self._reader.links.me
         source = Source(packed.stored or (me, 0), packed.descriptor, options.forced, self._ref)
         if packed.stored is None:  # all of its tensors are inline
@@ -270,6 +276,11 @@ class _Delivery:
             destination = ValueTensors(
                 packed, options, source.stored[0] == me, engine.arena, pickle
             )
+        is_idle = len(self._reader.self_waits.calls) == 1
+        if is_eager and (read := eager.start(engine, source, destination, is_idle)):
+            self._transfer = read
+            read.landed.subscribe(partial(self._on_landed, read, destination, None))
+            return
         transfer = engine.create(source, destination)
         transfer.landed.subscribe(
             partial(self._on_landed, transfer, destination, None if is_last else packed)
@@ -280,7 +291,10 @@ class _Delivery:
         engine.start(transfer)
 
     def _on_landed(
-        self, transfer: Transfer, destination: ValueTensors | ValueInPlace, more: Packed | None
+        self,
+        transfer: Transfer | EagerRead,
+        destination: ValueTensors | ValueInPlace,
+        more: Packed | None,
     ) -> None:
         if (error := transfer.landed.error) is None and more is not None:
             assert isinstance(destination, ValueTensors)

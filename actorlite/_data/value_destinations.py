@@ -135,6 +135,10 @@ class ValueInPlace(InPlace):
         self.overlaps, self._plan, self._chunks = plan(descriptor.tensors, pairs)
         return self._plan.nbytes
 
+    def only_queues(self, may_allocate: bool) -> bool:
+        is_stored = all(each.index is not None for each in self.match.placeholders)
+        return is_stored and all(target.layout.gpu for target in self._targets)
+
     def plan(self, view: Viewer) -> CopyPlan:
         for target, path, tensor in zip(self._targets, self.names, self.tensors, strict=True):
             library = libraries.BY_NAME[target.layout.library]

@@ -45,7 +45,7 @@ class Packed(msgspec.Struct, eq=False):
     storage: Ref[Any] | None = None  # keeps them there, unless the owner of our ref does that
     descriptor: bytes = b""  # of the stored object, unless it is large
     nbytes: int = 0  # of those tensors, in the process that stores them
-    live: bool = False  # that process has put them with copy=False
+    live: bool = False  # they were put with copy=False
     lists_refs: bool = False  # it is unpickled as their values, which a wait had better read itself
 
 

@@ -43,7 +43,7 @@ class LivenessCheck:
         self, link: Link, future: Future[Any], give_up: Callable[[BaseException], None]
     ) -> None:
         """Call `give_up` if the peer falls silent before `future` is settled."""
-        future.subscribe(lambda: self._waits.pop(give_up, None))
+        future.subscribe(lambda: self._waits.pop(give_up, None), repeatable=True)
         self._waits[give_up] = link
         if future.done:
             self._waits.pop(give_up, None)

@@ -288,7 +288,7 @@ def _live_ref(
     sideband: Sideband, index: int, pickle: bytes, stored: RefId, descriptor: bytes
 ) -> Ref[Any]:
     ref = sideband.refs[index]
-    ref._slot.learn(Packed(pickle, (), stored, None, descriptor))
+    ref._slot.learn(Packed(pickle, (), stored, None, descriptor, live=True))
     return ref
 
 

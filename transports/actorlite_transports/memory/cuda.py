@@ -21,6 +21,7 @@ _INDEPENDENT_STREAM = 1  # CU_STREAM_NON_BLOCKING
 _RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
 _MEMORY_TYPE, _HOST_MEMORY = 2, 1  # CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_MEMORYTYPE_HOST
 _BRIEF_WAIT = 0.005
+_POLL_SECONDS, _BYTES_A_SECOND, _LONGEST_POLL = 500e-6, 1e12, 3e-3
 
 home = 0  # the index of the device for threads that have selected none
 
@@ -153,6 +154,11 @@ def drain(gpu: str, stream: int) -> None:
         Fence(gpu, stream).wait()
 
 
+def deadline_for(nbytes: int) -> float:
+    """Return the monotonic time until which it pays to poll for a GPU to write that many bytes."""
+    return time.monotonic() + min(_POLL_SECONDS + nbytes / _BYTES_A_SECOND, _LONGEST_POLL)
+
+
 class Fence:
     """Marks the end of the work queued on a stream so far. Wait for it exactly once.
 
@@ -173,7 +179,7 @@ class Fence:
         """Look without waiting. True means that this was the wait."""
         return self.passes_by(0, lambda: None)
 
-    def passes_by(self, deadline: float, meanwhile: Callable[[], None]) -> bool:
+    def passes_by(self, deadline: float, meanwhile: Callable[[], object]) -> bool:
         """Do `meanwhile` and poll, in turn, until a monotonic time. True means it was the wait."""
         meanwhile()
         with on(self._gpu) as cu:
