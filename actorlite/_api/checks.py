@@ -181,6 +181,10 @@ def transports(value: object) -> tuple[str, ...]:
 
 def device(value: object) -> str:
     """Return CPU, or the UUID of the GPU that a device name means in this process."""
+    if type(value).__module__ == "torch" and getattr(value, "type", None) == "cuda":
+        index = getattr(value, "index", None)
+        if index is not None and index < len(cuda.gpus()):  # as a tensor's own device is
+            return cuda.gpus()[int(index)]
     text = f"cuda:{value}" if type(value) is int else str(value).strip().lower()
     if text in ("cpu", "cpu:0"):
         return CPU

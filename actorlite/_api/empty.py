@@ -1,5 +1,6 @@
 """Implements `al.empty`, which makes a tensor in the store, and checks what it is given."""
 
+import functools
 import math
 import operator
 import os
@@ -46,12 +47,7 @@ def empty(shape: Shape, dtype: Any, *, device: Any = None) -> Any:
     place = CPU if device is None else checks.device(device)
     gpu = None if place == CPU else place
     if issubclass(type(dtype), getattr(sys.modules.get("torch"), "dtype", ())):
-        name = str(dtype).removeprefix("torch.")
-        if name.startswith(("qint", "quint")):
-            raise TypeError(f"al.empty() cannot make a quantized tensor, such as {dtype}.")
-        strides = tuple(math.prod(lengths[axis + 1 :]) for axis in range(len(lengths)))
-        nbytes = math.prod(lengths) * dtype.itemsize
-        return _allocate(Layout("torch", name, lengths, strides, nbytes, gpu))
+        return _allocate(_torch_layout(lengths, dtype, gpu))
     dtype = _numpy_dtype(dtype)
     if gpu is not None:
         raise ValueError(
@@ -61,6 +57,15 @@ def empty(shape: Shape, dtype: Any, *, device: Any = None) -> Any:
     nbytes = math.prod(lengths) * dtype.itemsize
     raw = _allocate(Layout("numpy", "uint8", (nbytes,), (1,), nbytes))
     return sys.modules["numpy"].ndarray(lengths, dtype, raw)
+
+
+@functools.lru_cache(256)
+def _torch_layout(lengths: tuple[int, ...], dtype: Any, gpu: str | None) -> Layout:
+    name = str(dtype).removeprefix("torch.")
+    if name.startswith(("qint", "quint")):
+        raise TypeError(f"al.empty() cannot make a quantized tensor, such as {dtype}.")
+    strides = tuple(math.prod(lengths[axis + 1 :]) for axis in range(len(lengths)))
+    return Layout("torch", name, lengths, strides, math.prod(lengths) * dtype.itemsize, gpu)
 
 
 def _allocate(layout: Layout) -> Any:
@@ -74,6 +79,9 @@ def _allocate(layout: Layout) -> Any:
 
 
 def _lengths(shape: Any) -> tuple[int, ...]:
+    is_row = isinstance(shape, tuple) and 0 < len(shape) <= MOST_AXES
+    if is_row and set(map(type, shape)) == {int} and min(shape) > 0:  # as most shapes are
+        return tuple(shape)
     try:
         is_many = isinstance(shape, Iterable) and getattr(shape, "ndim", None) != 0
         given = list(zip(range(MOST_AXES + 1), shape if is_many else [shape], strict=False))

@@ -118,12 +118,21 @@ def _parts_of(table: bytes, gpu: str | None, devices: Devices, how: How) -> _Par
 
 
 def _view(read: DirectRead, is_idle: bool) -> dict[int, Any] | None:
-    """Make views under a pin, which a lease replaces as soon as the producer has granted it."""
+    """Make views under a pin, which a lease replaces once the producer has granted it.
+
+    Only a lease names its holder, and covers a forked child, which can see no GPU's memory.
+    """
+
+    def ask() -> None:
+        message = Lease(link.next_id(), lease, number, engine.reader.name, True, False, [], True)
+        request = link.ask(message)
+        request.subscribe(lambda: request.error or unpin())
+
     engine, producer, pins, number, _, buffers = read.stored
     link = producer.link
     lease, position = link.next_id(), pins.choose(number)
     unpin = functools.partial(pins.unpin, position)
-    views, found = engine.views.under(link, lease, then=unpin), {}
+    views, found = engine.views.under(link, lease, unpin), {}
     for buffer, parts in read.parts.mapped.items():
         region, start = buffers[buffer]
         for index, layout, offset in parts:
@@ -132,9 +141,11 @@ def _view(read: DirectRead, is_idle: bool) -> dict[int, Any] | None:
             found[index] = tensors.over(layout, address, views, writable=False).tensor
     if not read.stored.pin(position, read.parts.nbytes, is_idle):
         return None
-    message = Lease(link.next_id(), lease, number, engine.reader.name, True, False, [], True)
-    request = link.ask(message)
-    request.subscribe(lambda: request.error or unpin())
+    if read.parts.gpu is None:
+        views.asked.append(True)
+        ask()
+    else:
+        engine.views.ask_if_kept(lease, ask)
     return found
 
 

@@ -223,16 +223,16 @@ class Objects:
         packed = ref._slot.value
         if packed is None or packed.stored is None:
             return settled(None)
-        return self.withdraw(packed.stored[1], repr(ref), timeout)
+        return self.withdraw(packed.stored[1], ref, timeout)
 
-    def withdraw(self, number: int, name: str, timeout: float | None) -> Future[None]:
+    def withdraw(self, number: int, name: object, timeout: float | None) -> Future[None]:
         """Revoke a stored object. The future is settled once nobody reads it and it is freed."""
         if (stored := self.store.revoke(number)) is None:
             return settled(None)
         assert stored.unused is not None
         if stored.unused.done:
             return stored.unused.value
-        return self.links.io.run(self._await_readers, name, stored, timeout)
+        return self.links.io.run(self._await_readers, str(name), stored, timeout)
 
     async def _await_readers(self, name: str, stored: StoredObject, timeout: float | None) -> None:
         assert stored.unused is not None

@@ -345,10 +345,8 @@ class Read(Operation[T]):
         return self._ref._slot.error is not None or self.landed.error is not None
 
     def _steps(self) -> Steps[T]:
-        if self.options.into is None:
-            yield from self._wait()
-        else:
-            yield from stopping(f"Reading {self._ref!r}", self._wait(), self._delivery.cancel)
+        if not self.landed.done:
+            yield from self._wait() if self.options.into is None else self._wait_or_stop()
         slot = self._ref._slot
         if slot.error is not None:
             slot.mark_seen()
@@ -360,6 +358,9 @@ class Read(Operation[T]):
     def _wait(self) -> Steps[None]:
         with timeline.waiting(self._ref._slot.call or "a ref", self.landed):
             yield self._reader.replies.sleep(self.landed, (self._ref,))
+
+    def _wait_or_stop(self) -> Steps[None]:
+        return stopping(f"Reading {self._ref!r}", self._wait(), self._delivery.cancel)
 
     def _rebuild(self) -> Any:
         cuda.select_home()  # a helper may have been the first to use the GPU

@@ -1,6 +1,8 @@
 """Keeps a stored object leased for as long as this process has views of it."""
 
+import time
 import weakref
+from collections import deque
 from collections.abc import Callable
 
 from actorlite._core import forks
@@ -10,11 +12,14 @@ from actorlite._rpc.messages import Done
 from actorlite_transports.arrays import captures
 from actorlite_transports.memory.region import Region
 
+_BRIEF_SECONDS = 0.02  # a GPU view that goes sooner than this has only a pin
+
 
 class ViewLease:
     """Ends a lease when the last view of its object goes. Each view keeps this alive."""
 
-    def __init__(self) -> None:
+    def __init__(self, asked: list[bool]) -> None:
+        self.asked = asked  # empty until the producer has been asked for the lease
         self.nbytes = 0
         self.regions: dict[int, Region] = {}
 
@@ -32,21 +37,51 @@ class Views:
         self._io = io
         self._pool = pool
         self._alive = weakref.WeakValueDictionary[int, ViewLease]()
+        self._unasked = deque[tuple[float, int, Callable[[], None]]]()  # (due, lease, ask)
+        self._ticking = False
 
     @property
     def nbytes(self) -> int:
         return sum(views.nbytes for watch in self._alive.valuerefs() if (views := watch()))
 
-    def under(self, link: Link, lease: int, then: Callable[[], None] = lambda: None) -> ViewLease:
-        """Return what the views of a lease have to keep. `then` is run once they have all gone."""
-        views = self._alive[lease] = ViewLease()
-        end = _end, link, lease, views.regions, forks.mark(), then
+    def under(self, link: Link, lease: int, unpin: Callable[[], None] | None = None) -> ViewLease:
+        """Return what the views of a lease have to keep. With `unpin`, they begin under a pin."""
+        views = self._alive[lease] = ViewLease([] if unpin else [True])
+        end = _end, link, lease, views.asked, views.regions, forks.mark(), unpin
         self._io.on_drop(views, self._pool.submit, *end)
         return views
 
+    def ask_if_kept(self, lease: int, ask: Callable[[], None]) -> None:
+        """Ask for a lease after a moment, unless its views have gone by then.
+
+        Its three messages would wake the I/O threads of both processes, and take the GIL from them.
+        """
+        self._unasked.append((time.monotonic() + _BRIEF_SECONDS, lease, ask))
+        if not self._ticking:
+            self._io.call(self._start_ticking)
+
+    def _start_ticking(self) -> None:
+        if self._unasked and not self._ticking:
+            self._ticking = True
+            self._io.loop.call_later(_BRIEF_SECONDS, self._tick)
+
+    def _tick(self) -> None:
+        while self._unasked and self._unasked[0][0] <= time.monotonic():
+            _, lease, ask = self._unasked.popleft()
+            if (views := self._alive.get(lease)) is not None:
+                views.asked.append(True)
+                ask()
+        self._ticking = False
+        self._start_ticking()
+
 
 def _end(
-    link: Link, lease: int, regions: dict[int, Region], mark: int, then: Callable[[], None]
+    link: Link,
+    lease: int,
+    asked: list[bool],
+    regions: dict[int, Region],
+    mark: int,
+    unpin: Callable[[], None] | None,
 ) -> None:
     gpus = [region.gpu for region in regions.values()]
     try:
@@ -55,6 +90,8 @@ def _end(
             captures.synchronize(gpu)
     finally:
         regions.clear()
-        # A child that was forked meanwhile has the host views too, and cannot say when it is done.
-        link.send(Done(lease, still_seen=forks.since(mark) and None in gpus))
-        then()
+        if asked:
+            # A child that was forked meanwhile has the host views too, and cannot say when it ends.
+            link.send(Done(lease, still_seen=forks.since(mark) and None in gpus))
+        if unpin is not None:
+            unpin()

@@ -26,7 +26,7 @@ from actorlite._rpc.poller import MUTE_SECONDS, Poller
 
 SPIN_SECONDS = 300e-6
 EXTRA_SECONDS = 700e-6
-PATIENT_SECONDS = 10e-3  # in place of those, for a loop that is told to `stay_awake`
+PATIENT_SECONDS = 10e-3  # in place of those, where a GPU would wait for a sleeping core
 
 _SLICE = 50e-6  # about as long as the loop's other callbacks
 _BUSY_TURN = 100e-6  # a loop that takes this long for a turn has better things to do than spin
@@ -70,6 +70,7 @@ class LoopReader:
     """Has one event loop read the connections whenever it is idle. It belongs to that loop."""
 
     def __init__(self, poller: Poller, loop: asyncio.AbstractEventLoop) -> None:
+        self.wait_credit = SpinCredit()
         self.takers: Mapping[type, Take] = poller.takers
         self.after_read: Callable[[], None] | None = None  # an actor's, whose loop always reads
         self._poller = poller
@@ -77,7 +78,6 @@ class LoopReader:
         self._loop = loop
         self._attached = False
         self._context = contextvars.Context()  # callbacks must not keep a caller's variables alive
-        self._wait_credit = SpinCredit()
         self._idle_credit = SpinCredit()
         self._spinning = False  # one task or callback at a time
         self._idle_until = 0.0  # while an idle actor spins
@@ -108,13 +108,13 @@ class LoopReader:
         if not self._attached:
             self.attach()
         now = self._poller.mute()
-        if not self._spinning and self._wait_credit.allows():
+        if not self._spinning and self.wait_credit.allows():
             deadline = now + SPIN_SECONDS
             try:
                 self._spinning = True
                 yield
                 while not future.done and monotonic() < now + _BUSY_TURN:
-                    if now >= deadline and not self._wait_credit.extends(deadline):
+                    if now >= deadline and not self.wait_credit.extends(deadline):
                         break
                     self.read_for(_SLICE)
                     if not future.done:
@@ -123,7 +123,7 @@ class LoopReader:
             finally:
                 self._spinning = False
             if future.done or now >= deadline:
-                self._wait_credit.record(future.done)
+                self.wait_credit.record(future.done)
         if not future.done:
             yield from future.sleep(self._loop)
 
@@ -208,9 +208,15 @@ class Waiter:
         self._leader: dict[int, object] = {}  # a lock that knows its holder, even after Ctrl-C
         self._bell = forks.private(io.FileIO(os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC), "r+"))
 
+    def be_patient(self) -> None:
+        """Have waits spin for much longer, as this process drives GPUs and has cores to spare."""
+        for credit in self._credit, *(each.wait_credit for each in list(self._loops.values())):
+            credit.extra_seconds = PATIENT_SECONDS
+
     def reader_of(self, loop: asyncio.AbstractEventLoop) -> LoopReader:
         if (reader := self._loops.get(id(loop))) is None:
             reader = self._loops[id(loop)] = LoopReader(self._poller, loop)
+            reader.wait_credit.extra_seconds = self._credit.extra_seconds
         return reader
 
     def wait(self, future: Future[Any]) -> Generator[Any, None, None]:

@@ -183,6 +183,8 @@ class NodeAgent:
         )
         mask = self._topology.mask_for(visible)
         at_home = links.me == links.driver
+        if at_home and has_spare_cpus:
+            links.waiter.be_patient()
         inherited = (at_home and spec.inherited_env) or os.environb
         env = environment.for_worker(inherited, mask, threads, assignment.rank, self._interface)
         if not os.path.isdir(spec.cwd):
