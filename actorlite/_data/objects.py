@@ -149,7 +149,10 @@ class Objects:
         if parts.buffers:
             parts.placed, parts.spent = empty.hand_over(self.store, parts.buffers, box.clear)
         packed = self._store(parts, describe, "", True, meanwhile)
-        return packed if packed.stored is None or self.hand_on is None else self.hand_on(packed)
+        if packed.stored is None or self.hand_on is None:
+            return packed
+        self.store.await_unready(None)
+        return self.hand_on(packed)
 
     def _pickle(
         self, value: Any, describe: Describe, refs: list[Ref[Any]], inline: bool

@@ -26,10 +26,10 @@ _REVOKED = ObjectLostError(
     "A value has been withdrawn by al.revoke(). Ask its owner for a new ref."
 )
 _FLUSH_TIMEOUT = 2.0  # seconds that a full store waits for dropped objects to be freed
-_LARGEST_AWAITED, _GPU_SECONDS = 64 << 20, 500e-6
+_LARGEST_AWAITED = 64 << 20  # before it is sent. A larger result travels while it is written.
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.001, 0.1  # between looks at a pin, which sends no word as it ends
 
-_Work = Callable[[], None]
+_Work = Callable[[], object]  # to do during a wait, which it ends by returning true
 
 
 class StoredObject:
@@ -70,6 +70,7 @@ class Store:
         self.objects = 0
         self.nbytes = 0
         self.allocations = AllocationTable(io, pool)
+        self.unready: list[tuple[Contents, Future[None], int]] = []  # the actor's loop owns it
         self._io = io
         self._table = table
         self._pool = pool
@@ -94,6 +95,7 @@ class Store:
 
         A thread that is otherwise idle gives `meanwhile`. It then does that while it waits a moment
         for the GPU, so that the first reader finds the snapshot complete and need not ask for it.
+        A large one is left in `unready`, and the thread must then call `await_unready`.
         """
         if self._limit is not None and self.nbytes + nbytes > self._limit:
             self._table.flush(_FLUSH_TIMEOUT)  # what the caller has just dropped may make room
@@ -109,17 +111,34 @@ class Store:
             contents.fill()
             stored.descriptor = contents.describe(self._place, self._pins.handle)
             stored.pinnable = contents.table is not None
-            self._await_gpu(stored, meanwhile if nbytes <= _LARGEST_AWAITED else None)
+            if contents.streams:
+                stored.ready = Future()
+                if meanwhile is not None and nbytes > _LARGEST_AWAITED:
+                    self.unready.append((contents, stored.ready, nbytes))
+                else:
+                    self._await_gpu(contents, stored.ready, nbytes, meanwhile)
             if stored.pinnable:
                 stored.ready.subscribe(partial(self._list, number))
         except BaseException as error:
-            self._await_gpu(stored)
+            self._await_gpu(contents, Future(), nbytes, None)
             full = self._full(nbytes, str(error), True) if isinstance(error, MemoryError) else None
             del ref, stored, contents  # the traceback would keep them
             if full is not None:
                 raise copy_of(full) from None
             raise
         return ref, stored.descriptor
+
+    def await_unready(self, meanwhile: _Work | None) -> None:
+        """Wait a moment for the GPU to finish large results, now that they have been sent."""
+        while self.unready:
+            contents, ready, nbytes = self.unready.pop()
+            try:
+                self._await_gpu(contents, ready, nbytes, meanwhile)
+            except BaseException as error:  # a kernel has failed, or a signal handler has raised
+                if not ready.done:
+                    ready.fail(RuntimeError(f"the wait for its GPU ended in {error!r}"))
+                if not isinstance(error, Exception):
+                    raise
 
     def descriptor_of(self, number: int) -> bytes:
         return b"" if (stored := self._stored.get(number)) is None else stored.descriptor
@@ -195,19 +214,20 @@ class Store:
             self.objects -= 1
             self.nbytes -= stored.nbytes
 
-    def _await_gpu(self, stored: StoredObject, meanwhile: _Work | None = None) -> None:
-        """Have a helper wait for queued copies. It holds the contents, so no block is reused."""
-        if not stored.contents.streams:
-            return
-        fences = [cuda.Fence(*stream) for stream in stored.contents.streams]
+    def _await_gpu(
+        self, contents: Contents, ready: Future[None], nbytes: int, meanwhile: _Work | None
+    ) -> None:
+        """Wait for queued copies, or have a helper wait. It holds the blocks, so none is reused."""
+        fences = [cuda.Fence(*stream) for stream in contents.streams]
         if meanwhile is not None and self._credit.allows():
-            deadline = time.monotonic() + _GPU_SECONDS
+            deadline = cuda.deadline_for(nbytes)
             fences = [fence for fence in fences if not fence.passes_by(deadline, meanwhile)]
             self._credit.record(not fences)
         if fences:
-            stored.ready = self._helpers.run(stored.contents.settle, fences)
+            self._helpers.submit(ready.settle_by, contents.settle, fences)
         else:
-            stored.contents.settle(())
+            ready.settle(None)
+            contents.settle(())
 
     def _list(self, number: int) -> None:
         with state_lock:

@@ -56,6 +56,7 @@ class Runner:
         self.timeouts: CallTimeouts | None = None
         self._objects = process.objects
         self._unanswered = process.objects.self_waits.calls
+        self._store = process.objects.store
         self._queued = process.objects.engine.queued
         self._name, self._stream_ahead = boot.assignment.name, boot.stream_ahead
         self._lockstep = lockstep
@@ -283,6 +284,13 @@ class Runner:
             self.fail(job, error)
         else:
             self._answer(job, packed, None)
+        finally:
+            if self._store.unready:
+                self._store.await_unready(self._read_for_a_call)
+
+    def _read_for_a_call(self) -> bool:
+        self._reader.read_for()
+        return bool(self._unanswered)
 
     def _pack(self, job: Job, result: list[Any], is_alone: bool) -> Packed:
         if type(result[0]) in _GENERATORS:

@@ -1,4 +1,4 @@
-"""An actor queues the copies of `al.get` and of live tensors itself, once their memory is mapped.
+"""An actor reads from a GPU by itself, even by `al.get` or a view, once the memory is mapped.
 
 Each test runs on a GPU, and on the stand-ins for CUDA and CuPy.
 """
@@ -12,7 +12,7 @@ import pytest
 
 import actorlite as al
 from actorlite._calls.process import Process
-from support import freeze, stores
+from support import eventually, freeze, stores
 
 SIZE = 100_000
 WARM_UP = 3  # reads, which map the memory and open the pin table
@@ -192,6 +192,39 @@ async def test_a_silent_or_dead_producer_cannot_vouch_for_a_live_read(pair):
         os.kill(pid, signal.SIGKILL)
     with pytest.raises(al.ObjectLostError):
         await reading
+
+
+@both
+async def test_a_view_that_is_kept_names_its_holder_and_a_brief_one_holds_nothing(pair):
+    def revoke(self, timeout):
+        al.revoke(self.ref, timeout).result()
+
+    async def names_the_reader():
+        with pytest.raises(TimeoutError) as caught:
+            await al.call(producer, revoke, 0.01)
+        return f"(pid {await reader.pid()})" in str(caught.value)
+
+    producer, reader = pair
+    for fill in range(3):
+        [ref] = await listed(producer, reader, fill, copy=True)
+        assert await reader.means(al.view(ref)) == {"a": fill, "b": -fill}
+    await al.call(reader, lambda self, views: setattr(self, "views", views), al.view(ref))
+    assert await reader.count() == 0
+    await eventually(names_the_reader)
+    assert await al.call(reader, lambda self: self.means(self.__dict__.pop("views"))["a"]) == 2
+    await al.call(producer, revoke, 20)
+    await stores(producer, 0)
+
+
+@both
+async def test_large_results_are_read_whether_or_not_another_call_follows_at_once(pair):
+    def ends(_, tensor):
+        return float(tensor[0]), float(tensor[-1])
+
+    producer, reader = pair
+    for fills in [1], [2], [3, 4, 5]:
+        refs = [al.call(reader, ends, producer.full(fill, 17 << 20)) for fill in fills]
+        assert await al.gather(refs) == [(fill, fill) for fill in fills]
 
 
 @torch_only

@@ -9,12 +9,14 @@ import signal
 import textwrap
 import threading
 import time
+import types
 
 import psutil
 import pytest
 import uvloop
 
 import actorlite as al
+from actorlite._rpc import waiting
 from cast import LARGE, Worker, workers
 from support import ROOT, eventually, has_noted, run_script, stores
 
@@ -501,3 +503,14 @@ async def test_a_gpu_actor_that_has_spun_between_calls_falls_asleep_after_the_la
         await asyncio.sleep(0.003)
         assert await al.call(actor, lambda _, value: time.sleep(0.002) or value, al.put(n)) == n
     await eventually(is_asleep)
+
+
+@pytest.mark.parametrize(("is_patient", "extended"), [(False, 1), (True, 4)])
+def test_only_a_patient_spin_outlasts_one_loss_of_its_core(monkeypatch, is_patient, extended):
+    losses = iter([0, 1, 1, 2, 3])  # so far, at each look
+    usage = lambda _: types.SimpleNamespace(ru_nivcsw=next(losses))  # noqa: E731
+    monkeypatch.setattr(waiting.resource, "getrusage", usage)
+    credit = waiting.SpinCredit()
+    credit.extra_seconds = waiting.PATIENT_SECONDS if is_patient else waiting.EXTRA_SECONDS
+    looks = iter(lambda: credit.extends(time.monotonic() + HANG), False)
+    assert len(list(looks)) == extended

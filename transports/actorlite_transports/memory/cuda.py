@@ -180,13 +180,16 @@ class Fence:
         return self.passes_by(0, lambda: None)
 
     def passes_by(self, deadline: float, meanwhile: Callable[[], object]) -> bool:
-        """Do `meanwhile` and poll, in turn, until a monotonic time. True means it was the wait."""
-        meanwhile()
+        """Do `meanwhile` and poll, in turn, until a monotonic time or until that returns true.
+
+        True means that this was the wait.
+        """
+        is_wanted = meanwhile()
         with on(self._gpu) as cu:
             while status := cu.cuEventQuery(self._event):
-                if status != driver.NOT_READY or time.monotonic() > deadline:
+                if status != driver.NOT_READY or is_wanted or time.monotonic() > deadline:
                     return False  # and `wait` raises any error
-                meanwhile()
+                is_wanted = meanwhile()
             cu.cuEventDestroy_v2(self._event)
         return True
 
