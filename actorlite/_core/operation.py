@@ -45,6 +45,16 @@ class Waitable(Protocol):
     def block(self, timeout: float | None = None) -> bool: ...
 
 
+class Checkpoint:
+    """Waits for nothing, but lets an event loop run its other work."""
+
+    def __await__(self) -> Generator[Any, None, None]:
+        yield
+
+    def block(self, timeout: float | None = None) -> bool:
+        return True
+
+
 Steps = Generator[Waitable, None, T]
 
 # The waiter has gone for good. After `Expired` or a Ctrl-C, it may still come back.

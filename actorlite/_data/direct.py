@@ -16,7 +16,8 @@ from actorlite._data import descriptors, mapped
 from actorlite._data.destinations import LARGEST_COPIED, Devices
 from actorlite._data.engine import TransferEngine
 from actorlite._data.mapped import MappedObject
-from actorlite._data.queued_reads import LARGEST_QUEUED, end_after, give_up
+from actorlite._data.pins import PeerPins
+from actorlite._data.queued_reads import LARGEST_QUEUED, end_after
 from actorlite._refs.ref import Packed
 from actorlite._rpc.messages import Lease
 from actorlite_transports.arrays import tensors
@@ -183,7 +184,7 @@ def _copy_and_map(read: DirectRead, streams: Streams, is_idle: bool) -> dict[int
             engine.queued.add(fence, unpin, keep)
         return found
     except BaseException:  # as after Ctrl-C, at any step; to unpin twice is harmless
-        engine.io.call(engine.background.submit, give_up, pins, position, gpu, stream, keep)
+        engine.io.call(engine.background.submit, _give_up, pins, position, gpu, stream, keep)
         raise
 
 
@@ -197,3 +198,11 @@ def _map(read: DirectRead, buffer: int, parts: Sequence[_Part], found: dict[int,
             return False
         found[index] = tensors.over(layout, *place).tensor
     return bool(places)
+
+
+def _give_up(pins: PeerPins, position: int, gpu: str | None, stream: int, keep: object) -> None:
+    try:
+        if gpu is not None:
+            cuda.Fence(gpu, stream).wait()
+    finally:
+        pins.unpin(position)

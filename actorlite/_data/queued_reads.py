@@ -9,7 +9,6 @@ from collections.abc import Callable
 
 from actorlite._core.future import this_thread
 from actorlite._core.threads import IoThread, ThreadPool
-from actorlite._data.pins import PeerPins
 from actorlite_transports.memory import cuda
 
 LARGEST_QUEUED = 2 << 30  # bytes of new tensors, on a waiter: their allocation can take a while
@@ -65,12 +64,3 @@ def end_after(fence: cuda.Fence, then: Callable[[], None], keep: object) -> None
         fence.wait()
     finally:
         then()
-
-
-def give_up(pins: PeerPins, position: int, gpu: str | None, stream: int, keep: object) -> None:
-    """End the pin of a read that was interrupted, once any copy that it has queued has run."""
-    try:
-        if gpu is not None:
-            cuda.Fence(gpu, stream).wait()
-    finally:
-        pins.unpin(position)

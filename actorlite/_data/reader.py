@@ -11,7 +11,7 @@ from typing import Any, TypeVar, cast
 from actorlite._core import timeline
 from actorlite._core.future import Future, rely_on_io_thread, this_thread
 from actorlite._core.lock import holds_state_lock
-from actorlite._core.operation import Operation, Steps, stopping
+from actorlite._core.operation import Checkpoint, Operation, Steps, stopping
 from actorlite._core.threads import ThreadPool
 from actorlite._core.tracebacks import without_frames
 from actorlite._data import direct, eager
@@ -219,6 +219,7 @@ class _Delivery:
 
     def __init__(self, reader: Reader, ref: Ref[Any], options: ReadOptions) -> None:
         self.landed: Future[ValueTensors | ValueInPlace | None] = Future()
+        self.has_held_the_loop = False  # with an eager read, until the first wait
         self._finished: Future[None] = Future()
         self._reader = reader
         self._ref: Ref[Any] | None = ref  # keeps the object stored until it has been read
@@ -278,7 +279,7 @@ class _Delivery:
             )
         is_idle = len(self._reader.self_waits.calls) == 1
         if is_eager and (read := eager.start(engine, source, destination, is_idle)):
-            self._transfer = read
+            self._transfer, self.has_held_the_loop = read, True
             read.landed.subscribe(partial(self._on_landed, read, destination, None))
             return
         transfer = engine.create(source, destination)
@@ -345,8 +346,10 @@ class Read(Operation[T]):
         return self._ref._slot.error is not None or self.landed.error is not None
 
     def _steps(self) -> Steps[T]:
-        if not self.landed.done:
-            yield from self._wait() if self.options.into is None else self._wait_or_stop()
+        if self.options.into is None:
+            yield from self._wait()
+        else:
+            yield from stopping(f"Reading {self._ref!r}", self._wait(), self._delivery.cancel)
         slot = self._ref._slot
         if slot.error is not None:
             slot.mark_seen()
@@ -356,11 +359,13 @@ class Read(Operation[T]):
         return self._value[0]
 
     def _wait(self) -> Steps[None]:
+        if self._delivery.has_held_the_loop:
+            self._delivery.has_held_the_loop = False
+            yield Checkpoint()  # or a loop of such reads would keep out the actor's other calls
+            if self.landed.done:
+                return
         with timeline.waiting(self._ref._slot.call or "a ref", self.landed):
             yield self._reader.replies.sleep(self.landed, (self._ref,))
-
-    def _wait_or_stop(self) -> Steps[None]:
-        return stopping(f"Reading {self._ref!r}", self._wait(), self._delivery.cancel)
 
     def _rebuild(self) -> Any:
         cuda.select_home()  # a helper may have been the first to use the GPU

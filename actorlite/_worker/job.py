@@ -135,7 +135,9 @@ class Job(msgspec.Struct, eq=False):
             reads = self._start_reads(objects)
         except SerializationError:  # `take_arguments` will meet it too, and fail the call with it
             return
-        if len(reads) == 1:
+        if reads and all(landed.done for landed in reads):
+            await asyncio.sleep(0)  # for the same reason
+        elif len(reads) == 1:
             await next(iter(reads))
         elif reads:
             await wait_until(reads, lambda landed: reads[landed].failed)

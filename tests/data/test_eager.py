@@ -227,6 +227,64 @@ async def test_large_results_are_read_whether_or_not_another_call_follows_at_onc
         assert await al.gather(refs) == [(fill, fill) for fill in fills]
 
 
+@both
+async def test_an_error_of_cuda_fails_the_read_and_holds_up_nothing(pair):
+    def break_copies(_):
+        from actorlite_transports.memory import cuda, driver
+
+        def fail(*_):
+            raise driver.CudaError(710)
+
+        cuda.enqueue_copies = fail
+
+    producer, reader = pair
+    refs = await listed(producer, reader, 1, copy=True)
+    await al.call(reader, break_copies)
+    for read in reader.means(refs[0]), reader.fill(refs):
+        with pytest.raises(al.TransferError, match="CudaError"):
+            await read
+    await producer.publish(2)
+
+
+@both
+async def test_queued_calls_do_not_all_copy_their_arguments_before_the_first_runs(pair):
+    def received(*_):
+        return Process.current.objects.engine.received()["cuda_ipc"] // (4 * SIZE)
+
+    producer, reader = pair
+    [ref] = await listed(producer, reader, 1, copy=True)
+    before = await al.call(reader, received)
+    counts = await al.gather([al.call(reader, received, ref["a"]) for _ in range(40)])
+    assert max(count - before - position for position, count in enumerate(counts)) <= 2
+
+
+@both
+@pytest.mark.parametrize("copy", [False, True])
+async def test_a_loop_of_reads_lets_the_actors_other_work_run(pair, copy):
+    async def read_once(self, refs):
+        told = []
+        asyncio.get_running_loop().call_soon(told.append, True)
+        await al.get(refs[0], into=self.own)
+        return told.copy()
+
+    producer, reader = pair
+    assert await al.call(reader, read_once, await listed(producer, reader, 1, copy))
+
+
+@torch_only
+async def test_a_refused_read_does_not_count_as_a_change_to_its_target(pair):
+    def read(self, refs):
+        before = self.own["a"]._version
+        with pytest.raises(al.ObjectLostError):
+            al.get(refs[0], into=self.own).result()
+        return self.own["a"]._version - before
+
+    producer, reader = pair
+    refs = await listed(producer, reader, 1)
+    await producer.publish(2)
+    assert await al.call(reader, read, refs) == 0
+
+
 @torch_only
 async def test_a_change_before_a_queued_copy_has_run_is_an_error(pair):
     async def start_behind_other_work(self, refs):
