@@ -42,11 +42,10 @@ class SpinCredit:
     occasional wait spins, to find out whether that has changed.
     """
 
-    __slots__ = ("extra_seconds", "_credit", "_skipped", "_preempted", "_was_preempted")
+    __slots__ = ("extra_seconds", "_credit", "_skipped", "_preempted")
 
     def __init__(self) -> None:
         self._credit, self._skipped, self._preempted = _MISS, 0, 0
-        self._was_preempted = False
         self.extra_seconds = EXTRA_SECONDS
 
     def allows(self) -> bool:
@@ -56,16 +55,9 @@ class SpinCredit:
         return not self._skipped % _TRY_EVERY
 
     def extends(self, deadline: float) -> bool:
-        """Let a spin outlast its deadline, unless the thread has lately had to give up its core.
-
-        A patient spin forgives that once. Our own I/O thread often takes the core for a moment,
-        whereas a thread that needs it takes it at every turn.
-        """
+        """Let a spin outlast its deadline, unless the thread has lately had to give up its core."""
         before, self._preempted = self._preempted, resource.getrusage(_THREAD).ru_nivcsw
-        forgives = self.extra_seconds == PATIENT_SECONDS and not self._was_preempted
-        self._was_preempted = before != self._preempted
-        has_core = forgives or not self._was_preempted
-        return has_core and monotonic() < deadline + self.extra_seconds
+        return before == self._preempted and monotonic() < deadline + self.extra_seconds
 
     def record(self, hit: bool) -> None:
         if not hit:

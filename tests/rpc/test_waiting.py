@@ -9,14 +9,15 @@ import signal
 import textwrap
 import threading
 import time
-import types
 
 import psutil
 import pytest
 import uvloop
 
 import actorlite as al
-from actorlite._rpc import waiting
+from actorlite._calls.process import Process
+from actorlite._cluster.node import agent
+from actorlite._rpc.waiting import PATIENT_SECONDS
 from cast import LARGE, Worker, workers
 from support import ROOT, eventually, has_noted, run_script, stores
 
@@ -505,12 +506,16 @@ async def test_a_gpu_actor_that_has_spun_between_calls_falls_asleep_after_the_la
     await eventually(is_asleep)
 
 
-@pytest.mark.parametrize(("is_patient", "extended"), [(False, 1), (True, 4)])
-def test_only_a_patient_spin_outlasts_one_loss_of_its_core(monkeypatch, is_patient, extended):
-    losses = iter([0, 1, 1, 2, 3])  # so far, at each look
-    usage = lambda _: types.SimpleNamespace(ru_nivcsw=next(losses))  # noqa: E731
-    monkeypatch.setattr(waiting.resource, "getrusage", usage)
-    credit = waiting.SpinCredit()
-    credit.extra_seconds = waiting.PATIENT_SECONDS if is_patient else waiting.EXTRA_SECONDS
-    looks = iter(lambda: credit.extends(time.monotonic() + HANG), False)
-    assert len(list(looks)) == extended
+@pytest.mark.parametrize("cpus", [2, 64])
+async def test_a_driver_spins_longer_only_for_a_gpu_actor_on_a_host_with_spare_cpus(
+    eight_cudas, runtime, monkeypatch, cpus
+):
+    def is_patient():
+        reader = Process.current.links.waiter.reader_of(asyncio.get_running_loop())
+        return reader.wait_credit.extra_seconds == PATIENT_SECONDS
+
+    monkeypatch.setattr(agent, "usable_cpus", lambda: cpus)
+    await al.spawn(Worker)
+    assert not is_patient()
+    await al.options(gpus=1).spawn(Worker)
+    assert is_patient() == (cpus == 64)
