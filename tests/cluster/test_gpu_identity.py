@@ -204,6 +204,7 @@ async def test_a_device_mesh_selects_the_ranks_own_gpu(eight_gpus, runtime, mask
         torch.cuda.set_device, torch.cuda.is_initialized = selected.append, lambda: bool(selected)
         torch.distributed.init_process_group("gloo")
         init_device_mesh("cuda", (2,))
+        torch.distributed.barrier()  # or one rank may hang up while the other is still connecting
         torch.distributed.destroy_process_group()
         return selected[0]
 
