@@ -136,10 +136,8 @@ class Objects:
             return Packed(data)
         return self._store(self._pickle(value, describe, refs or [], copy), describe, put, copy)
 
-    def pack_result(
-        self, box: list[Any], describe: Describe, meanwhile: Callable[[], None] | None = None
-    ) -> Packed:
-        """Pack the one value in `box`, and take it out. See `Store.add` for `meanwhile`.
+    def pack_result(self, box: list[Any], describe: Describe, is_idle: bool = False) -> Packed:
+        """Pack the one value in `box`, and take it out. See `Store.add` for `is_idle`.
 
         If the caller has no other reference to it, its tensors from `al.empty` are handed over.
         """
@@ -148,11 +146,8 @@ class Objects:
         parts = self._pickle(box[0], describe, [], True)
         if parts.buffers:
             parts.placed, parts.spent = empty.hand_over(self.store, parts.buffers, box.clear)
-        packed = self._store(parts, describe, "", True, meanwhile)
-        if packed.stored is None or self.hand_on is None:
-            return packed
-        self.store.await_unready(None)
-        return self.hand_on(packed)
+        packed = self._store(parts, describe, "", True, is_idle and self.hand_on is None)
+        return packed if packed.stored is None or self.hand_on is None else self.hand_on(packed)
 
     def _pickle(
         self, value: Any, describe: Describe, refs: list[Ref[Any]], inline: bool
@@ -175,7 +170,7 @@ class Objects:
         describe: Describe,
         put: str,
         copy: bool,
-        meanwhile: Callable[[], None] | None = None,
+        is_idle: bool = False,
     ) -> Packed:
         data, refs, buffers = parts.data, parts.refs, parts.buffers
         if not (buffers or refs or put):
@@ -195,7 +190,7 @@ class Objects:
             contents = Live(arenas, self.store.allocations, buffers, placed)
             counted -= sum(sizes[index] for index in placed)  # the store counts those already
         counted += parts.inline_bytes if put else 0
-        storage, descriptor = self.store.add(contents, counted, put or describe()[0], meanwhile)
+        storage, descriptor = self.store.add(contents, counted, put or describe()[0], is_idle)
         descriptor = descriptor if len(descriptor) <= LARGEST_IN_A_MESSAGE else b""
         return Packed(data, tuple(refs), storage._id, storage, descriptor, nbytes, contents.live)
 

@@ -26,10 +26,7 @@ _REVOKED = ObjectLostError(
     "A value has been withdrawn by al.revoke(). Ask its owner for a new ref."
 )
 _FLUSH_TIMEOUT = 2.0  # seconds that a full store waits for dropped objects to be freed
-_LARGEST_AWAITED = 64 << 20  # before it is sent. A larger result travels while it is written.
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.001, 0.1  # between looks at a pin, which sends no word as it ends
-
-_Work = Callable[[], object]  # to do during a wait, which it ends by returning true
 
 
 class StoredObject:
@@ -86,16 +83,15 @@ class Store:
         table.on_free = self._free
 
     def add(
-        self, contents: Contents, nbytes: int, origin: str, meanwhile: _Work | None = None
+        self, contents: Contents, nbytes: int, origin: str, is_idle: bool = False
     ) -> tuple[Ref[Any], bytes]:
         """Fill and store some contents, on the calling thread. Returns a ref and the descriptor.
 
         The object belongs to its ref from the first step. So whatever interrupts this, dropping the
         ref undoes it.
 
-        A thread that is otherwise idle gives `meanwhile`. It then does that while it waits a moment
-        for the GPU, so that the first reader finds the snapshot complete and need not ask for it.
-        A large one is left in `unready`, and the thread must then call `await_unready`.
+        A thread that `is_idle` waits for the GPU itself, which is quicker than a helper. It must
+        call `await_unready` once it has sent the value.
         """
         if self._limit is not None and self.nbytes + nbytes > self._limit:
             self._table.flush(_FLUSH_TIMEOUT)  # what the caller has just dropped may make room
@@ -113,14 +109,15 @@ class Store:
             stored.pinnable = contents.table is not None
             if contents.streams:
                 stored.ready = Future()
-                if meanwhile is not None and nbytes > _LARGEST_AWAITED:
+                if is_idle:
                     self.unready.append((contents, stored.ready, nbytes))
                 else:
-                    self._await_gpu(contents, stored.ready, nbytes, meanwhile)
+                    self._hand_to_helper(contents, stored.ready)
             if stored.pinnable:
                 stored.ready.subscribe(partial(self._list, number))
         except BaseException as error:
-            self._await_gpu(contents, Future(), nbytes, None)
+            if contents.streams:
+                self._hand_to_helper(contents, Future())
             full = self._full(nbytes, str(error), True) if isinstance(error, MemoryError) else None
             del ref, stored, contents  # the traceback would keep them
             if full is not None:
@@ -128,8 +125,8 @@ class Store:
             raise
         return ref, stored.descriptor
 
-    def await_unready(self, meanwhile: _Work | None) -> None:
-        """Wait a moment for the GPU to finish large results, now that they have been sent."""
+    def await_unready(self, meanwhile: Callable[[], None]) -> None:
+        """Give the GPU a moment to finish what an idle thread has added, and do `meanwhile`."""
         while self.unready:
             contents, ready, nbytes = self.unready.pop()
             try:
@@ -215,19 +212,25 @@ class Store:
             self.nbytes -= stored.nbytes
 
     def _await_gpu(
-        self, contents: Contents, ready: Future[None], nbytes: int, meanwhile: _Work | None
+        self, contents: Contents, ready: Future[None], nbytes: int, meanwhile: Callable[[], None]
     ) -> None:
-        """Wait for queued copies, or have a helper wait. It holds the blocks, so none is reused."""
+        if not self._credit.allows():
+            self._hand_to_helper(contents, ready)
+            return
+        deadline = cuda.deadline_for(nbytes)
         fences = [cuda.Fence(*stream) for stream in contents.streams]
-        if meanwhile is not None and self._credit.allows():
-            deadline = cuda.deadline_for(nbytes)
-            fences = [fence for fence in fences if not fence.passes_by(deadline, meanwhile)]
-            self._credit.record(not fences)
+        fences = [fence for fence in fences if not fence.passes_by(deadline, meanwhile)]
+        self._credit.record(not fences)
         if fences:
             self._helpers.submit(ready.settle_by, contents.settle, fences)
         else:
             ready.settle(None)
             contents.settle(())
+
+    def _hand_to_helper(self, contents: Contents, ready: Future[None]) -> None:
+        """Have a helper wait for queued copies. It holds the contents, so no block is reused."""
+        fences = [cuda.Fence(*stream) for stream in contents.streams]
+        self._helpers.submit(ready.settle_by, contents.settle, fences)
 
     def _list(self, number: int) -> None:
         with state_lock:

@@ -286,11 +286,7 @@ class Runner:
             self._answer(job, packed, None)
         finally:
             if self._store.unready:
-                self._store.await_unready(self._read_for_a_call)
-
-    def _read_for_a_call(self) -> bool:
-        self._reader.read_for()
-        return bool(self._unanswered)
+                self._store.await_unready(self._reader.read_for)
 
     def _pack(self, job: Job, result: list[Any], is_alone: bool) -> Packed:
         if type(result[0]) in _GENERATORS:
@@ -301,9 +297,10 @@ class Runner:
         packed = self._objects.pack_result(
             result,
             lambda: (f"return from {self.where(job)}", [("result", each) for each in result]),
-            meanwhile=self._reader.read_for if is_alone else None,
+            is_idle=is_alone,
         )
-        if packed.refs and is_alone:  # it will not be kept for a `Forward` that is read later
+        # A `Forward` that is read later finds no value that has refs, and keeps a GPU waiting.
+        if is_alone and (packed.refs or self._store.unready):
             self._reader.read_for()
         return packed
 

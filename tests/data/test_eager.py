@@ -217,7 +217,7 @@ async def test_a_view_that_is_kept_names_its_holder_and_a_brief_one_holds_nothin
 
 
 @both
-async def test_large_results_are_read_whether_or_not_another_call_follows_at_once(pair):
+async def test_a_result_is_read_whole_whether_or_not_another_call_follows_at_once(pair):
     def ends(_, tensor):
         return float(tensor[0]), float(tensor[-1])
 

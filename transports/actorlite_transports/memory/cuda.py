@@ -179,17 +179,14 @@ class Fence:
         """Look without waiting. True means that this was the wait."""
         return self.passes_by(0, lambda: None)
 
-    def passes_by(self, deadline: float, meanwhile: Callable[[], object]) -> bool:
-        """Do `meanwhile` and poll, in turn, until a monotonic time or until that returns true.
-
-        True means that this was the wait.
-        """
-        is_wanted = meanwhile()
+    def passes_by(self, deadline: float, meanwhile: Callable[[], None]) -> bool:
+        """Do `meanwhile` and poll, in turn, until a monotonic time. True means it was the wait."""
+        meanwhile()
         with on(self._gpu) as cu:
             while status := cu.cuEventQuery(self._event):
-                if status != driver.NOT_READY or is_wanted or time.monotonic() > deadline:
+                if status != driver.NOT_READY or time.monotonic() > deadline:
                     return False  # and `wait` raises any error
-                is_wanted = meanwhile()
+                meanwhile()
             cu.cuEventDestroy_v2(self._event)
         return True
 
