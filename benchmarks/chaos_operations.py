@@ -7,6 +7,7 @@ and a `User` can block on it and be interrupted.
 import contextlib
 import random
 import signal
+import traceback
 from typing import NamedTuple
 
 import actorlite as al
@@ -181,12 +182,19 @@ def blocking(operation):
                 wait = steps.send(value)
 
 
+def interrupt(_, frame):
+    """Raise KeyboardInterrupt, but not in an import: Python could then keep its import lock."""
+    if not any("importlib" in each.f_code.co_filename for each, _ in traceback.walk_stack(frame)):
+        raise KeyboardInterrupt
+    signal.setitimer(signal.ITIMER_REAL, 0.001)
+
+
 class User(Node):
     """Runs operations as a script does, and is interrupted as by Ctrl-C, at any instant."""
 
     def run(self, world, seed):
         operation = Operation(world, rng := random.Random(seed))
-        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        signal.signal(signal.SIGALRM, interrupt)
         try:
             try:
                 signal.setitimer(signal.ITIMER_REAL, 10 ** rng.uniform(-4.5, -1))

@@ -5,6 +5,7 @@ Each test runs on a GPU, and on the stand-ins for CUDA and CuPy.
 
 import asyncio
 import os
+import random
 import signal
 
 import numpy as np
@@ -269,6 +270,32 @@ async def test_a_loop_of_reads_lets_the_actors_other_work_run(pair, copy):
 
     producer, reader = pair
     assert await al.call(reader, read_once, await listed(producer, reader, 1, copy))
+
+
+@pytest.mark.parametrize("library", ["stand-in"])
+@pytest.mark.parametrize("copy", [False, True])
+async def test_reads_that_are_interrupted_at_any_instant_leave_nothing_pinned(pair, copy):
+    def read(self, refs, fill):
+        interrupted, rng = 0, random.Random(fill)
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        for _ in range(200):
+            try:
+                try:
+                    signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-5, 6e-4))
+                    value = al.get(refs[0], into=rng.choice([self.own, None])).result()
+                finally:
+                    signal.setitimer(signal.ITIMER_REAL, 0)
+            except KeyboardInterrupt:
+                interrupted += 1
+            else:
+                assert self.means(value) == {"a": fill, "b": -fill}
+        return interrupted
+
+    producer, reader = pair
+    for fill in range(5):
+        assert await al.call(reader, read, await listed(producer, reader, fill, copy), fill)
+    await al.call(producer, lambda self: al.revoke(self.ref, timeout=20).result())
+    await stores(producer, 0)
 
 
 @torch_only
