@@ -85,7 +85,8 @@ def test_the_tables_that_a_benchmark_prints_replace_its_block(tmp_path, monkeypa
     assert page.read_text() == block.format("a", "\n\\1\n\n") + block.format("a-b", "")
 
 
-def test_a_short_chaos_run_finds_no_fault():
+def test_a_short_chaos_run_finds_no_fault(monkeypatch, tmp_path):
+    monkeypatch.setenv("UCX_POSIX_DIR", str(tmp_path))  # a kill as NIXL sets up leaves a file there
     command = [sys.executable, ROOT / "benchmarks/chaos.py", "--kills=30", "--audit-every=15"]
     command += ["--hosts=1"] * bool(namespaces.why_not())
     done = subprocess.run(command, capture_output=True, text=True)
