@@ -8,20 +8,35 @@ are cancelled in one order, so it has the same calls on every rank.
 """
 
 import asyncio
+import contextvars
 import inspect
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence, Set
 from functools import partial
 from time import monotonic
 from types import CoroutineType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import msgspec
 
 from actorlite._core.future import Wakeup
 from actorlite._core.tracebacks import copy_of
-from actorlite._worker import lockstep
-from actorlite._worker.lockstep import Lockstep, Ranks
+
+RunBatch = Callable[[Callable[[], None]], None]  # is given a function that ends its turn
+
+
+class BatchTurns(Protocol):
+    """Is the part of a `Lockstep` that gives batches their turns."""
+
+    def offer_batch(self, name: str, run: RunBatch) -> None: ...
+
+    def propose_batch(self, name: str, ranks: tuple[int, ...]) -> None: ...
+
+
+_Ordered = tuple[BatchTurns, tuple[int, ...]]
+
+# Is set in a call that runs in lockstep, and has the ranks that run it.
+ordered_call = contextvars.ContextVar[_Ordered]("ordered_call")
 
 # What runs a plain method for each loop that does not run them itself.
 on_threads: dict[asyncio.AbstractEventLoop, Callable[[Callable[[], Any]], Awaitable[Any]]] = {}
@@ -80,7 +95,7 @@ def add(
             raise TypeError(f"{method.function.__qualname__}(): {error}") from None
         bound.apply_defaults()
         args, kwargs = bound.args[1:], bound.kwargs
-    loop, ordered = asyncio.get_running_loop(), lockstep.running.get(None)
+    loop, ordered = asyncio.get_running_loop(), ordered_call.get(None)
     key = method.function, id(instance), loop, ordered
     if (batcher := _batchers.get(key)) is None:
         batcher = _batchers[key] = _Batcher(key, method, instance, loop, ordered)
@@ -136,7 +151,7 @@ class _Batcher:
         method: BatchedMethod,
         instance: object,
         loop: asyncio.AbstractEventLoop,
-        ordered: tuple[Lockstep, Ranks] | None,
+        ordered: _Ordered | None,
     ) -> None:
         self._key = key
         self._method = method

@@ -7,7 +7,6 @@ The driver has them all hold their calls, and tells them the highest of those. L
 """
 
 import asyncio
-import contextvars
 import os
 import sys
 from collections import Counter, deque
@@ -24,15 +23,12 @@ from actorlite._errors import CallCancelledError
 from actorlite._rpc import messages
 from actorlite._rpc.link import Link
 from actorlite._rpc.messages import Action, Boot, Failure, Propose, Refused, Ticket, Turn, Vote
+from actorlite._worker.batching import RunBatch, ordered_call
 from actorlite._worker.job import Job
 from actorlite._worker.ordered_sender import OrderedSender
 from actorlite._worker.turns import SKIP, START, Key, Order, Sequencer, TurnQueue
 
 Ranks = tuple[int, ...]
-RunBatch = Callable[[Callable[[], None]], None]  # is given a function that ends its turn
-
-# The ordered call that this code is part of, if any, and the ranks that run it.
-running: contextvars.ContextVar[tuple["Lockstep", Ranks]] = contextvars.ContextVar("lockstep")
 
 
 def _has_process_group() -> bool:
@@ -294,7 +290,7 @@ class Lockstep:
         """Note, inside its task, that a job has begun. Its turn lasts until it first waits."""
         assert job.ticket is not None
         if (job.link.peer, job.ticket.number) in self._started:
-            running.set((self, job.ticket.ranks))
+            ordered_call.set((self, job.ticket.ranks))
             self._end_turn_soon()
 
     def sender_for(self, job: Job, where: str) -> OrderedSender:

@@ -12,7 +12,7 @@ import contextlib
 from collections import OrderedDict, deque
 from collections.abc import Callable, Coroutine, Iterator
 from time import monotonic
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from actorlite._calls import routing
 from actorlite._calls.process import Process
@@ -31,8 +31,10 @@ from actorlite._rpc.link import Link
 from actorlite._rpc.messages import Boot, Call, Drain, Failure, Ping, RefId, Refused, Target
 from actorlite._worker.call_timeouts import CallTimeouts
 from actorlite._worker.job import Job
-from actorlite._worker.lockstep import Lockstep
 from actorlite._worker.runner import Runner
+
+if TYPE_CHECKING:
+    from actorlite._worker.lockstep import Lockstep
 
 _STRAGGLERS = 1.0  # seconds that a stop waits for calls that other processes have already made
 _FEW = 8  # loans, which are all looked at after each message
@@ -83,7 +85,9 @@ class Mailbox:
         self._taking = False  # the loop is acting on a message, and then looks at `_arrived`
         self.lockstep: Lockstep | None = None  # for a rank that is in lockstep, or may come to be
         if boot.assignment.rank is not None and boot.assignment.rank.lockstep is not False:
-            self.lockstep = Lockstep(
+            from actorlite._worker import lockstep
+
+            self.lockstep = lockstep.Lockstep(
                 process, boot, self._resume, self._cancel, lambda: self._taking
             )
         parts = process, boot, self.lockstep, self._spawn, self._count_finished

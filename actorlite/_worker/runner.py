@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine
 from time import monotonic
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from actorlite._calls.process import Process
 from actorlite._data.objects import pickle_scalars
@@ -23,8 +23,10 @@ from actorlite._worker import batching, mistakes
 from actorlite._worker.call_timeouts import CallTimeouts
 from actorlite._worker.context import group_call
 from actorlite._worker.job import Job
-from actorlite._worker.lockstep import Lockstep
 from actorlite._worker.stream_sender import TURN, RunStep, StreamSender
+
+if TYPE_CHECKING:
+    from actorlite._worker.lockstep import Lockstep
 
 T = TypeVar("T")
 _Outcome = tuple[Packed | None, Failure | None] | None  # None for a call that was cancelled
@@ -44,7 +46,7 @@ class Runner:
         self,
         process: Process,
         boot: Boot,
-        lockstep: Lockstep | None,
+        lockstep: "Lockstep | None",
         spawn: Callable[[Coroutine[Any, Any, None]], None],
         on_finished: Callable[[Job], None],
     ) -> None:

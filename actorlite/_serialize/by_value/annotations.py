@@ -11,7 +11,7 @@ import typing
 from collections.abc import Callable
 from typing import Any
 
-_WORD = re.compile(r"(?<![.\w])[^\W\d]\w*")
+_WORD = r"(?<![.\w])[^\W\d]\w*"
 _ALIASES = types.GenericAlias, types.UnionType
 _LARGEST = 256 << 10  # bytes, of what one name brings with it
 
@@ -33,7 +33,7 @@ def of(code: type | types.FunctionType) -> dict[str, Any]:
 def names_in(annotations: dict[str, Any], script: dict[str, Any], pickler: NewPickler) -> Names:
     names: Names = {}, {}
     for text in [text for each in annotations.values() for text in _quoted(each)]:
-        for name in script.keys() & _WORD.findall(text):
+        for name in script.keys() & re.findall(_WORD, text):
             kind = type(value := script[name])
             if issubclass(kind, types.ModuleType):
                 names[1][name] = value.__name__, ""

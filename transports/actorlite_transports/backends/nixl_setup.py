@@ -4,7 +4,6 @@ import contextlib
 import ctypes
 import errno
 import functools
-import glob
 import importlib.machinery
 import importlib.util
 import mmap
@@ -77,7 +76,8 @@ def rdma_drivers() -> set[str]:
     UCX cannot read through AWS's EFA. NIXL's other back end could, but it takes our tags for CUDA's
     device numbers.
     """
-    cards = map(os.path.basename, glob.glob(f"{_DEVICES}/uverbs*"))
+    devices = os.listdir(_DEVICES) if os.access(_DEVICES, os.R_OK) else []
+    cards = [name for name in devices if name.startswith("uverbs")]
     return {os.path.basename(os.path.realpath(f"{_CARDS}/{card}/device/driver")) for card in cards}
 
 
