@@ -132,6 +132,31 @@ class IoThread:
                 self.ended.settle(None)
 
 
+class Ticker:
+    """Calls `tick` on the I/O thread at intervals, from a `start` until it returns False."""
+
+    def __init__(self, io: IoThread, seconds: float, tick: Callable[[], bool]) -> None:
+        self._io = io
+        self._seconds = seconds
+        self._tick = tick
+        self._is_set = False  # written by the I/O thread
+
+    def start(self) -> None:
+        """Make sure that a tick begins after this. Call it from any thread, once there is work."""
+        if not self._is_set:
+            self._io.call(self._set)
+
+    def _set(self) -> None:
+        if not self._is_set:
+            self._is_set = True
+            self._io.loop.call_later(self._seconds, self._on_due)
+
+    def _on_due(self) -> None:
+        self._is_set = False
+        if self._tick():
+            self._set()
+
+
 class ThreadPool:
     """Runs jobs on threads that start on demand, and end when idle.
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from actorlite._core.future import Future, settled, this_thread
 from actorlite._core.lock import state_lock
-from actorlite._core.threads import ThreadPool
+from actorlite._core.threads import ThreadPool, Ticker
 from actorlite._rpc.dispatch import LinkTable
 from actorlite._rpc.link import Link
 from actorlite._rpc.messages import Unmap
@@ -39,16 +39,16 @@ class MemoryPool:
     ) -> None:
         """`flush` frees the objects whose refs have just been dropped."""
         self.regions_in_use: Callable[[], Iterable[Region]] = set
+        ticker = Ticker(links.io, _TICK, self._tick)
         self.arenas = ArenaSet(
             state_lock,
             before_growth=flush,
-            on_growth=lambda: links.io.call(self._start_ticking),
+            on_growth=ticker.start,
             on_shortage=self._make_room,
         )
         self._links = links
         self._transports = transports
         self._helpers = helpers
-        self._ticking = False
         self._releases: set[asyncio.Task[None]] = set()
         self._busy: dict[Block, Future[None]] = {}  # that wait for kernels; any thread adds one
         self._is_synchronizing = False
@@ -132,16 +132,9 @@ class MemoryPool:
         if this_thread.may_block:
             self._links.io.run(self.trim).block(2 * UNMAP_TIMEOUT)
 
-    def _start_ticking(self) -> None:
-        if not self._ticking:
-            self._ticking = True
-            self._links.io.loop.call_later(_TICK, self._tick)
-
-    def _tick(self) -> None:
-        self._ticking = False
+    def _tick(self) -> bool:
         self._retire(IDLE_SECONDS)
-        if any(map(len, self.arenas.all())):
-            self._start_ticking()
+        return any(map(len, self.arenas.all()))
 
     def _retire(self, idle_for: float) -> None:
         if idle := [region for arena in self.arenas.all() for region in arena.retire(idle_for)]:

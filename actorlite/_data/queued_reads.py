@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable
 
 from actorlite._core.future import this_thread
-from actorlite._core.threads import IoThread, ThreadPool
+from actorlite._core.threads import IoThread, ThreadPool, Ticker
 from actorlite_transports.memory import cuda
 
 LARGEST_QUEUED = 2 << 30  # bytes of new tensors, on a waiter: their allocation can take a while
@@ -23,16 +23,14 @@ class QueuedReads:
 
     def __init__(self, io: IoThread, helpers: ThreadPool) -> None:
         self.reads = deque[_Read]()
-        self._io = io
         self._helpers = helpers
         self._added = self._seen = 0  # so far, and by the last tick
-        self._ticking = False
+        self._ticker = Ticker(io, _TICK, self._tick)
 
     def add(self, fence: cuda.Fence, then: Callable[[], None], keep: object) -> None:
         self.reads.append((fence, then, keep))
         self._added += 1
-        if not self._ticking:
-            self._io.call(self._start_ticking)
+        self._ticker.start()
 
     def end(self, keep: int = 0) -> None:
         """End all but the last few, or leave them to helpers. It never waits."""
@@ -46,17 +44,10 @@ class QueuedReads:
             else:
                 read[1]()
 
-    def _start_ticking(self) -> None:
-        if not self._ticking:
-            self._ticking = True
-            self._io.loop.call_later(_TICK, self._tick)
-
-    def _tick(self) -> None:
-        self._ticking = False
+    def _tick(self) -> bool:
         recent, self._seen = self._added - self._seen, self._added
         self.end(keep=recent)
-        if recent or self.reads:
-            self._start_ticking()
+        return bool(recent or self.reads)
 
 
 def end_after(fence: cuda.Fence, then: Callable[[], None], keep: object) -> None:

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable
 
 from actorlite._core import forks
-from actorlite._core.threads import IoThread, ThreadPool
+from actorlite._core.threads import IoThread, ThreadPool, Ticker
 from actorlite._rpc.link import Link
 from actorlite._rpc.messages import Done
 from actorlite_transports.arrays import captures
@@ -29,6 +29,11 @@ class ViewLease:
         self.regions[region.id] = region
         self.nbytes += nbytes
 
+    def ask_now(self, ask: Callable[[], None]) -> None:
+        """Ask for the lease of views that began under a pin."""
+        self.asked.append(True)
+        ask()
+
 
 class Views:
     """Makes this process's view leases, from any thread."""
@@ -38,7 +43,7 @@ class Views:
         self._pool = pool
         self._alive = weakref.WeakValueDictionary[int, ViewLease]()
         self._unasked = deque[tuple[float, int, Callable[[], None]]]()  # (due, lease, ask)
-        self._ticking = False
+        self._ticker = Ticker(io, _BRIEF_SECONDS, self._tick)
 
     @property
     def nbytes(self) -> int:
@@ -57,22 +62,14 @@ class Views:
         Its three messages would wake the I/O threads of both processes, and take the GIL from them.
         """
         self._unasked.append((time.monotonic() + _BRIEF_SECONDS, lease, ask))
-        if not self._ticking:
-            self._io.call(self._start_ticking)
+        self._ticker.start()
 
-    def _start_ticking(self) -> None:
-        if self._unasked and not self._ticking:
-            self._ticking = True
-            self._io.loop.call_later(_BRIEF_SECONDS, self._tick)
-
-    def _tick(self) -> None:
+    def _tick(self) -> bool:
         while self._unasked and self._unasked[0][0] <= time.monotonic():
             _, lease, ask = self._unasked.popleft()
             if (views := self._alive.get(lease)) is not None:
-                views.asked.append(True)
-                ask()
-        self._ticking = False
-        self._start_ticking()
+                views.ask_now(ask)
+        return bool(self._unasked)
 
 
 def _end(

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from actorlite._core.future import Future
+from actorlite._core.threads import Ticker
 from actorlite._errors import (
     TransferError,
 )
@@ -37,7 +38,7 @@ class LivenessCheck:
         self._links = links
         self._waits: dict[Callable[[BaseException], None], Link] = {}  # whoever pops one ends it
         self._pings: dict[Link, tuple[Request[Ok], int]] = {}  # and the ticks since each
-        self._ticking = False
+        self._ticker = Ticker(links.io, seconds / _TICKS, self._tick)
 
     def watch(
         self, link: Link, future: Future[Any], give_up: Callable[[BaseException], None]
@@ -47,16 +48,9 @@ class LivenessCheck:
         self._waits[give_up] = link
         if future.done:
             self._waits.pop(give_up, None)
-        if not self._ticking:
-            self._links.io.call(self._schedule)
+        self._ticker.start()
 
-    def _schedule(self) -> None:
-        if not self._ticking:
-            self._ticking = True
-            self._links.io.loop.call_later(self.seconds / _TICKS, self._tick)
-
-    def _tick(self) -> None:
-        self._ticking = False
+    def _tick(self) -> bool:
         earlier, self._pings = self._pings, {}
         waits = self._waits.copy()
         for link in set(waits.values()):
@@ -67,7 +61,6 @@ class LivenessCheck:
         for give_up, link in waits.items():
             if self._pings[link][1] > _TICKS and self._waits.pop(give_up, None) is not None:
                 give_up(silence(link.peer, self.seconds))
-        if self._waits:
-            self._schedule()
-        else:
+        if not self._waits:
             self._pings = {}
+        return bool(self._waits)

@@ -10,7 +10,7 @@ import socket
 import struct
 from collections.abc import Callable
 
-from actorlite._core.threads import IoThread
+from actorlite._core.threads import IoThread, Ticker
 from actorlite._rpc import addresses
 
 # Of `host_timeout`, how long each waits on a silent host. A node is the first to give up, so that
@@ -44,10 +44,9 @@ class Watchdog:
     """Ticks on the I/O thread, and only while there is a connection to watch."""
 
     def __init__(self, io: IoThread, seconds: float) -> None:
-        self._io = io
         self._seconds = seconds
         self._watched: dict[socket.socket, Callable[[], None]] = {}
-        self._ticking = False
+        self._ticker = Ticker(io, seconds / _LOOKS, self._tick)
 
     def watch(self, sock: socket.socket, on_silence: Callable[[], None]) -> None:
         with contextlib.suppress(OSError):  # it has been reset already
@@ -55,23 +54,17 @@ class Watchdog:
             if theirs != sock.getsockname()[0] and not addresses.is_loopback(theirs):
                 give_up_after(sock, self._seconds)
                 self._watched[sock] = on_silence
-                self._schedule()
+                self._ticker.start()
         be_patient(sock)
 
     def forget(self, sock: socket.socket) -> None:
         self._watched.pop(sock, None)
 
-    def _schedule(self) -> None:
-        if self._watched and not self._ticking:
-            self._ticking = True
-            self._io.loop.call_later(self._seconds / _LOOKS, self._tick)
-
-    def _tick(self) -> None:
-        self._ticking = False
+    def _tick(self) -> bool:
         for sock, on_silence in list(self._watched.items()):
             if sock in self._watched and self._is_silent(sock):
                 on_silence()
-        self._schedule()
+        return bool(self._watched)
 
     def _is_silent(self, sock: socket.socket) -> bool:
         info = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _INFO.size)
