@@ -80,6 +80,17 @@ async def freeze(pid):
     await eventually(has_stopped)
 
 
+def count_transfers(self=None):
+    """Count from now on the transfers that this process starts, and return the count so far."""
+    from actorlite._calls.process import Process
+
+    engine = Process.current.objects.engine
+    if not hasattr(engine, "started"):
+        engine.started, start = [], engine.start
+        engine.start = lambda transfer: (engine.started.append(None), start(transfer))
+    return len(engine.started)
+
+
 def is_mapped(tensor):
     """Whether a host tensor lies in a copy-on-write mapping of a slab."""
     address = tensor.data_ptr() if hasattr(tensor, "data_ptr") else tensor.ctypes.data

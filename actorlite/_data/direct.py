@@ -83,8 +83,7 @@ def run(read: DirectRead, streams: Streams, is_idle: bool) -> dict[int, Any] | N
         stored, nbytes = read.stored, read.parts.nbytes
         stored.engine.count(((stored.route, nbytes),))
         if began:
-            peer = stored.producer.link.peer
-            timeline.add("transfer", stored.route, began, bytes=nbytes, source=peer)
+            stored.trace(began, nbytes)
     return found
 
 
@@ -143,8 +142,7 @@ def _view(read: DirectRead, is_idle: bool) -> dict[int, Any] | None:
     if not read.stored.pin(position, read.parts.nbytes, is_idle):
         return None
     if read.parts.gpu is None:
-        views.asked.append(True)
-        ask()
+        views.ask_now(ask)
     else:
         engine.views.ask_if_kept(lease, ask)
     return found
@@ -201,8 +199,6 @@ def _map(read: DirectRead, buffer: int, parts: Sequence[_Part], found: dict[int,
 
 
 def _give_up(pins: PeerPins, position: int, gpu: str | None, stream: int, keep: object) -> None:
-    try:
-        if gpu is not None:
-            cuda.Fence(gpu, stream).wait()
-    finally:
-        pins.unpin(position)
+    if gpu is not None:
+        mapped.outlast_copies(gpu, stream)
+    pins.unpin(position)

@@ -5,7 +5,6 @@ hundred MiB. This covers what a direct read does not, which is `al.get` and live
 rules 2 to 4 of `transfer_state.py`, and leaves anything unusual to a transfer.
 """
 
-import contextlib
 import os
 from collections.abc import Callable
 from functools import partial
@@ -115,8 +114,7 @@ class EagerRead:
         cuda.enqueue_copies(*self._stream, moves)
         self._route, self._nbytes = found.route, sum(move[2] for move in moves)
         if began:
-            peer = found.producer.link.peer
-            timeline.add("transfer", found.route, began, bytes=self._nbytes, source=peer)
+            found.trace(began, self._nbytes)
         return cuda.Fence(*self._stream)
 
     def _follow(self, found: MappedObject, fence: cuda.Fence, live: bool, keep: object) -> None:
@@ -156,8 +154,7 @@ class EagerRead:
 
     def _abandon(self, error: BaseException, keep: object) -> None:
         if self._stream is not None:
-            with contextlib.suppress(CudaError):
-                cuda.Fence(*self._stream).wait()
+            mapped.outlast_copies(*self._stream)
         self._end(error)
         self.finished.settle(None)
 

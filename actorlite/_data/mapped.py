@@ -1,9 +1,11 @@
 """Finds a stored object in memory that this process has mapped already, and pins it there."""
 
+import contextlib
 import os
 import time
 from typing import NamedTuple
 
+from actorlite._core import timeline
 from actorlite._data.descriptors import Descriptor
 from actorlite._data.engine import TransferEngine
 from actorlite._data.pins import PeerPins
@@ -12,6 +14,7 @@ from actorlite._data.transfer_state import NoRouteLeft
 from actorlite._rpc.messages import RefId
 from actorlite_transports.interface import Pair
 from actorlite_transports.memory import cuda
+from actorlite_transports.memory.driver import CudaError
 from actorlite_transports.memory.region import Region
 
 
@@ -37,6 +40,16 @@ class MappedObject(NamedTuple):
             os.sched_yield()
         credit.record(is_pinned := pins.pin(number, position))
         return is_pinned
+
+    def trace(self, began: int, nbytes: int) -> None:
+        """Put a read of it on the timeline."""
+        timeline.add("transfer", self.route, began, bytes=nbytes, source=self.producer.link.peer)
+
+
+def outlast_copies(gpu: str, stream: int) -> None:
+    """Wait until a read that has been given up can no longer use its pin or its targets."""
+    with contextlib.suppress(CudaError):
+        cuda.Fence(gpu, stream).wait()
 
 
 def can_pin(engine: TransferEngine, stored: RefId) -> bool:

@@ -8,23 +8,12 @@ import torch
 
 import actorlite as al
 from cast import Worker, workers
-from support import stores
+from support import count_transfers, stores
 
 pytestmark = pytest.mark.usefixtures("runtime")
 
 SIZE = 5000  # floats: too many to travel inside the message
 WARM_UP = 3  # reads, which map the memory and open the pin table
-
-
-def count_transfers(self=None):
-    """Count from now on the transfers that this process starts, and return the count so far."""
-    from actorlite._calls.process import Process
-
-    engine = Process.current.objects.engine
-    if not hasattr(engine, "started"):
-        engine.started, start = [], engine.start
-        engine.start = lambda transfer: (engine.started.append(None), start(transfer))
-    return len(engine.started)
 
 
 def mixed(_, fill):

@@ -13,7 +13,7 @@ import pytest
 
 import actorlite as al
 from actorlite._calls.process import Process
-from support import eventually, freeze, stores
+from support import count_transfers, eventually, freeze, stores
 
 SIZE = 100_000
 WARM_UP = 3  # reads, which map the memory and open the pin table
@@ -28,16 +28,8 @@ torch_only = pytest.mark.parametrize("library", [pytest.param("torch", marks=pyt
 
 class Side:
     def __init__(self, library):
-        self.library, self.ref, self.transfers = library, None, 0
+        self.library, self.ref, self.counted = library, None, count_transfers()
         self.own = {"a": self.full(0), "b": self.full(0)}
-        engine = Process.current.objects.engine
-        start = engine.start
-
-        def count(transfer):
-            self.transfers += 1
-            start(transfer)
-
-        engine.start = count
 
     def full(self, fill, size=SIZE):
         if self.library == "torch":
@@ -69,8 +61,8 @@ class Side:
         self.refs = refs  # and so what it learns of their values
 
     def count(self):
-        transfers, self.transfers = self.transfers, 0
-        return transfers
+        earlier, self.counted = self.counted, count_transfers()
+        return self.counted - earlier
 
     def pid(self):
         return os.getpid()
