@@ -227,7 +227,7 @@ class Turn(_Message):
     action: Action
     key: tuple[str, int]  # a caller and a ticket's number; or a batched method's name, and 0
     count: int = 0
-    failure: Failure | None = None  # of a call that is skipped
+    failure: Failure | None = None  # of a call that is skipped, or has timed out
 
 
 class Propose(_Message):

@@ -1,7 +1,8 @@
 """Gathers the calls to a method marked `@al.batch`, and runs them together.
 
 One batch of a method runs at a time. Its callers are resumed as it ends, before anything else can
-run, so a method may return views of a buffer that it will use again.
+run, so a method may return views of a buffer that it will use again. A `call_timeout` counts from
+the start of the batch.
 
 In a group in lockstep a batch runs in a turn of its own. Its calls have started in one order, and
 are cancelled in one order, so it has the same calls on every rank.
@@ -12,7 +13,6 @@ import contextvars
 import inspect
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence, Set
-from functools import partial
 from time import monotonic
 from types import CoroutineType
 from typing import Any, NamedTuple, Protocol
@@ -21,8 +21,10 @@ import msgspec
 
 from actorlite._core.future import Wakeup
 from actorlite._core.tracebacks import copy_of
+from actorlite._worker import call_timeouts
 
 RunBatch = Callable[[Callable[[], None]], None]  # is given a function that ends its turn
+StartClock = Callable[[], float]  # starts a call's `call_timeout`, and returns its seconds
 
 
 class BatchTurns(Protocol):
@@ -62,6 +64,7 @@ class BatchCall(msgspec.Struct, eq=False):
     due: float
     batcher: "_Batcher"
     deliver: Callable[[list[Any]], None] | None  # gets its result or its exception, in a list
+    start_clock: StartClock | None
     is_cancelled: Callable[[], bool] = bool
 
     def cancel(self) -> None:
@@ -87,6 +90,7 @@ def add(
     args: Sequence[Any],
     kwargs: dict[str, Any],
     deliver: Callable[[list[Any]], None],
+    start_clock: StartClock | None,
 ) -> BatchCall:
     if kwargs or len(args) != method.parameters:
         try:
@@ -104,7 +108,7 @@ def add(
             f"This would wait for ever: {method.function.__qualname__}() runs one batch at a time, "
             "and is awaiting itself."
         )
-    call = BatchCall(args, kwargs, monotonic() + method.wait, batcher, deliver)
+    call = BatchCall(args, kwargs, monotonic() + method.wait, batcher, deliver, start_clock)
     batcher.waiting[call] = None
     batcher.schedule()
     return call
@@ -116,6 +120,7 @@ async def call_in_batch(
     args: Sequence[Any],
     kwargs: dict[str, Any],
     sees_it_out: bool = False,
+    start_clock: StartClock | None = None,
 ) -> Any:
     """Give one call's result. With `sees_it_out`, a cancel waits for a batch that has begun."""
 
@@ -124,7 +129,7 @@ async def call_in_batch(
         wakeup.wake()
 
     wakeup, outcome = Wakeup(), list[Any]()
-    call = add(method, instance, args, kwargs, deliver)
+    call = add(method, instance, args, kwargs, deliver, start_clock)
     # A cancelled task resumes a turn of the loop later, which may be too late to leave the batch.
     call.is_cancelled = wakeup.cancelled
     del args, kwargs
@@ -221,7 +226,13 @@ class _Batcher:
         function, loop = self._method.function, self._loop
         columns = map(list, zip(*[call.args for call in calls], strict=True))
         named = {name: [call.kwargs[name] for call in calls] for name in calls[0].kwargs}
-        work = partial(function, self._instance, *columns, **named)
+        clocks = [call.start_clock for call in calls if call.start_clock and call.deliver]
+        limits: list[float] = []
+
+        def work() -> Any:
+            limits.extend(start() for start in clocks)
+            return function(self._instance, *columns, **named)
+
         if loop in on_threads and not inspect.iscoroutinefunction(function):
             self.task = loop.create_task(self._await(on_threads[loop](work), end_turn))
             return
@@ -232,9 +243,20 @@ class _Batcher:
         if type(results) is not CoroutineType:
             self._finish(results, end_turn)
             return
-        self.task = loop.create_task(self._await(results, None))
+        limited = self._within(limits[0], results) if limits else results
+        self.task = loop.create_task(self._await(limited, None))
         if end_turn is not None:  # if it has no await, then its callers have been resumed by then
             loop.call_soon(loop.call_soon, end_turn)
+
+    async def _within(self, seconds: float, work: Awaitable[Any]) -> Any:
+        """Cancel a batch that runs too long, which the cancelling of its calls does not do."""
+        try:
+            async with asyncio.timeout(seconds) as limit:
+                return await work
+        except TimeoutError:
+            if not limit.expired():
+                raise
+        raise call_timeouts.timed_out(f"{self._method.function.__qualname__}()", seconds)
 
     async def _await(self, work: Awaitable[Any], end_turn: Callable[[], None] | None) -> None:
         try:

@@ -13,6 +13,13 @@ from actorlite._rpc.call_clock import CallClock, RunningCall
 from actorlite._worker.job import Job
 
 
+def timed_out(where: str, seconds: float) -> CallTimeoutError:
+    return CallTimeoutError(
+        f"{where} ran past its call_timeout of {seconds:g} s, and was cancelled. Raise that, if "
+        "the call needs longer."
+    )
+
+
 class CallTimeouts:
     """Times running calls. `state_lock` guards it, and the I/O thread has its timer."""
 
@@ -27,7 +34,6 @@ class CallTimeouts:
         self._io, self._where, self._seconds, self._cancel = io, where, seconds, cancel
         self._clock = clock
         self._running = OrderedDict[Job, RunningCall]()  # by deadline, as all have as long
-        self._expired: set[Job] = set()
         self._has_timer = False
 
     def begin(self, job: Job) -> None:
@@ -42,9 +48,18 @@ class CallTimeouts:
                 self._has_timer = True
                 self._io.call(self._look)
 
+    def postpone(self, job: Job) -> Callable[[], float]:
+        """Stop timing a call. The result starts that afresh, and returns the seconds it has."""
+
+        def start() -> float:
+            self.begin(job)
+            return self._seconds
+
+        self.end(job)
+        return start
+
     def end(self, job: Job) -> None:
         with state_lock:
-            self._expired.discard(job)
             if self._running.pop(job, None) is not None:
                 self._clock.show(next(iter(self._running.values()), None))
 
@@ -56,14 +71,7 @@ class CallTimeouts:
                     self._has_timer = True
                     self._io.loop.call_later(left, self._look)
                     return
-                if job not in self._expired:
-                    self._expired.add(job)
+                if job.timed_out is None:
+                    job.timed_out = error = timed_out(self._where(job), self._seconds)
                     # Not before it has ended, or the caller's next call could meet the kill.
-                    answer = partial(job.link.refuse, job.call.id, self._error(job))
-                    self._cancel(job).subscribe(answer)
-
-    def _error(self, job: Job) -> CallTimeoutError:
-        return CallTimeoutError(
-            f"{self._where(job)} ran past its call_timeout of {self._seconds:g} s, and "
-            "was cancelled. Raise that, if the call needs longer."
-        )
+                    self._cancel(job).subscribe(partial(job.link.refuse, job.call.id, error))

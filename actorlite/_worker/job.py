@@ -14,7 +14,7 @@ from actorlite._core.operation import Awaited, Steps
 from actorlite._data.direct import How
 from actorlite._data.objects import Objects
 from actorlite._data.reader import Read
-from actorlite._errors import SerializationError
+from actorlite._errors import CallTimeoutError, SerializationError
 from actorlite._refs.ref import ItemRef, Packed, Ref
 from actorlite._rpc.link import Link
 from actorlite._rpc.messages import Call, Choice, RefId, Ticket
@@ -48,6 +48,7 @@ class Job(msgspec.Struct, eq=False):
     has_slot: bool = False
     is_overdue: bool = False  # a loan has been handed over, so no argument waits for another
     cancelled: Future[None] | None = None  # settled once it has then ended
+    timed_out: CallTimeoutError | None = None  # once it has run past its `call_timeout`
     credit: Callable[[int], None] | None = None  # tells its stream that items were taken
     began: int = 0  # by the timeline's clock, if there is a trace
     withdrawn: Future[None] | None = None  # by its caller; it is `cancelled` once its ranks agree

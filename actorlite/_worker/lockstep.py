@@ -256,7 +256,8 @@ class Lockstep:
             return True
         key = job.link.peer, job.ticket.number
         if key in self._started:
-            self._propose(job.ticket.ranks, Turn(Action.CANCEL, key))
+            why = Failure.of(job.timed_out) if job.timed_out else None
+            self._propose(job.ticket.ranks, Turn(Action.CANCEL, key, failure=why))
         elif key in self._ready:
             if vote := self._queue.withdraw(key, self._why("it was cancelled")):
                 self._cast(vote)
@@ -343,7 +344,7 @@ class Lockstep:
             proposed = self._proposed.get((action, key))
             if proposed is not None and proposed.turn.count <= turn.count:
                 del self._proposed[action, key]
-            if not self._begin_proposed(action, key, turn.count):
+            if not self._begin_proposed(turn):
                 self._queue.end_turn()
 
     def _give_verdict(self, job: Job, turn: Turn) -> None:
@@ -356,8 +357,9 @@ class Lockstep:
                 self.withdraw(job)
         _wake_lane(job)
 
-    def _begin_proposed(self, action: Action, key: Key, count: int) -> bool:
+    def _begin_proposed(self, turn: Turn) -> bool:
         """Begin a turn that a rank has asked for, or return False if there is nothing to do."""
+        action, key, count = turn.action, turn.key, turn.count
         sender = self._senders.get(key)
         if action is Action.BATCH:
             if count <= self._batch_counts[key]:
@@ -373,7 +375,7 @@ class Lockstep:
         elif (job := self._started.get(key)) is None or job.cancelled or job.task is None:
             return False
         else:
-            self._stop(job, self._why("another rank's was closed", "cancelled"))
+            self._stop(job, turn.failure or self._why("another rank's was closed", "cancelled"))
             job.task.cancel()
         if sender is None or not sender.is_plain:
             self._end_turn_soon()

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from actorlite._calls.process import Process
 from actorlite._data.objects import pickle_scalars
-from actorlite._errors import SerializationError
+from actorlite._errors import CallTimeoutError, SerializationError
 from actorlite._refs.ref import Packed
 from actorlite._rpc.link import Link
 from actorlite._rpc.messages import Boot, Failure, Result, Target
@@ -201,7 +201,8 @@ class Runner:
         if bound := self._bind(job):
             try:
                 method = self._batched[job.call.name]
-                job.task = batching.add(method, self.instance, bound[1], bound[2], deliver)
+                clock = self.timeouts.postpone(job) if self.timeouts else None
+                job.task = batching.add(method, self.instance, *bound[1:], deliver, clock)
             except TypeError as error:
                 self.fail(job, error)
 
@@ -217,7 +218,8 @@ class Runner:
                 if not (bound := self._bind(job)):
                     return
                 if job.call.target is _METHOD and (batched := self._batched.get(job.call.name)):
-                    begun = batching.call_in_batch(batched, self.instance, *bound[1:], True)
+                    clock = self.timeouts.postpone(job) if self.timeouts else None
+                    begun = batching.call_in_batch(batched, self.instance, *bound[1:], True, clock)
                 else:
                     begun = bound[0](*bound[1], **bound[2])
                 del bound  # the method alone decides how long its arguments live
@@ -313,7 +315,7 @@ class Runner:
         self._leave_if_forked(error)
         packed = None
         if job.cancelled:
-            if not (relayed or isinstance(error, asyncio.CancelledError)):
+            if not (relayed or isinstance(error, asyncio.CancelledError | CallTimeoutError)):
                 text = exceptions.describe(error, self.where(job), relayed).traceback
                 log.error("A call failed after it had been cancelled. %s", text)
             return None

@@ -15,6 +15,7 @@ from actorlite._calls import routing
 from actorlite._calls.process import Process
 from actorlite._cluster.control import actors
 from actorlite._rpc import dispatch
+from actorlite._rpc.messages import Call
 from cast import Worker
 from support import has_noted, is_gone
 
@@ -36,6 +37,20 @@ class Slow(Worker):
     async def count(self):
         yield 1
         await self.hang()
+
+    @al.batch(max_size=2)
+    def sleep_together(self, seconds):
+        time.sleep(seconds[0])
+        return seconds
+
+    @al.batch(max_size=2, wait=0.1)
+    async def nap_together(self, seconds):
+        await asyncio.sleep(seconds[0])
+        return seconds
+
+    @al.batch(wait=1.2)
+    def wait_for_others(self, values):
+        return values
 
 
 async def test_an_async_call_that_runs_too_long_is_cancelled_and_its_actor_lives(runtime):
@@ -64,6 +79,37 @@ async def test_waiting_for_an_argument_a_turn_or_init_does_not_count(runtime):
     assert await al.gather(calls) == [None] * 13
 
 
+@pytest.mark.parametrize("options", [{}, {"threads": 1}, {"lockstep": True}], ids=str)
+async def test_waiting_for_a_batch_does_not_count(runtime, options):
+    group = await al.options(call_timeout=1, **options).spawn_group(Slow, 2)
+    calls = [group.wait_for_others(0.1)]
+    calls += [call(0.1) for call in (group.nap_together, group.sleep_together) for _ in range(24)]
+    assert await asyncio.gather(*calls) == [[0.1, 0.1]] * 49
+
+
+@pytest.mark.parametrize("options", [{}, {"max_concurrency": 2}, {"lockstep": True}], ids=str)
+async def test_an_async_batch_that_runs_too_long_is_cancelled_and_its_actor_lives(runtime, options):
+    group = await al.options(call_timeout=0.5, **options).spawn_group(Slow, 2)
+    for _ in range(2):  # the first call to a method takes another path
+        first, second = group.nap_together(99), group.nap_together(99)
+        for ref in (*first, *second):
+            with pytest.raises(al.CallTimeoutError, match=r"nap_together\(\) ran past its"):
+                await ref
+        assert await group.nap_together(0) == [0, 0]
+
+
+async def test_every_rank_in_lockstep_reports_the_time_out_of_one(runtime):
+    async def outlast_rank_0(self):
+        if al.context().rank:
+            Process.current.links.handlers[Call].__self__.runner.timeouts._running.clear()
+        await self.hang()
+
+    group = await al.options(call_timeout=0.2, lockstep=True).spawn_group(Slow, 2)
+    for ref in al.call(group, outlast_rank_0):
+        with pytest.raises(al.CallTimeoutError):
+            await ref
+
+
 @pytest.mark.parametrize(
     ("call", "options"),
     [
@@ -71,8 +117,9 @@ async def test_waiting_for_an_argument_a_turn_or_init_does_not_count(runtime):
         (lambda actor: actor.sleep(99), {"threads": 1}),
         (lambda actor: actor.loop_in_c(), {"preload": []}),
         (lambda actor: actor.ignore_cancels(), {}),
+        (lambda actor: actor.sleep_together(99), {"threads": 1}),
     ],
-    ids=["sleeps", "on a thread", "holds the GIL", "ignores the cancel"],
+    ids=["sleeps", "on a thread", "holds the GIL", "ignores the cancel", "a plain batch"],
 )
 async def test_a_call_that_cannot_be_cancelled_has_its_process_killed(runtime, call, options):
     actor = await al.options(call_timeout=0.2, max_restarts=1, **options).spawn(Slow)
