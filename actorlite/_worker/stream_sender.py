@@ -1,6 +1,7 @@
 """Advances an actor's generator, and sends its items, while the reader has room."""
 
 import asyncio
+import math
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from functools import partial
@@ -15,6 +16,7 @@ from actorlite._worker.job import Job
 TURN = 0.001  # seconds that calls may hold the loop in a row, before its other work gets a turn
 WINDOW_BYTES = 64 << 20  # of unread tensors, past which a generator makes no further item
 
+_WINDOWS = 4  # that a `store_limit` has room for, at least
 _END = object()
 
 RunStep = Callable[[Callable[[], Any]], Awaitable[Any]]  # on another thread
@@ -28,6 +30,7 @@ class StreamSender:
         self._job = job
         self._where = where
         self._ahead = ahead
+        self._window = min(WINDOW_BYTES, (objects.settings.store_limit or math.inf) / _WINDOWS)
         self._sent = 0
         self._taken = 0
         self._turn_ends = monotonic() + TURN
@@ -94,7 +97,7 @@ class StreamSender:
         stored, taken = self._stored, self._taken
         while stored and stored[0][0] <= taken:
             self._stored_bytes -= stored.popleft()[1]
-        return self._sent - taken >= self._ahead or self._stored_bytes >= WINDOW_BYTES
+        return self._sent - taken >= self._ahead or self._stored_bytes >= self._window
 
     async def _pause(self) -> None:
         if not self._is_full():

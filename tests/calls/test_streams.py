@@ -283,6 +283,18 @@ async def test_a_finally_that_awaits_runs_to_its_end(source, size, taken):
     assert await source.notes() == ["closed"] * 10
 
 
+async def test_a_generator_pauses_before_it_has_filled_its_store():
+    def frames(self):
+        for n in range(40):
+            yield np.full(1 << 20, n, np.uint8)
+
+    actor = await al.options(store_limit="16 MiB").spawn(Source)
+    stream = al.call(actor, frames)
+    for _ in range(30):
+        await actor.pid()  # each gives the generator a turn
+    assert [frame[0] async for frame in stream] == list(range(40))
+
+
 async def test_a_slow_generator_that_never_awaits_lets_an_urgent_call_in_after_each_item(source):
     stream = source.awaiting(make=lambda n: __import__("time").sleep(0.05))
     await anext(stream)
