@@ -74,11 +74,26 @@ class Executor(concurrent.futures.Executor):
         for future in futures if cancel_futures else ():
             future.cancel()
         if thread is not None and wait and thread is not threading.current_thread():
-            thread.join()
+            try:
+                thread.join()
+            except KeyboardInterrupt:
+                self._cancel_all()
+                raise
         if thread is None or not thread.is_alive():
             left = self._runtime._leave()
             if wait:
                 left.result()
+
+    def __exit__(self, kind: type[BaseException] | None, *error: object) -> None:
+        if kind is not None and issubclass(kind, KeyboardInterrupt):
+            self._cancel_all()
+        self.shutdown()
+
+    def _cancel_all(self) -> None:
+        """End the running futures too, as Ctrl-C reaches no worker."""
+        for future, ref in self._unfinished.copy().items():
+            if not future.cancel():
+                ref._resolver.cancel(ref)
 
     def _submit(self, fn: Any, args: Any, kwargs: Any, future: _Future) -> Ref[Any]:
         may_start = future.set_running_or_notify_cancel

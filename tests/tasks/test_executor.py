@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures as futures
 import os
+import signal
 import threading
 import time
 
@@ -10,7 +11,7 @@ import pytest
 
 import actorlite as al
 from actorlite._calls.process import Process
-from support import run_script
+from support import run_script, script
 
 
 @pytest.fixture
@@ -105,3 +106,24 @@ def test_a_program_does_not_exit_before_its_futures_finish(tmp_path):
         al.Executor().submit(time.sleep, 0.3).add_done_callback(lambda done: print(done.result()))
     """
     assert run_script(tmp_path, source) == "None\n"
+
+
+@pytest.mark.parametrize("then", ["futures[0].result()", "pass"])
+def test_ctrl_c_ends_a_block_whose_tasks_are_still_running(tmp_path, then):
+    source = f"""
+        import signal, time, actorlite as al
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+        def hang():
+            print("running")
+            time.sleep(999)
+
+        with al.Executor(1) as executor:
+            futures = [executor.submit(hang) for _ in range(2)]
+            {then}
+    """
+    with script(tmp_path, source) as process:
+        assert "running" in process.stdout.readline()
+        process.send_signal(signal.SIGINT)
+        errors = process.communicate(timeout=30)[1]
+    assert errors.count("Traceback") == 1 and errors.endswith("KeyboardInterrupt\n")
