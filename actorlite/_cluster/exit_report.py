@@ -42,7 +42,7 @@ def describe(who: str, facts: Cause, stop_reason: str | None, restarts: int, aga
         how = f"{stop_reason} ({how.removeprefix('was killed by ')})"
     else:
         if facts.last_begun is not None:
-            advice = "Pass retries= to have a task run again after that."
+            advice = "After that, a task runs again only as often as retries= says."
         elif again:
             advice = "It is being restarted. Call again, if that is safe to repeat."
         elif restarts:

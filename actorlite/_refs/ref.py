@@ -329,6 +329,9 @@ def check_ref(where: str, ref: object) -> None:
     if not isinstance(ref, Ref):
         hint = " For several refs, use al.gather(refs)." * isinstance(ref, list | tuple)
         if isinstance(ref, Operation):
-            hint = " For operations, use asyncio.gather(). A group's results are a list of refs."
+            hint = (
+                " Wait for operations with asyncio.gather(). If it is a call to a group, pass its "
+                "items, which are refs."
+            )
         kind = "an operation" if isinstance(ref, Operation) else type(ref).__name__
         raise TypeError(f"{where} takes a Ref, as a call or al.put() returns, not {kind}.{hint}")

@@ -342,7 +342,7 @@ class Gang(Workload):
     def failure(self) -> tuple[Cause, bool] | None:
         """Return why a rank that is starting cannot meet the others, and whether that is final."""
         if self.in_lockstep and self._missing and any(r.state.restarts for r in self.records):
-            return Cause(f"was killed, as its group cannot restart without {self._missing}"), True
+            return Cause(f"was killed (as its group cannot restart without {self._missing})"), True
         return None if self.restart is None else (self.restart.cause, False)
 
     def restart_for(self, alone: list[ActorRecord]) -> None:

@@ -119,7 +119,7 @@ class Supervisor:
         with anyio.move_on_after(_SIGTERM_GRACE):
             await process.exit
         if not process.exit.done:
-            text = f"was killed, as it had not ended {_SIGTERM_GRACE:g} s after SIGTERM"
+            text = f"was killed (as it had not ended {_SIGTERM_GRACE:g} s after SIGTERM)"
             record.fault(process, Cause(text, exit_code=-signal.SIGKILL))
 
     async def _drain(self, record: ActorRecord, link: Link, terminated: bool = False) -> None:

@@ -32,8 +32,8 @@ async def until_broken(
             and time.monotonic() > call.deadline + GRACE
         ):
             event = (
-                f"was killed, as {call.name}() ran past its call_timeout of "
-                f"{spec.call_timeout:g} s and could not be cancelled"
+                f"was killed (as {call.name}() ran past its call_timeout of "
+                f"{spec.call_timeout:g} s and could not be cancelled)"
             )
             return Cause(event, limit="call_timeout", overdue=call.id)
         if spec.memory_limit is None:
@@ -44,8 +44,8 @@ async def until_broken(
         await (used := helpers.run(_memory, child.pid, strays, spec.memory_limit))
         if (nbytes := used.result()) > spec.memory_limit:
             event = (
-                f"was killed, as it and its subprocesses took {nbytes >> 20:,} MiB, and its "
-                f"memory_limit is {spec.memory_limit / (1 << 20):,.0f} MiB"
+                f"was killed (as it and its subprocesses took {nbytes >> 20:,} MiB, and its "
+                f"memory_limit is {spec.memory_limit / (1 << 20):,.0f} MiB)"
             )
             return Cause(event, limit="memory_limit")
 
