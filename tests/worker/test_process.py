@@ -1,6 +1,7 @@
 """An actor's process looks like the script's: its arguments, logging and signals."""
 
 import asyncio
+import contextlib
 import multiprocessing
 import os
 import re
@@ -119,7 +120,8 @@ async def test_if_the_script_handles_sigterm_its_actors_serve_until_it_stops_the
     assert (await al.watch(actor)).exit_code == 0
 
     def insist():
-        os.kill(pids[1], signal.SIGTERM)
+        with contextlib.suppress(ProcessLookupError):  # it may end between two looks
+            os.kill(pids[1], signal.SIGTERM)
         return (tmp_path / "b").exists()
 
     await eventually(insist)
