@@ -15,12 +15,13 @@ import signal
 import sys
 import tempfile
 import time
-from collections import Counter
+from collections import Counter, deque
 from pathlib import Path
 
 import psutil
 
 import actorlite as al
+from actorlite._cluster import exit_report
 from actorlite._cluster.control import actor_state
 from actorlite._observing.status import ask_status
 from chaos_actors import Node, Warden, census, whereabouts
@@ -40,6 +41,19 @@ class Chaos:
         self.outcomes, self.faults, self.received = Counter(), Counter(), Counter()
         self.kills = Counter()  # by actor, and for all the ranks by the first
         self.latencies, self.baseline, self.counts = [], {}, {}
+        self.killed = deque(maxlen=10)  # the pids of the last victims
+
+    def explain_crashes(self):
+        """Print how an actor has ended, and its last output, unless a kill of ours is the cause."""
+        describe = exit_report.describe
+
+        def explain(who, facts, stop_reason, restarts, again):
+            cause = describe(who, facts, stop_reason, restarts, again)
+            if again and not any(f"(pid {pid} " in cause.event for pid in self.killed.copy()):
+                print(f"{cause.event}.{cause.details}", flush=True)
+            return cause
+
+        exit_report.describe = explain
 
     async def spawn(self, actors, gpu):
         hosts = [host.name for host in (await al.cluster()).hosts]
@@ -123,6 +137,7 @@ class Chaos:
         if "kill" not in fault:
             await send(pid, signal.SIGCONT)
             return
+        self.killed.append(pid)
         waiting, began = victim.wait(), time.perf_counter()
         await send(pid, signal.SIGKILL)
         with contextlib.suppress(al.ActorDiedError):
@@ -208,6 +223,7 @@ async def drive(options, **cluster):
     began = time.monotonic()
     async with al.start(**cluster):
         chaos = Chaos(options.seed)
+        chaos.explain_crashes()
         await chaos.spawn(options.actors, options.gpu)
         while (kills := chaos.faults["kills"]) < options.kills:
             await chaos.run(min(kills + options.audit_every, options.kills), options.clients)
