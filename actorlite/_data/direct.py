@@ -199,6 +199,8 @@ def _map(read: DirectRead, buffer: int, parts: Sequence[_Part], found: dict[int,
 
 
 def _give_up(pins: PeerPins, position: int, gpu: str | None, stream: int, keep: object) -> None:
-    if gpu is not None:
-        mapped.outlast_copies(gpu, stream)
-    pins.unpin(position)
+    try:
+        if gpu is not None:
+            mapped.outlast_copies(gpu, stream)
+    finally:
+        pins.unpin(position)
