@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import errno
 import functools
+import glob
 import importlib.machinery
 import importlib.util
 import mmap
@@ -76,8 +77,7 @@ def rdma_drivers() -> set[str]:
     UCX cannot read through AWS's EFA. NIXL's other back end could, but it takes our tags for CUDA's
     device numbers.
     """
-    devices = os.listdir(_DEVICES) if os.access(_DEVICES, os.R_OK) else []
-    cards = [name for name in devices if name.startswith("uverbs")]
+    cards = map(os.path.basename, glob.glob(f"{_DEVICES}/uverbs*"))
     return {os.path.basename(os.path.realpath(f"{_CARDS}/{card}/device/driver")) for card in cards}
 
 
