@@ -182,27 +182,29 @@ def blocking(operation):
                 wait = steps.send(value)
 
 
-def interrupt(_, frame):
-    """Raise KeyboardInterrupt, but not in an import: Python could then keep its import lock."""
-    if not any("importlib" in each.f_code.co_filename for each, _ in traceback.walk_stack(frame)):
-        raise KeyboardInterrupt
-    signal.setitimer(signal.ITIMER_REAL, 0.001)
-
-
 class User(Node):
     """Runs operations as a script does, and is interrupted as by Ctrl-C, at any instant."""
 
     def run(self, world, seed):
         operation = Operation(world, rng := random.Random(seed))
-        signal.signal(signal.SIGALRM, interrupt)
+        signal.signal(signal.SIGALRM, self._interrupt)
         try:
             try:
+                self.is_running = True
                 signal.setitimer(signal.ITIMER_REAL, 10 ** rng.uniform(-4.5, -1))
                 blocking(operation)
             finally:
+                self.is_running = False  # another thread may have taken the signal already
                 signal.setitimer(signal.ITIMER_REAL, 0)
         except KeyboardInterrupt:
             return operation.kind, "interrupted"
         except EXPECTED:
             return operation.kind, "got a typed error"
         return operation.kind, "succeeded"
+
+    def _interrupt(self, _, frame):
+        """Raise KeyboardInterrupt, but not in an import: Python could then keep its import lock."""
+        if any("importlib" in each.f_code.co_filename for each, _ in traceback.walk_stack(frame)):
+            signal.setitimer(signal.ITIMER_REAL, 0.001 * self.is_running)
+        elif self.is_running:
+            raise KeyboardInterrupt
