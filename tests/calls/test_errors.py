@@ -137,6 +137,35 @@ async def test_a_crash_fails_calls_with_how_it_ended_and_its_last_output(crash, 
         await al.stats(actor)
 
 
+@pytest.mark.parametrize("logs", ["forward", "file"])
+@pytest.mark.parametrize("thread", ["main", "Python's", "native"])
+async def test_the_stacks_of_a_crash_do_not_hide_its_cause(thread, logs, tmp_path):
+    def deep_in(depth, function):
+        return deep_in(depth - 1, function) if depth else function()
+
+    def the_culprit():
+        ctypes.CDLL(None).abort()
+
+    def crash(_):
+        libc, never = ctypes.CDLL(None), threading.Event()
+        for _ in range(20):
+            threading.Thread(target=deep_in, args=(10, never.wait)).start()
+        print("kernel.cu:7: index out of bounds", file=sys.stderr)
+        if thread == "main":
+            deep_in(30, the_culprit)
+        elif thread == "native":
+            libc.pthread_create(ctypes.byref(ctypes.c_ulong()), None, libc.abort, None)
+        else:
+            threading.Thread(target=deep_in, args=(30, the_culprit)).start()
+        never.wait()
+
+    actor = await al.options(logs=logs, env={"ACTORLITE_LOG_DIR": str(tmp_path)}).spawn(Worker)
+    expected = r"(?s)SIGABRT.*index out of bounds\n  Fatal Python error: Aborted"
+    with pytest.raises(al.ActorDiedError, match=expected) as caught:
+        await al.call(actor, crash)
+    assert ("in the_culprit" in str(caught.value)) == (thread != "native")
+
+
 async def test_an_argument_that_cannot_be_pickled_is_named_at_the_call():
     actor, lock = await al.spawn(Worker), threading.Lock()
     for send, path in [

@@ -13,9 +13,15 @@ from collections.abc import Mapping
 from typing import Protocol
 
 _LONGEST_LINE = 64 << 10
-_TAIL_BYTES = 8 << 10
+_TAIL_BYTES = 64 << 10  # room for the stacks that Python prints at a crash
 _TAIL_LINES = 12
 _TAIL_WIDTH = 300
+# Those stacks would push the cause out of the tail. Only the group is kept: where it crashed.
+_STACKS = re.compile(
+    rb"^(?:(Current thread 0x.*\n(?:  .*\n){1,5})|(?:Thread 0x|Extension modules:).*\n)"
+    rb"(?:  .*\n)*",
+    re.MULTILINE,
+)
 
 
 class Sink(Protocol):
@@ -27,6 +33,9 @@ class Sink(Protocol):
 
 
 def _last_lines(data: bytes) -> list[str]:
+    before, crash, after = data.partition(b"Fatal Python error: ")
+    if crash:
+        data = before + crash + _STACKS.sub(rb"\1", after)
     shown = (line.rstrip(b"\r").rpartition(b"\r")[2] for line in data.split(b"\n"))
     lines = [line.decode(errors="replace")[:_TAIL_WIDTH] for line in shown]
     return [line for line in lines if line.strip()][-_TAIL_LINES:]
