@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import ctypes
 import os
 import random
 import time
@@ -174,6 +175,19 @@ async def test_an_agent_keeps_to_loopback_leaves_no_setting_and_does_not_spin(ru
     await asyncio.gather(al.stop(producer), al.stop(reader))
     # NIXL remarks on GPUs that the host has and this actor has not.
     assert [line for line in "".join(capsys.readouterr()).splitlines() if "GPU" not in line] == []
+
+
+@only_nixl
+@pytest.mark.parametrize(("env", "patched"), [({}, False), ({"UCX_MEM_EVENTS": "y"}, True)])
+async def test_an_agent_does_not_patch_libc_under_other_threads(runtime, env, patched):
+    def code(_):
+        libc = ctypes.CDLL(None)
+        return [ctypes.string_at(function, 16) for function in (libc.brk, libc.mmap, libc.munmap)]
+
+    producer, reader = await workers(2, env=env)
+    before = await al.call(reader, code)
+    assert await reader.total(producer.array()) == LARGE
+    assert (await al.call(reader, code) != before) == patched
 
 
 @pytest.mark.parametrize("runtime", [{"transports": ["nixl", "tcp"]}], indirect=True)

@@ -98,7 +98,7 @@ def check_resources() -> None:
 
 
 def start_agent(name: str, interface: str | None, emulates: bool) -> Any:
-    """Start an agent. That takes half a second, most of it holding the GIL."""
+    """Start an agent. The first one loads UCX."""
     try:
         with _starting:
             nixl = bindings()
@@ -118,8 +118,12 @@ def start_agent(name: str, interface: str | None, emulates: bool) -> Any:
 @contextlib.contextmanager
 def _ucx_defaults(interface: str | None, emulates: bool) -> Iterator[None]:
     """Set UCX's variables for as long as the agent starts, unless the user has set them."""
-    # Where UCX cannot read directly, it would have the peer send the bytes, slowly and silently.
-    wanted = {} if emulates else {"UCX_PROTO_EMULATION_ENABLE": "n"}
+    # To watch memory, UCX patches libc as it loads, and tries out the patch by moving the end of
+    # the heap. That crashes a thread that is in malloc. We register all that UCX touches anyway.
+    wanted = {"UCX_MEM_EVENTS": "n"}
+    if not emulates:
+        # Where UCX cannot read directly, the peer would send the bytes, slowly and silently.
+        wanted["UCX_PROTO_EMULATION_ENABLE"] = "n"
     if interface == "lo" or (interface is not None and not has_rdma()):
         wanted["UCX_NET_DEVICES"] = interface  # UCX listens outside our handshake
     if cuda.gpus():
