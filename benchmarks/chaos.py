@@ -150,9 +150,6 @@ class Chaos:
 
     async def audit(self):
         """Have everything dropped, and exit if anything is left or a survivor has grown."""
-        with contextlib.suppress(TimeoutError):
-            while True:
-                await self.world.queue.get(timeout=0)
         self.world = self.world._replace(channel=al.WeightChannel())
         deadline = time.monotonic() + 30
         while left := await self.leftovers():
@@ -173,21 +170,24 @@ class Chaos:
                     sys.exit(f"The {kind} of {who} have grown from {first:,} to {count:,}.")
 
     async def leftovers(self):
+        with contextlib.suppress(TimeoutError):
+            while True:  # each time, since an operation that was given up may put its item late
+                await self.world.queue.get(timeout=0)
         gc.collect()  # the frames of this script's own exceptions hold refs
         await al.call(self.user, census)
         actors = [*self.survivors, *self.victims]
         left = {"tasks": sum([await actor.let_go() for actor in actors])}
         for actor in (None, *actors):
             await al.trim(actor)
-        for actor in (None, *actors):
+        for number, actor in enumerate((None, *actors)):
             stats = await al.stats(actor)
             for kind in ("reserved_bytes", "held_bytes", "nixl_regions"):
-                left[f"{kind} in {actor or 'the driver'}"] = getattr(stats, kind)
+                left[f"{kind} in {actor or 'the driver'} ({number})"] = getattr(stats, kind)
         # This sees task workers and the stores of their results too, which have no handles.
         status = await asyncio.to_thread(ask_status, 5, HANG)
         for each in (each for each in status.processes if each.load):
             for kind in ("objects", "calls_queued", "calls_running", "calls_outgoing"):
-                left[f"{kind} in {each.name}"] = getattr(each.load, kind)
+                left[f"{kind} in {each.name} (pid {each.pid})"] = getattr(each.load, kind)
         left["the largest"] = status.largest_objects
         return {what: count for what, count in left.items() if count}
 
